@@ -1,0 +1,1 @@
+"""KV cache and embedding transfer for disaggregated LLM serving."""

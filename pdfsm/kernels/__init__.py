@@ -1,0 +1,1 @@
+"""Carrying out copy plans, on the host and on a GPU."""

@@ -1,0 +1,1 @@
+"""Where values live and how they move: index arithmetic, with no tensors."""

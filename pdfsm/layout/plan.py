@@ -1,0 +1,67 @@
+"""A copy plan: a few strided rectangles over index arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+Indices: TypeAlias = npt.NDArray[np.int64]
+
+
+@attrs.frozen(eq=False)
+class Side:
+    """One end of a rectangle. A run starts at `bases[b] + rows[n] + sum(i * stride)`, all in bytes."""
+
+    bases: Indices
+    rows: Indices
+    strides: tuple[int, ...]
+
+
+@attrs.frozen(eq=False)
+class Rect:
+    """For every base, row and index of `shape`, `run_bytes` contiguous bytes go from `src` to `dst`."""
+
+    src: Side
+    dst: Side
+    shape: tuple[int, ...]
+    run_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.src.bases) * len(self.src.rows) * math.prod(self.shape) * self.run_bytes
+
+    def offsets(self, side: Side) -> Indices:
+        """Where each run of one base starts, relative to that base."""
+        offsets = side.rows
+        for size, stride in zip(self.shape, side.strides, strict=True):
+            offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+        return offsets
+
+    def addresses(self, side: Side) -> Indices:
+        return (side.bases[:, None] + self.offsets(side)).ravel()
+
+
+Plan: TypeAlias = Sequence[Rect]
+
+
+def contiguous(src: int, dst: int, size_bytes: int) -> Rect:
+    origin = np.zeros(1, np.int64)
+    return Rect(Side(origin + src, origin, ()), Side(origin + dst, origin, ()), (), size_bytes)
+
+
+def descriptors(plan: Plan) -> tuple[Indices, Indices, Indices]:
+    """The plan as (source, destination, length) triples, with neighbours merged within each buffer."""
+    sources, destinations, lengths = [], [], []
+    for rect in plan:
+        src, dst = rect.offsets(rect.src), rect.offsets(rect.dst)
+        breaks = (np.diff(src) != rect.run_bytes) | (np.diff(dst) != rect.run_bytes)
+        starts = np.flatnonzero(np.append(True, breaks))
+        sources.append((rect.src.bases[:, None] + src[starts]).ravel())
+        destinations.append((rect.dst.bases[:, None] + dst[starts]).ravel())
+        lengths.append(np.tile(np.diff(starts, append=len(src)) * rect.run_bytes, len(rect.src.bases)))
+    return np.concatenate(sources), np.concatenate(destinations), np.concatenate(lengths)

@@ -1,0 +1,1 @@
+"""Sockets: the control channel, the bootstrap server, and the group of ranks."""
