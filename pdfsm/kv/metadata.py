@@ -51,7 +51,7 @@ class SlotAllocator:
 
 
 class _Update:
-    """The new contents of some slots, all zero at first, in one buffer so that one copy takes it to a card."""
+    """The new contents of some slots, zero at first, in one buffer so that one copy takes it to a card."""
 
     def __init__(self, slots: _Indices, width: int, *, pinned: bool) -> None:
         count = len(slots)

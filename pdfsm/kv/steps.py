@@ -11,7 +11,7 @@ from pdfsm.kernels.raw_memory import tensor_at
 
 _CACHE, _AUX = 0, 1
 
-# Never freed: a queued kernel or a captured graph may outlive its counter, and would write into reused memory.
+# Never freed: a queued kernel or a graph may outlive its counter, and would write into reused memory.
 _pinned_counts: list[torch.Tensor] = []
 
 

@@ -1,6 +1,8 @@
 """Markers and parameters for tests that run on a real card."""
 
 import contextlib
+import os
+import sys
 
 import pytest
 import torch
@@ -23,3 +25,13 @@ def busy_stream():
     yield
     assert not done.query(), "the host waited for the stream"
     done.synchronize()
+
+
+def import_triton(device):
+    """Triton, which runs kernels on the host only if it was first imported under its interpreter."""
+    if not torch.cuda.is_available() and "triton" not in sys.modules:
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    triton = pytest.importorskip("triton")
+    if device == "cpu" and not triton.knobs.runtime.interpret:
+        assert torch.cuda.is_available(), "set TRITON_INTERPRET=1 before anything imports triton"
+        pytest.skip("with a card, kernels are compiled for it and not interpreted")

@@ -1,0 +1,1 @@
+"""Benchmarks, each beside its peer or a stated baseline in the same run."""

@@ -1,0 +1,138 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+import torch
+
+from pdfsm.kernels.device_copy import DeviceCopier
+from pdfsm.layout.plan import contiguous
+from pdfsm.transport.cuda_ipc import ImportedMemory, IpcUnavailable, export_memory
+from tests.kernels.devices import gpu
+
+CARD = torch.device("cuda", 0)
+COUNT = 1000
+FIRSTS = (0, 600_000_000, 7)
+EXPORTER = f"""
+import sys, torch
+from pdfsm.transport.cuda_ipc import IpcUnavailable, export_memory
+pool, small = torch.arange(5 * 2**27, device="cuda"), torch.arange(7, 7 + {COUNT}, device="cuda")
+torch.cuda.synchronize()
+try:
+    for _ in range(2):
+        addresses = [pool.data_ptr(), pool[{FIRSTS[1]}:].data_ptr(), small.data_ptr()]
+        print(export_memory(pool.device, addresses).hex(), flush=True)
+except IpcUnavailable as error:
+    print(error, flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def exporter(**environment):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", EXPORTER], env=os.environ | environment, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def next_export(process):
+    return bytes.fromhex(process.stdout.readline())
+
+
+def check_contents(memory):
+    copier, landed = DeviceCopier(CARD), torch.empty(COUNT, dtype=torch.int64, device=CARD)
+    torch.cuda.synchronize()
+    for address, first in zip(memory.addresses, FIRSTS, strict=True):
+        copier.copy([contiguous(address, landed.data_ptr(), landed.nbytes)])
+        assert landed.tolist() == list(range(first, first + COUNT))
+
+
+def crafted(**changes):
+    allocations = [{"handle": bytes(64), "base": 4096}]
+    fields = {
+        "version": 1,
+        "process": "",
+        "card": uuid.uuid4(),
+        "allocations": allocations,
+        "places": [(0, 0)],
+    }
+    return msgspec.msgpack.encode(fields | changes)
+
+
+@pytest.mark.parametrize(
+    "exported",
+    [
+        b"",
+        None,
+        crafted()[:-1],
+        crafted(version=2),
+        crafted(places=[(1, 0)]),
+        crafted(places=[(0, -1)]),
+        crafted(allocations=[{"handle": bytes(63), "base": 4096}]),
+    ],
+    ids=["empty", "none", "cut", "version", "allocation", "offset", "handle"],
+)
+def test_malformed_handles_are_refused_before_the_driver_sees_them(exported):
+    with pytest.raises(IpcUnavailable, match="malformed"):
+        ImportedMemory(exported, CARD)
+
+
+def test_a_host_device_is_refused():
+    with pytest.raises(IpcUnavailable, match="CUDA device"):
+        export_memory(torch.device("cpu"), [4096])
+    with pytest.raises(IpcUnavailable, match="CUDA device"):
+        ImportedMemory(crafted(), torch.device("cpu"))
+
+
+@gpu
+def test_imports_outlive_each_other_and_a_frozen_or_killed_exporter():
+    with exporter() as process, ThreadPoolExecutor(1) as fresh_thread:
+        exports = next_export(process), next_export(process)
+        first = fresh_thread.submit(ImportedMemory, exports[0], CARD).result()
+        check_contents(first)
+        assert first.room_bytes[:2] == [5 * 2**30, 5 * 2**30 - 8 * FIRSTS[1]]
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        second = ImportedMemory(exports[1], CARD)
+        first.close()
+        first.close()
+        check_contents(second)
+        process.kill()
+        process.wait()
+        filler = torch.full((2**30,), -1, device=CARD)
+        check_contents(second)
+        second.close()
+    with pytest.raises(IpcUnavailable, match="must be alive"):
+        ImportedMemory(exports[0], CARD)
+    assert filler[-1] == -1
+
+
+@gpu
+def test_expandable_segments_are_named_as_the_cause():
+    with exporter(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as process:
+        assert "expandable_segments:False" in process.stdout.readline()
+
+
+@gpu
+def test_a_process_imports_its_own_memory_as_it_is():
+    pool = torch.zeros(COUNT, device=CARD)
+    addresses = [pool.data_ptr(), pool[5:].data_ptr()]
+    memory = ImportedMemory(export_memory(CARD, addresses), CARD)
+    assert memory.addresses == addresses
+    memory.close()
+    assert not pool.any()
+
+
+@gpu
+@pytest.mark.parametrize("pinned", [False, True])
+def test_host_memory_is_not_exported(pinned):
+    with pytest.raises(IpcUnavailable, match="not memory of cuda:0"):
+        export_memory(CARD, [torch.zeros(8, pin_memory=pinned).data_ptr()])
