@@ -1,0 +1,151 @@
+"""Shows the demo in a terminal: one lane per stage, the text as it is decoded, then the verdict."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from typing import TextIO
+
+from pdfsm.demo.engine import PAGE_TOKENS
+from pdfsm.demo.messages import Computed, Decoded, Entered, Job, Note, Ready, Stage
+from pdfsm.demo.processes import Seat
+from pdfsm.demo.report import Answer, Report
+
+_BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = 1, 2, 31, 32, 33, 36
+_STATE_STYLES = {"Success": _GREEN, "Failed": _RED, "Draining": _RED, "Transferring": _YELLOW}
+_LANE_COLUMNS = 24
+
+
+def _printable(text: str) -> str:
+    """One line, in which a prompt or an answer cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:.2f} MiB" if size_bytes >= 2**20 else f"{size_bytes / 2**10:.1f} KiB"
+
+
+def _heads(heads: range) -> str:
+    return str(heads[0]) if len(heads) == 1 else f"{heads[0]}-{heads[-1]}"
+
+
+class Display:
+    """With no stream, shows nothing. A terminal also gets colour, and a status line that is rewritten."""
+
+    _job: Job
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+        self._live = stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._colour = self._live and not os.environ.get("NO_COLOR")
+        self._columns = max(40, min(shutil.get_terminal_size().columns, 110))
+        self._lanes: list[Stage] = []
+        self._started_s = 0.0
+        self._status = ""
+
+    def plan(self, job: Job, texts: Sequence[str]) -> None:
+        self._job, shape = job, job.model.shape
+        name = job.model.name + (" (built in; its weights are random)" if job.model.name == "tiny" else "")
+        self._field("model", f"{name} on {job.options.device}")
+        self._field(
+            "cache",
+            f"{shape.layers} layers of {shape.kv_heads} KV heads x {shape.head_dim} in float32, "
+            f"in shuffled pages of {PAGE_TOKENS} tokens",
+        )
+        for request, text in zip(job.requests, texts, strict=True):
+            self._field(request.id, f"{textwrap.shorten(text, 200)} ({request.prompt_tokens} tokens)")
+
+    def begin(self, ranks: Mapping[Seat, Ready]) -> None:
+        self._status = ""
+        self._lanes = list(dict.fromkeys(seat.stage for seat in ranks))
+        for stage in self._lanes:
+            shares = [
+                _heads(ready.heads) for seat, ready in ranks.items() if seat.stage == stage and ready.heads
+            ]
+            processes = f"{len(shares)} processes" if len(shares) > 1 else "1 process"
+            self._field(
+                stage,
+                f"{processes}, with " + (f"KV heads {' | '.join(shares)}" if shares else "the vision tower"),
+            )
+        self._line("")
+        lanes = "".join(stage.ljust(_LANE_COLUMNS) for stage in self._lanes)
+        self._line(self._styled(f"{'ms':>8}      {lanes.rstrip()}", _BOLD))
+        self._started_s = time.monotonic()
+
+    def note(self, stage: Stage, note: Note) -> None:
+        match note:
+            case Entered():
+                label = f"image {note.state}" if note.link == "embedding" else note.state
+                self._row(stage, note.request_id, note.time_s, label, _STATE_STYLES.get(note.state, _CYAN))
+            case Computed():
+                label = f"forward pass, {note.duration_s * 1e3:.0f} ms"
+                self._row(stage, note.request_id, note.time_s, label, _DIM)
+            case Decoded(last=True):
+                self._status = ""
+                self._row(
+                    stage, note.request_id, time.monotonic(), f"decoded {len(note.tokens)} tokens", _DIM
+                )
+            case Decoded():
+                text = _printable(self._job.model.detokenize(note.tokens))
+                self.status(f"{note.request_id} {text[-(self._columns - 12) :]}")
+
+    def status(self, text: str) -> None:
+        self._status = text
+        if self._live:
+            self._write(f"\r\x1b[K{self._styled(text[: self._columns - 1], _DIM)}")
+
+    def verdict(self, report: Report) -> None:
+        self.status("")
+        for number, answer in enumerate(report.requests, 1):
+            self._answer(f"#{number}", answer)
+        self._line("")
+        moved = f"{_size(report.bytes_moved)} of KV cache"
+        if report.embedding_bytes_moved:
+            moved += f" and {_size(report.embedding_bytes_moved)} of image embeddings"
+        self._field("moved", moved + (", layer by layer during the forward pass" if report.layerwise else ""))
+        self._field("over", f"{report.transport} ({report.path}): {report.why}")
+        error = max(answer.logprob_error for answer in report.requests)
+        if report.match:
+            tokens = sum(len(answer.tokens) for answer in report.requests)
+            summary = f"all {tokens} tokens equal single-process generation, and decode never saw a prompt"
+            self._field("MATCH", f"{summary}; first-token logprobs differ by at most {error:.1g}", _GREEN)
+        else:
+            wrong = ", ".join(f"#{n}" for n, answer in enumerate(report.requests, 1) if not answer.match)
+            summary = f"single-process generation disagrees on {wrong}"
+            self._field("MISMATCH", f"{summary}; first-token logprobs differ by at most {error:.1g}", _RED)
+
+    def _answer(self, request_id: str, answer: Answer) -> None:
+        self._line("")
+        self._field(request_id, answer.text)
+        if answer.tokens != answer.reference_tokens:
+            self._field("expected", answer.reference_text, _RED)
+        timing = (
+            f"prefill took {answer.prefill_ms:.1f} ms; decode had its cache {answer.handover_ms:.1f} ms later"
+        )
+        self._line(" " * 10 + self._styled(timing, _DIM))
+
+    def _row(self, stage: Stage, request_id: str, time_s: float, label: str, style: int) -> None:
+        indent = " " * (_LANE_COLUMNS * self._lanes.index(stage))
+        elapsed_ms = (time_s - self._started_s) * 1e3
+        self._line(f"{elapsed_ms:8.1f}  {request_id:<4}{indent}{self._styled(label, style)}")
+
+    def _field(self, name: str, text: str, style: int = _BOLD) -> None:
+        lines = textwrap.wrap(_printable(text), self._columns - 11)
+        self._line(self._styled(name.ljust(10), style) + ("\n" + " " * 10).join(lines))
+
+    def _line(self, text: str) -> None:
+        self._write(("\r\x1b[K" if self._live else "") + text + "\n")
+        if self._status:
+            self.status(self._status)
+
+    def _styled(self, text: str, style: int) -> str:
+        return f"\x1b[{style}m{text}\x1b[0m" if self._colour and text else text
+
+    def _write(self, text: str) -> None:
+        if self._stream is not None:
+            encoding = self._stream.encoding or "utf-8"
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
