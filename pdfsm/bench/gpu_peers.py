@@ -8,7 +8,7 @@ import ctypes
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ class Baseline(NamedTuple):
     is_peer: bool
 
 
-def _load(root: Path, wanted: dict[str, tuple[str, ...]], **scope: object) -> SimpleNamespace:
+def _load(root: Path, wanted: Mapping[str, tuple[str, ...]], **scope: object) -> SimpleNamespace:
     """Run only the named definitions, unchanged, since their modules import the whole engine."""
     scope |= {"__name__": __name__, "torch": torch}
     for relative, names in wanted.items():

@@ -5,22 +5,16 @@ Programs run in any order, so the first launch writes nothing that it also reads
 all of it is done. Every access is bounded by its tensor's size, whatever the lengths say.
 """
 
-import inspect
-
 import torch
 import triton
 import triton.language as tl
 
 from pdfsm.dcp._batch import ExtendBatch, share_bound
-from pdfsm.kernels.launch import Launcher
+from pdfsm.kernels.launch import unspecialised
 
 _BLOCK_ENTRIES = 1024
 _MAX_PARTS = 64
 _BLOCK = tl.constexpr(_BLOCK_ENTRIES)
-
-
-def _kernel(function) -> Launcher:
-    return Launcher(triton.jit(function, do_not_specialize=list(inspect.signature(function).parameters)))
 
 
 @triton.jit
@@ -43,7 +37,7 @@ def _my_part(length):
     return first, tl.minimum(first + step, length)
 
 
-@_kernel
+@unspecialised()
 def _gather_shares(
     lens, indptr, indices, scratch, num_entries: tl.int64, bound: tl.int64, rank: tl.int32, size: tl.int32
 ):
@@ -65,7 +59,7 @@ def _gather_shares(
         tl.store(scratch + bound + 2 * request + 1, start + share)
 
 
-@_kernel
+@unspecialised()
 def _put_shares_back(lens, indptr, indices, scratch, bound: tl.int64):
     request = tl.program_id(0)
     start = tl.load(scratch + bound + 2 * request).to(tl.int64)
@@ -101,7 +95,7 @@ def _prefix_slots(prefix_lens, pool_rows, req_to_token, num_rows, row_tokens, ro
     return req_to_token + row * row_stride, tl.where((row >= 0) & (row < num_rows), prefix, -1)
 
 
-@_kernel
+@unspecialised()
 def _index_and_count(
     seq_lens, prefix_lens, new_lens, pool_rows, req_to_token, indptr, rows, counts,
     num_tokens: tl.int64, num_prefix_tokens: tl.int64,
@@ -139,7 +133,7 @@ def _index_and_count(
         tl.store(indptr, 0, mask=request == 0)
 
 
-@_kernel
+@unspecialised()
 def _pack_owned(
     prefix_lens, pool_rows, req_to_token, counts, packed, total,
     num_prefix_tokens: tl.int64,

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from pdfsm.kernels import copy_table
-from pdfsm.kernels.launch import Launcher
+from pdfsm.kernels.launch import unspecialised
 
 _TILE_WORDS = tl.constexpr(copy_table.TILE_WORDS)
 _HEADER_FIELDS = tl.constexpr(copy_table.HEADER_FIELDS)
@@ -39,8 +39,8 @@ def _move_wide(src, dst, live):
     tl.store(dst_pairs, values, mask=live[:, None])
 
 
-@triton.jit(do_not_specialize=["table", "num_rects"])
-def _copy(table, num_rects: tl.int32):
+@unspecialised(num_warps=8)
+def launch(table, num_rects: tl.int32):
     header = _find_header(table, num_rects, tl.program_id(0))
     tile = (tl.program_id(0) - tl.load(header)).to(tl.uint32)
     word_bytes = tl.load(header + 1)
@@ -81,6 +81,3 @@ def _copy(table, num_rects: tl.int32):
         _move(src, dst, live, tl.int16)
     else:
         _move(src, dst, live, tl.int8)
-
-
-launch = Launcher(_copy, num_warps=8)

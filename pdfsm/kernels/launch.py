@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,14 +20,11 @@ def triton_installed() -> bool:
 
 
 class Launcher:
-    """Runs a kernel that specialises on nothing but its tensors' dtypes, on a card's current stream.
+    """Runs an `unspecialised` kernel on the current stream of its first tensor's card."""
 
-    The kernel must list every argument in `do_not_specialize` and annotate its integers.
-    """
-
-    def __init__(self, kernel: Any, num_warps: int = 4) -> None:
+    def __init__(self, kernel: Any, num_warps: int) -> None:
         self._kernel, self._num_warps = kernel, num_warps
-        self.compiled: dict[tuple[object, ...], Any] = {}
+        self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, int], tensors: tuple[torch.Tensor, ...], *integers: int) -> None:
         index = tensors[0].get_device()
@@ -37,9 +36,21 @@ class Launcher:
                 self(grid, tensors, *integers)
             return
         key = (index, *[tensor.dtype for tensor in tensors])
-        compiled = self.compiled.get(key)
+        compiled = self._compiled.get(key)
         if compiled is None:
-            self.compiled[key] = self._kernel[grid](*tensors, *integers, num_warps=self._num_warps)
+            self._compiled[key] = self._kernel[grid](*tensors, *integers, num_warps=self._num_warps)
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
         compiled[(*grid, 1)](*addresses, *integers, stream=torch._C._cuda_getCurrentRawStream(index))
+
+
+def unspecialised(num_warps: int = 4) -> Callable[[Callable[..., None]], Launcher]:
+    """A kernel that compiles once per card and set of dtypes. It takes tensors, then annotated integers."""
+
+    def decorate(function: Callable[..., None]) -> Launcher:
+        import triton
+
+        parameters = list(inspect.signature(function).parameters)
+        return Launcher(triton.jit(function, do_not_specialize=parameters), num_warps)
+
+    return decorate

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import operator
 import struct
 import warnings
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from pdfsm._events import FirstToken, integer
+from pdfsm.kernels import slot_fill
+from pdfsm.kernels.launch import triton_installed
+from pdfsm.kernels.slot_fill import CACHED, LOGPROB, LOGPROB_TOKEN, TOKEN, BatchOutput, Slots
 
-_Indices: TypeAlias = npt.NDArray[np.int64]
-_Words: TypeAlias = npt.NDArray[np.int32]
-
-_ROW_WORDS = 16  # RDMA wants 64 bytes.
 _MAX_SIZE = 2**24
-_TOKEN, _LOGPROB, _LOGPROB_TOKEN, _CACHED = range(4)
 
 
 class SlotAllocator:
@@ -51,50 +50,46 @@ class SlotAllocator:
 
 
 class _Update:
-    """The new contents of some slots, zero at first, in one buffer so that one copy takes it to a card."""
+    """The new contents of some slots, in plain lists: at these sizes they are faster than numpy."""
 
-    def __init__(self, slots: _Indices, width: int, *, pinned: bool) -> None:
+    def __init__(self, slots: list[int]) -> None:
         count = len(slots)
         self.slots = slots
-        self.words = torch.empty(count * (6 + 2 * width), dtype=torch.int32, device="cpu", pin_memory=pinned)
-        words = self.words.numpy()
-        words.fill(0)
-        words[: 2 * count].view(np.int64)[:] = slots
-        self.singles: _Words = words[2 * count : 6 * count].reshape(4, count)
-        self.tops: _Words = words[6 * count :].reshape(2, count, width)
-        self.has_logprob = np.zeros(count, np.bool_)
-        self.top_counts = np.zeros(count, np.int64)
+        self.tokens, self.logprob_tokens, self.cached = [0] * count, [0] * count, [0] * count
+        self.logprobs, self.logprob_rows, self.has_logprob = [0.0] * count, [-1] * count, [False] * count
+        self.top_counts = [0] * count
+        self.top_logprobs: list[float] = []
+        self.top_tokens: list[int] = []
 
-    def set_logprob(self, row: int, logprob: float, token: int) -> None:
-        self.singles[_LOGPROB].view(np.float32)[row] = logprob
-        self.singles[_LOGPROB_TOKEN, row] = token
-        self.has_logprob[row] = True
-
-    def set_tops(self, rows: _Indices, logprobs: list[Any], tokens: list[Any]) -> None:
-        """Row `rows[i]` gets the lists `logprobs[i]` and `tokens[i]`, cut to the buffers' width."""
-        counts, width = list(map(len, logprobs)), self.tops.shape[2]
-        if counts != list(map(len, tokens)):
-            raise ValueError(f"top logprobs of lengths {counts} have token ids of other lengths")
-        longest = max(counts)
-        if longest > width:
-            message = f"only the first {width} top logprobs are kept: raise max_top_logprobs_num"
-            warnings.warn(message, stacklevel=3)
-            self.set_tops(rows, [row[:width] for row in logprobs], [row[:width] for row in tokens])
+    def set_tops(self, logprobs: list[Any], tokens: list[Any], width: int) -> None:
+        """Takes one list of each kind per slot, and cuts them to `width`."""
+        self.top_counts = list(map(len, logprobs))
+        if self.top_counts != list(map(len, tokens)):
+            raise ValueError(f"top logprobs of lengths {self.top_counts} have token ids of other lengths")
+        if max(self.top_counts, default=0) > width:
+            warnings.warn(f"only {width} top logprobs are kept: raise max_top_logprobs_num", stacklevel=3)
+            self.set_tops([row[:width] for row in logprobs], [row[:width] for row in tokens], width)
             return
-        self.top_counts[rows] = counts
-        block = np.zeros((2, len(rows), longest), np.int32)
-        filled = np.arange(longest) < self.top_counts[rows, None]
-        block[0][filled] = _packed("f", logprobs, sum(counts))
-        block[1][filled] = _packed("i", tokens, sum(counts))
-        self.tops[:, rows, :longest] = block
+        self.top_logprobs = functools.reduce(operator.iadd, logprobs, [])
+        self.top_tokens = functools.reduce(operator.iadd, tokens, [])
 
-
-def _packed(code: str, rows: list[Any], count: int) -> _Words:
-    """The rows, joined, as 32-bit words. `struct` reads Python numbers several times faster than numpy."""
-    try:
-        return np.frombuffer(struct.pack(f"{count}{code}", *itertools.chain.from_iterable(rows)), np.int32)
-    except struct.error as error:
-        raise ValueError(f"top logprobs must be floats with 32-bit token ids: {error}") from None
+    def message(self, *, pinned: bool) -> torch.Tensor:
+        """The update in the format of `slot_fill`."""
+        count, num_tops = len(self.slots), len(self.top_tokens)
+        head_words = slot_fill.NUM_FIELDS * count
+        message = torch.empty(head_words + 2 * num_tops, dtype=torch.int32, device="cpu", pin_memory=pinned)
+        top_starts = itertools.accumulate(self.top_counts[:-1], initial=0)
+        singles = self.tokens + self.logprobs + self.logprob_tokens + self.cached
+        head = (*singles, *self.slots, *self.logprob_rows, *top_starts, *self.top_counts)
+        words = message.numpy().data
+        try:
+            struct.pack_into(f"{count}i{count}f{head_words - 2 * count}i", words, 0, *head)
+            struct.pack_into(
+                f"{num_tops}f{num_tops}i", words, 4 * head_words, *self.top_logprobs, *self.top_tokens
+            )
+        except struct.error as error:
+            raise ValueError(f"token ids must be 32-bit integers, and logprobs floats: {error}") from None
+        return message
 
 
 class MetadataBuffers:
@@ -110,20 +105,22 @@ class MetadataBuffers:
         self.max_top_logprobs_num = integer("max_top_logprobs_num", max_top_logprobs_num, 0, _MAX_SIZE)
         self.device = device
         with torch.inference_mode(False):
-            # Tensors of one shape are planes of one allocation, so that one operation fills them all.
-            singles = torch.zeros((3, size, _ROW_WORDS), dtype=torch.int32, device=device)
-            self._tops = singles.new_zeros((2, size, max_top_logprobs_num))
-            self.output_ids = singles[_TOKEN]
-            self.output_token_logprobs_val = singles[_LOGPROB].view(torch.float32)
-            self.output_token_logprobs_idx = singles[_LOGPROB_TOKEN]
-            self.output_top_logprobs_val = self._tops[0].view(torch.float32)
-            self.output_top_logprobs_idx = self._tops[1]
+            singles = torch.zeros((3, size, slot_fill.ROW_WORDS), dtype=torch.int32, device=device)
+            tops = singles.new_zeros((2, size, max_top_logprobs_num))
+            self.output_ids = singles[TOKEN]
+            self.output_token_logprobs_val = singles[LOGPROB].view(torch.float32)
+            self.output_token_logprobs_idx = singles[LOGPROB_TOKEN]
+            self.output_top_logprobs_val = tops[0].view(torch.float32)
+            self.output_top_logprobs_idx = tops[1]
             self.cached_tokens = singles.new_zeros((size, 1))
-            self._singles, self._cached = singles[:, :, 0], self.cached_tokens[:, 0]
-            self._tokens = self.output_ids[:, 0]
+        self._slots = Slots(singles, tops, self.cached_tokens)
+        self._device, self._on_card = singles.device, singles.is_cuda
+        self._fill = _filler(self._on_card)
         # Zero is a valid logprob and a valid token, so what is present has to be noted apart.
-        self._has_logprob = np.zeros(size, np.bool_)
-        self._top_counts = np.zeros(size, np.int64)
+        self._has_logprob: dict[int, bool] = {}
+        self._top_counts: dict[int, int] = {}
+        if self._on_card and size:
+            self.clear([0])  # Compiles now, not under the first batch.
 
     def get_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
         """The six tensors' addresses, lengths in bytes, and bytes per slot."""
@@ -144,17 +141,16 @@ class MetadataBuffers:
         update = self._update([req.metadata_buffer_index])
         if not len(req.output_ids):
             raise ValueError("the request has no output token yet")
-        update.singles[_TOKEN, 0] = req.output_ids[0]
+        update.tokens[0] = req.output_ids[0]
         if req.return_logprob:
             if req.output_token_logprobs_val:
-                update.set_logprob(0, req.output_token_logprobs_val[0], 0)
+                update.logprobs[0], update.has_logprob[0] = req.output_token_logprobs_val[0], True
             if req.output_token_logprobs_idx:
-                update.singles[_LOGPROB_TOKEN, 0] = req.output_token_logprobs_idx[0]
-            logprobs = req.output_top_logprobs_val[0] if req.output_top_logprobs_val else None
-            tokens = req.output_top_logprobs_idx[0] if req.output_top_logprobs_idx else None
-            if logprobs or tokens:
-                logprobs, tokens = logprobs or [0.0] * len(tokens or ()), tokens or [0] * len(logprobs or ())
-                update.set_tops(np.zeros(1, np.int64), [logprobs], [tokens])
+                update.logprob_tokens[0] = req.output_token_logprobs_idx[0]
+            logprobs = req.output_top_logprobs_val[0] if req.output_top_logprobs_val else []
+            tokens = req.output_top_logprobs_idx[0] if req.output_top_logprobs_idx else []
+            lists = [logprobs or [0.0] * len(tokens)], [tokens or [0] * len(logprobs)]
+            update.set_tops(*lists, self.max_top_logprobs_num)
         self._apply(update)
 
     def set_buf_by_batch(
@@ -170,22 +166,18 @@ class MetadataBuffers:
         update = self._update(output_buffer_indices)
         tokens = self._per_slot("output_ids", output_ids, update)
         cached = None if cached_tokens is None else self._per_slot("cached_tokens", cached_tokens, update)
+        logprobs = None
         if output_top_logprobs_indices:
             values, ids = logits_output.next_token_top_logprobs_val, logits_output.next_token_top_logprobs_idx
-            rows, places = _locate(output_top_logprobs_indices, update, len(values))
-            update.set_tops(places, _firsts(values, rows), _firsts(ids, rows))
+            rows = _row_of_each_slot(output_top_logprobs_indices, update.slots, len(values))
+            update.set_tops(_firsts(values, rows), _firsts(ids, rows), self.max_top_logprobs_num)
         if output_token_logprobs_indices:
-            logprobs = self._here(torch.as_tensor(logits_output.next_token_logprobs), torch.float32)
-            rows, places = _locate(output_token_logprobs_indices, update, len(logprobs))
-            update.has_logprob[places] = True
-            picks = self._upload(np.stack((rows, places, update.slots[places]))).unbind()
-        slots = self._apply(update)
-        self._tokens.index_copy_(0, slots, tokens)
-        if cached is not None:
-            self._cached.index_copy_(0, slots, cached)
-        if output_token_logprobs_indices:
-            pair = logprobs.reshape(-1).view(torch.int32)[picks[0]], tokens[picks[1]]
-            self._singles[_LOGPROB:].index_copy_(1, picks[2], torch.stack(pair))
+            logprobs = self._here(logits_output.next_token_logprobs, torch.float32).view(torch.int32).view(-1)
+            update.logprob_rows = _row_of_each_slot(
+                output_token_logprobs_indices, update.slots, len(logprobs)
+            )
+            update.has_logprob = [row >= 0 for row in update.logprob_rows]
+        self._apply(update, BatchOutput(tokens, cached, logprobs))
 
     def write(self, slots: Sequence[int], tokens: Sequence[FirstToken]) -> None:
         """Store each token in its slot, less its speculative candidates."""
@@ -195,36 +187,35 @@ class MetadataBuffers:
         longest = max((len(token.top_logprobs) for token in tokens), default=0)
         if longest > self.max_top_logprobs_num:
             raise ValueError(f"{longest} top logprobs exceed the limit of {self.max_top_logprobs_num}")
-        update.singles[_TOKEN] = [token.id for token in tokens]
-        update.singles[_CACHED] = [token.cached_tokens for token in tokens]
-        for row, token in enumerate(tokens):
+        for n, token in enumerate(tokens):
+            update.tokens[n], update.cached[n] = token.id, token.cached_tokens
             if token.logprob is not None:
-                update.set_logprob(row, token.logprob, token.id)
-        if longest:
-            logprobs = [[logprob for _, logprob in token.top_logprobs] for token in tokens]
-            ids = [[token_id for token_id, _ in token.top_logprobs] for token in tokens]
-            update.set_tops(np.arange(len(tokens)), logprobs, ids)
+                update.logprobs[n], update.logprob_tokens[n], update.has_logprob[n] = (
+                    token.logprob,
+                    token.id,
+                    True,
+                )
+        logprobs = [[logprob for _, logprob in token.top_logprobs] for token in tokens]
+        update.set_tops(logprobs, [[id_ for id_, _ in token.top_logprobs] for token in tokens], longest)
         self._apply(update)
 
     def read(self, slots: Sequence[int]) -> list[FirstToken]:
-        """What the slots hold. On CUDA this is one copy, which waits for the current stream."""
+        """What the slots hold. On CUDA this is one copy to the host, which waits for the current stream."""
         chosen = self._checked(slots)
-        counts = self._top_counts[chosen].tolist()
-        width, index = max(counts, default=0), self._upload(chosen)
-        tops = self._tops[:, :, :width].index_select(1, index)
-        singles = self._singles.index_select(1, index).T
+        counts = [self._top_counts.get(slot, 0) for slot in chosen]
+        width, index = max(counts, default=0), torch.tensor(chosen, dtype=torch.int64, device=self._device)
+        singles = self._slots.singles.select(2, 0).index_select(1, index).T
+        tops = self._slots.tops[:, :, :width].index_select(1, index)
         words = torch.cat((singles, self.cached_tokens.index_select(0, index), *tops), 1).cpu().numpy()
-        rows = zip(
-            words.tolist(), words.view(np.float32).tolist(), self._has_logprob[chosen], counts, strict=True
-        )
+        rows = zip(chosen, counts, words.tolist(), words.view(np.float32).tolist(), strict=True)
         return [
             FirstToken(
-                ints[_TOKEN],
-                logprob=floats[_LOGPROB] if has_logprob else None,
-                top_logprobs=zip(ints[4 + width : 4 + width + count], floats[4 : 4 + count], strict=True),
-                cached_tokens=ints[_CACHED],
+                ints[TOKEN],
+                logprob=floats[LOGPROB] if self._has_logprob.get(slot) else None,
+                top_logprobs=zip(ints[CACHED + 1 + width :], floats[CACHED + 1 :][:count], strict=False),
+                cached_tokens=ints[CACHED],
             )
-            for ints, floats, has_logprob, count in rows
+            for slot, count, ints, floats in rows
         ]
 
     def clear(self, slots: Sequence[int]) -> None:
@@ -240,63 +231,68 @@ class MetadataBuffers:
             self.cached_tokens,
         )
 
-    def _checked(self, slots: Sequence[int]) -> _Indices:
+    def _checked(self, slots: Sequence[int]) -> list[int]:
         """Checked on the host, because a bad index on a card ends the whole process."""
-        chosen = np.asarray(slots.tolist() if isinstance(slots, torch.Tensor) else slots)
-        if chosen.ndim != 1 or (
-            len(chosen) and (chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= self.size)
-        ):
-            raise ValueError(f"slots must be integers from 0 to {self.size - 1}, not {chosen.tolist()}")
-        return chosen.astype(np.int64, copy=False)
+        try:
+            chosen = list(map(operator.index, slots.tolist() if isinstance(slots, torch.Tensor) else slots))
+        except TypeError:
+            chosen = [-1]
+        if chosen and (min(chosen) < 0 or max(chosen) >= self.size):
+            raise ValueError(f"slots must be integers from 0 to {self.size - 1}, not {slots}")
+        return chosen
 
     def _update(self, slots: Sequence[int]) -> _Update:
         chosen = self._checked(slots)
-        if len(set(chosen.tolist())) != len(chosen):
-            raise ValueError(f"a slot is named twice in {chosen.tolist()}")
-        return _Update(chosen, self.max_top_logprobs_num, pinned=self._tops.is_cuda)
+        if len(set(chosen)) != len(chosen):
+            raise ValueError(f"a slot is named twice in {chosen}")
+        return _Update(chosen)
 
-    def _apply(self, update: _Update) -> torch.Tensor:
-        """Replace the slots, and return their numbers on the device."""
-        count, width = update.tops.shape[1:]
-        words = update.words.to(self._tops.device, non_blocking=True)
-        slots, singles, cached, tops = words.split_with_sizes(
-            (2 * count, 3 * count, count, 2 * count * width)
-        )
-        slots = slots.view(torch.int64) if count else slots.long()
-        self._singles.index_copy_(1, slots, singles.view(3, count))
-        self._cached.index_copy_(0, slots, cached)
-        self._tops.index_copy_(1, slots, tops.view(2, count, width))
-        self._has_logprob[update.slots] = update.has_logprob
-        self._top_counts[update.slots] = update.top_counts
-        return slots
+    def _apply(self, update: _Update, batch: BatchOutput | None = None) -> None:
+        if not update.slots:
+            return
+        message = update.message(pinned=self._on_card).to(self._device, non_blocking=True)
+        self._fill(self._slots, message, len(update.slots), batch or BatchOutput())
+        self._has_logprob.update(zip(update.slots, update.has_logprob, strict=True))
+        self._top_counts.update(zip(update.slots, update.top_counts, strict=True))
 
     def _per_slot(self, name: str, values: torch.Tensor, update: _Update) -> torch.Tensor:
-        values = torch.as_tensor(values)
-        if values.shape != update.slots.shape:
+        values = self._here(values, torch.int32)
+        if values.shape != (len(update.slots),):
             raise ValueError(f"{name} has shape {tuple(values.shape)}, for {len(update.slots)} slots")
-        return self._here(values, torch.int32)
+        return values
 
-    def _here(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        # Towards the host a copy has to block, or it would be read before it lands.
-        return values.to(self._tops.device, dtype, non_blocking=self._tops.is_cuda)
-
-    def _upload(self, indices: _Indices) -> torch.Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(indices))
-        return self._here(tensor.pin_memory(), torch.int64) if self._tops.is_cuda else tensor
-
-
-def _locate(pairs: Sequence[tuple[int, int]], update: _Update, num_rows: int) -> tuple[_Indices, _Indices]:
-    """For (batch row, slot) pairs: the rows, and where in `update` each slot is."""
-    place_of = dict(zip(update.slots.tolist(), itertools.count()))
-    rows, slots = zip(*pairs, strict=True)
-    if min(rows) < 0 or max(rows) >= num_rows:
-        raise ValueError(f"the batch has {num_rows} rows of logprobs, and rows {list(rows)} were asked for")
-    try:
-        return np.array(rows, np.int64), np.array([place_of[slot] for slot in slots], np.int64)
-    except KeyError as error:
-        raise ValueError(f"slot {error} gets logprobs but is not in output_buffer_indices") from None
+    def _here(self, values: torch.Tensor | Sequence[float], dtype: torch.dtype) -> torch.Tensor:
+        tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=dtype)
+        if tensor.dtype != dtype or tensor.device != self._device:
+            # Towards the host a copy has to block, or it would be read before it lands.
+            tensor = tensor.to(self._device, dtype, non_blocking=self._on_card)
+        return tensor.contiguous()
 
 
-def _firsts(batch: Sequence[Any], rows: _Indices) -> list[Any]:
-    firsts = [batch[row][0] for row in rows.tolist()]
-    return [first.tolist() for first in firsts] if isinstance(firsts[0], torch.Tensor) else firsts
+def _filler(on_card: bool) -> Callable[[Slots, torch.Tensor, int, BatchOutput], None]:
+    if on_card and triton_installed():
+        from pdfsm.kernels.slot_kernel import fill_with_triton
+
+        return fill_with_triton
+    return slot_fill.fill_with_torch
+
+
+def _row_of_each_slot(pairs: Iterable[tuple[int, int]], slots: list[int], num_rows: int) -> list[int]:
+    """From (batch row, slot) pairs. A slot that is in no pair gets -1."""
+    row_of = {slot: row for row, slot in pairs}
+    if min(row_of.values()) < 0 or max(row_of.values()) >= num_rows:
+        raise ValueError(f"the batch has {num_rows} rows of logprobs, not rows {list(row_of.values())}")
+    rows = [row_of.pop(slot, -1) for slot in slots]
+    if row_of:
+        raise ValueError(f"slot {min(row_of)} gets logprobs but is not in output_buffer_indices")
+    return rows
+
+
+def _firsts(batch: Sequence[Any], rows: list[int]) -> list[Any]:
+    firsts = [batch[row][0] if row >= 0 else () for row in rows]
+    if isinstance(batch[max(rows)][0], list):
+        return firsts
+    return [
+        first.tolist() if len(first) and not isinstance(first, list | tuple) else list(first)
+        for first in firsts
+    ]

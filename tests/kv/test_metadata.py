@@ -4,10 +4,28 @@ import pytest
 import torch
 
 from pdfsm._events import FirstToken
+from pdfsm.kernels.slot_fill import fill_with_torch
+from pdfsm.kv import metadata
 from pdfsm.kv.metadata import MetadataBuffers, SlotAllocator
-from tests.kernels.devices import busy_stream, gpu, on_every_device
+from tests.kernels.devices import CUDA, busy_stream, gpu, import_triton
 
 FULL = FirstToken(7, logprob=-0.5, top_logprobs=[(7, -0.5), (0, -1.25), (9, float("-inf"))], cached_tokens=48)
+
+
+@pytest.fixture(params=["triton", "torch"])
+def fill(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request, fill, monkeypatch):
+    chosen = fill_with_torch
+    if fill == "triton":
+        import_triton(request.param)
+        from pdfsm.kernels.slot_kernel import fill_with_triton as chosen
+    meant = request.param == "cuda"
+    monkeypatch.setattr(metadata, "_filler", lambda on_card: chosen if on_card == meant else fill_with_torch)
+    return request.param
 
 
 def request(slot, token, **lists):
@@ -44,7 +62,6 @@ def test_a_double_or_foreign_free_is_refused(slot):
     assert slots.available_size() == 2
 
 
-@on_every_device
 def test_the_six_tensors_have_the_promised_form(device):
     buffers = MetadataBuffers(5, 20, device)
     addresses, lengths, per_slot = buffers.get_buf_infos()
@@ -57,7 +74,6 @@ def test_the_six_tensors_have_the_promised_form(device):
     assert [row.dtype.is_floating_point for row in rows] == [False, True, False, True, False, False]
 
 
-@on_every_device
 def test_tokens_round_trip_and_a_reused_slot_keeps_nothing(device):
     buffers = MetadataBuffers(4, 3, device)
     tokens = [FULL, FirstToken(0), FirstToken(2**31 - 1, logprob=0.0, top_logprobs=[(0, 0.0)])]
@@ -73,7 +89,6 @@ def test_tokens_round_trip_and_a_reused_slot_keeps_nothing(device):
     assert not any(row.any() for row in buffers.get_buf(1))
 
 
-@on_every_device
 @pytest.mark.parametrize("width", [0, 4])
 def test_empty_batches_and_no_room_for_top_logprobs(device, width):
     buffers = MetadataBuffers(2, width, device)
@@ -84,7 +99,6 @@ def test_empty_batches_and_no_room_for_top_logprobs(device, width):
     assert buffers.read([1]) == [FirstToken(3)]
 
 
-@on_every_device
 def test_a_request_fills_its_slot(device):
     buffers = MetadataBuffers(2, 4, device)
     lists = {"token_logprobs_val": [-1.5], "token_logprobs_idx": [8]}
@@ -93,7 +107,6 @@ def test_a_request_fills_its_slot(device):
     assert buffers.output_token_logprobs_idx[1, 0] == 8
 
 
-@on_every_device
 @pytest.mark.parametrize("on_host", [False, True])
 def test_a_batch_takes_the_sampled_tokens_own_logprob(device, on_host):
     buffers = MetadataBuffers(6, 3, "cpu" if on_host else device)
@@ -110,6 +123,13 @@ def test_a_batch_takes_the_sampled_tokens_own_logprob(device, on_host):
     assert buffers.output_top_logprobs_idx[2].tolist() == [30, 0, 0]
 
 
+def test_hundreds_of_top_logprobs_given_as_tensors(device):
+    buffers, ids = MetadataBuffers(2, 300, device), torch.arange(290).view(1, 1, -1)
+    output = SimpleNamespace(next_token_top_logprobs_val=-ids.float(), next_token_top_logprobs_idx=ids)
+    buffers.set_buf_by_batch(torch.tensor([5, 0, 6])[::2], [0, 1], output, None, [(0, 1)])
+    assert buffers.read([0, 1]) == [FirstToken(5), FirstToken(6, top_logprobs=[(n, -n) for n in range(290)])]
+
+
 def test_too_many_top_logprobs_do_not_stop_the_batch():
     buffers = MetadataBuffers(3, 1)
     with pytest.warns(UserWarning, match="max_top_logprobs_num"):
@@ -124,6 +144,7 @@ def test_too_many_top_logprobs_do_not_stop_the_batch():
         (lambda b: b.write([0, 1], [FirstToken(1)]), "do not fit"),
         (lambda b: b.clear([0, 0]), "twice"),
         (lambda b: b.clear([0, 2]), "from 0 to 1"),
+        (lambda b: b.set_buf(request(0, 2**31)), "32-bit"),
         (lambda b: b.read([-1]), "from 0 to 1"),
         (lambda b: b.set_buf(request(None, 1)), "from 0 to 1"),
         (lambda b: b.set_buf_by_batch(torch.tensor([1, 2]), [0], None), "output_ids has shape"),
@@ -140,7 +161,8 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, words):
 
 
 @gpu
-def test_a_batch_does_not_wait_for_the_stream():
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_batch_does_not_wait_for_the_stream(device):
     buffers, ids, output = (
         MetadataBuffers(3, 4, "cuda"),
         torch.tensor([1, 2, 3], device="cuda"),
