@@ -92,6 +92,6 @@ def pin(address: int, size_bytes: int, device: torch.device | str = "cuda") -> i
 
 
 def unpin(address: int, device: torch.device | str = "cuda") -> None:
-    """Undo `pin`, given the same host address, before the memory is unmapped."""
+    """Undo `pin`, given the host address, before unmapping. Waits for all work queued on the card."""
     with on_card(device):
         call("cuMemHostUnregister", c_void_p(address))

@@ -20,6 +20,8 @@ from pdfsm.kernels.launch import triton_installed
 from pdfsm.kernels.slot_fill import CACHED, LOGPROB, LOGPROB_TOKEN, TOKEN, BatchOutput, Slots
 
 _MAX_SIZE = 2**24
+# The driver queues a small copy's bytes at once. A large one may wait for the stream unless it is pinned.
+_INLINE_COPY_BYTES = 2**14
 
 
 class SlotAllocator:
@@ -73,23 +75,19 @@ class _Update:
         self.top_logprobs = functools.reduce(operator.iadd, logprobs, [])
         self.top_tokens = functools.reduce(operator.iadd, tokens, [])
 
-    def message(self, *, pinned: bool) -> torch.Tensor:
-        """The update in the format of `slot_fill`."""
-        count, num_tops = len(self.slots), len(self.top_tokens)
-        head_words = slot_fill.NUM_FIELDS * count
-        message = torch.empty(head_words + 2 * num_tops, dtype=torch.int32, device="cpu", pin_memory=pinned)
-        top_starts = itertools.accumulate(self.top_counts[:-1], initial=0)
-        singles = self.tokens + self.logprobs + self.logprob_tokens + self.cached
-        head = (*singles, *self.slots, *self.logprob_rows, *top_starts, *self.top_counts)
-        words = message.numpy().data
+    def message(self) -> torch.Tensor:
+        """The update in the format of `slot_fill`, on the host."""
+        top_starts = [0, *itertools.accumulate(self.top_counts[:-1])]
+        integers = (
+            self.logprob_tokens + self.cached + self.slots + self.logprob_rows + top_starts + self.top_counts
+        )
+        parts: list[tuple[str, Sequence[float]]] = [("i", self.tokens), ("f", self.logprobs), ("i", integers)]
+        parts += [("f", self.top_logprobs), ("i", self.top_tokens)]
         try:
-            struct.pack_into(f"{count}i{count}f{head_words - 2 * count}i", words, 0, *head)
-            struct.pack_into(
-                f"{num_tops}f{num_tops}i", words, 4 * head_words, *self.top_logprobs, *self.top_tokens
-            )
+            packed = [struct.Struct(f"{len(values)}{code}").pack(*values) for code, values in parts]
         except struct.error as error:
             raise ValueError(f"token ids must be 32-bit integers, and logprobs floats: {error}") from None
-        return message
+        return torch.frombuffer(bytearray().join(packed), dtype=torch.int32)
 
 
 class MetadataBuffers:
@@ -250,7 +248,10 @@ class MetadataBuffers:
     def _apply(self, update: _Update, batch: BatchOutput | None = None) -> None:
         if not update.slots:
             return
-        message = update.message(pinned=self._on_card).to(self._device, non_blocking=True)
+        message = update.message()
+        if self._on_card:
+            message = message if message.nbytes <= _INLINE_COPY_BYTES else message.pin_memory()
+            message = message.to(self._device, non_blocking=True)
         self._fill(self._slots, message, len(update.slots), batch or BatchOutput())
         self._has_logprob.update(zip(update.slots, update.has_logprob, strict=True))
         self._top_counts.update(zip(update.slots, update.top_counts, strict=True))

@@ -73,6 +73,7 @@ class ImportedMemory:
 
     `addresses` are the exported ones as seen here, and `room_bytes` says how much is mapped from each on.
     The driver counts references, so one allocation may be imported many times and closed in any order.
+    The memory stays allocated and readable until `close`, even if its exporter is killed.
     """
 
     def __init__(self, exported: bytes, device: torch.device) -> None:
@@ -95,7 +96,7 @@ class ImportedMemory:
             on_failure.pop_all()
 
     def close(self) -> None:
-        """Unmap. No kernel may still use the addresses. Idempotent."""
+        """Unmap. Idempotent. Waits for all work queued on the card, so keep it off the scheduler's thread."""
         opened, self._opened, self.addresses, self.room_bytes = self._opened, [], [], []
         for base in opened:
             # A context that has failed takes its mappings with it, and the rest must still be tried.

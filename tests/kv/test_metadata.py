@@ -164,12 +164,16 @@ def test_a_mistake_is_named_and_changes_nothing(mistake, words):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_batch_does_not_wait_for_the_stream(device):
     buffers, ids, output = (
-        MetadataBuffers(3, 4, "cuda"),
+        MetadataBuffers(4, 20_000, "cuda"),
         torch.tensor([1, 2, 3], device="cuda"),
         logits("cuda"),
     )
     buffers.set_buf_by_batch(ids, [0, 1, 2], output, [(0, 0)], [(0, 0)], ids)
+    buffers.write([3], [FirstToken(0, top_logprobs=[(0, 0.0)] * 20_000)])
     torch.cuda.synchronize()
     with busy_stream():
         buffers.set_buf_by_batch(ids, [2, 1, 0], output, [(0, 2)], [(0, 2)], ids)
+        for count in (2000, 20_000):
+            buffers.write([3], [FirstToken(count, top_logprobs=[(5, -1.0)] * count)])
+    assert buffers.read([3]) == [FirstToken(20_000, top_logprobs=[(5, -1.0)] * 20_000)]
     assert [token.id for token in buffers.read([0, 1, 2])] == [3, 2, 1]
