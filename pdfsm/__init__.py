@@ -1,1 +1,87 @@
-"""KV cache and embedding transfer for disaggregated LLM serving."""
+"""KV cache and embedding transfer for disaggregated LLM serving.
+
+The names in `__all__`, `pdfsm.dcp` and `pdfsm.hosts` are public. Every other module is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pdfsm._config import Config
+from pdfsm._events import (
+    LATER,
+    BootstrapInfo,
+    Bootstrapped,
+    EmbeddingsReady,
+    Event,
+    Failed,
+    FailureReason,
+    FirstToken,
+    RemotePrefillDone,
+    Succeeded,
+)
+
+if TYPE_CHECKING:
+    from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
+    from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
+    from pdfsm.kv.endpoints import ForwardStep, KVReceiver, KVSender
+    from pdfsm.kv.metadata import MetadataBuffers
+    from pdfsm.kv.steps import StepCounter
+    from pdfsm.kv.tables import OwnedPages
+    from pdfsm.net.bootstrap_server import BootstrapServer
+    from pdfsm.runtime.endpoint import Stats, TransportChoice
+    from pdfsm.runtime.journal import Story
+
+# Loaded on first use, so that the command line starts without torch.
+_LAZY = {
+    "embedding.endpoints": ("EmbeddingItem", "EmbeddingReceiver", "EmbeddingSender"),
+    "kv.cache": ("Buffer", "BufferGroup", "KVCache"),
+    "kv.endpoints": ("ForwardStep", "KVReceiver", "KVSender"),
+    "kv.metadata": ("MetadataBuffers",),
+    "kv.steps": ("StepCounter",),
+    "kv.tables": ("OwnedPages",),
+    "net.bootstrap_server": ("BootstrapServer",),
+    "runtime.endpoint": ("Stats", "TransportChoice"),
+    "runtime.journal": ("Story",),
+}
+
+__all__ = [
+    "LATER",
+    "BootstrapInfo",
+    "BootstrapServer",
+    "Bootstrapped",
+    "Buffer",
+    "BufferGroup",
+    "Config",
+    "EmbeddingItem",
+    "EmbeddingReceiver",
+    "EmbeddingSender",
+    "EmbeddingsReady",
+    "Event",
+    "Failed",
+    "FailureReason",
+    "FirstToken",
+    "ForwardStep",
+    "KVCache",
+    "KVReceiver",
+    "KVSender",
+    "MetadataBuffers",
+    "OwnedPages",
+    "RemotePrefillDone",
+    "Stats",
+    "StepCounter",
+    "Story",
+    "Succeeded",
+    "TransportChoice",
+]
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _LAZY.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

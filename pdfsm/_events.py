@@ -25,6 +25,8 @@ class FailureReason(enum.Enum):
     """This endpoint was closed, or is draining."""
     BOOTSTRAP_TIMEOUT = "bootstrap_timeout"
     """The sender could not be reached."""
+    BOOTSTRAP_REFUSED = "bootstrap_refused"
+    """The bootstrap server has another secret, protocol version or kind of sender."""
     CLAIM_TIMEOUT = "claim_timeout"
     """The other side never registered the room."""
     TRANSFER_TIMEOUT = "transfer_timeout"

@@ -35,6 +35,9 @@ class Rect:
     def size_bytes(self) -> int:
         return len(self.src.bases) * len(self.src.rows) * math.prod(self.shape) * self.run_bytes
 
+    def reversed(self) -> Rect:
+        return Rect(self.dst, self.src, self.shape, self.run_bytes)
+
     def offsets(self, side: Side) -> Indices:
         """Where each run of one base starts, relative to that base."""
         offsets = side.rows

@@ -1,0 +1,115 @@
+"""An endpoint's settings."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Literal
+
+import attrs
+
+from pdfsm._events import integer
+
+MAX_TIMEOUT_S = 1e9
+_MAX_PING_INTERVAL_S = 1.0
+_RETRY_INTERVAL_S = 0.05
+
+_INTEGERS = {
+    "port": (0, 65535),
+    "dp_size": (1, 65536),
+    "dp_rank": (0, 65535),
+    "staging_bytes": (4096, 1 << 40),
+    "layer_interval": (1, 1 << 20),
+    "max_top_logprobs": (0, 1 << 16),
+    "max_peers": (1, 1 << 16),
+    "max_unclaimed_rooms": (1, 1 << 24),
+}
+_CHOICES = {"transport": ("auto", "mooncake", "local"), "mooncake_path": ("staged", "direct")}
+
+
+@attrs.frozen(kw_only=True)
+class Config:
+    """Every field is described in `docs/api.md`."""
+
+    host: str = "127.0.0.1"
+    advertise_host: str | None = None
+    port: int = 8998
+    bootstrap: tuple[str, int] | None = None
+    dp_rank: int = 0
+    dp_size: int = 1
+    secret: str | bytes | None = attrs.field(default=None, repr=False)
+
+    transport: Literal["auto", "mooncake", "local"] = "auto"
+    mooncake_path: Literal["staged", "direct"] = "staged"
+    rdma_device: str | None = None
+    staging_bytes: int = 128 << 20
+    layer_interval: int = 1
+    verify: bool = False
+
+    bootstrap_timeout_s: float = 60.0
+    claim_timeout_s: float = 600.0
+    peer_timeout_s: float = 15.0
+    transfer_timeout_s: float = 60.0
+    drain_timeout_s: float = 10.0
+    group_timeout_s: float = 120.0
+
+    max_top_logprobs: int = 128
+    max_peers: int = 512
+    max_unclaimed_rooms: int = 65536
+
+    def __attrs_post_init__(self) -> None:
+        for name, (low, high) in _INTEGERS.items():
+            object.__setattr__(self, name, integer(name, getattr(self, name), low, high))
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for name in _TIMEOUTS:
+            value = getattr(self, name)
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, numbers.Real)
+                or not 0 < float(value) <= MAX_TIMEOUT_S
+            ):
+                raise ValueError(
+                    f"{name} must be above 0 and at most {MAX_TIMEOUT_S:g} seconds, not {value!r}"
+                )
+        if self.dp_rank >= self.dp_size:
+            raise ValueError(f"dp_rank {self.dp_rank} must be below dp_size {self.dp_size}")
+        if self.secret is not None and not (isinstance(self.secret, str | bytes) and self.secret):
+            raise ValueError("secret must be None or a string that is not empty")
+        self._check_addresses()
+
+    def _check_addresses(self) -> None:
+        object.__setattr__(self, "host", _host("host", self.host))
+        if self.advertise_host is not None:
+            object.__setattr__(self, "advertise_host", _host("advertise_host", self.advertise_host))
+        if (self.advertise_host or self.host) in ("0.0.0.0", "::"):
+            raise ValueError(
+                f"peers cannot connect to {self.host}: set advertise_host to an address they reach"
+            )
+        if self.bootstrap is not None:
+            if not isinstance(self.bootstrap, tuple | list) or len(self.bootstrap) != 2:
+                raise ValueError(f"bootstrap must be a (host, port) pair, not {self.bootstrap!r}")
+            host, port = self.bootstrap
+            pair = _host("the bootstrap host", host), integer("the bootstrap port", port, 1, 65535)
+            object.__setattr__(self, "bootstrap", pair)
+
+
+_TIMEOUTS = [field.name for field in attrs.fields(Config) if field.name.endswith("_timeout_s")]
+
+
+def _host(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip("[]") or any(each in value for each in "/ \0"):
+        raise ValueError(f"{name} must be an address or a host name, not {value!r}")
+    return value.strip("[]")
+
+
+def timeouts(config: Config) -> dict[str, float]:
+    """What a spec's `after` may name."""
+    return {name: float(getattr(config, name)) for name in _TIMEOUTS} | {
+        "ping_interval_s": min(config.peer_timeout_s / 4, _MAX_PING_INTERVAL_S),
+        "retry_interval_s": _RETRY_INTERVAL_S,
+    }
+
+
+def secret_key(config: Config) -> bytes | None:
+    return config.secret.encode() if isinstance(config.secret, str) else config.secret

@@ -1,0 +1,1 @@
+"""Embedding transfer: the two roles, the bridge to TokenSpeed peers, and the public endpoints."""

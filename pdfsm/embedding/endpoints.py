@@ -1,0 +1,202 @@
+"""`EmbeddingSender` and `EmbeddingReceiver`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from pdfsm._config import Config
+from pdfsm._events import MAX_ROOM, BootstrapInfo, Event, integer
+from pdfsm.embedding.bridge import EncoderNode, PrefillNode
+from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
+from pdfsm.embedding.rows import Shape
+from pdfsm.kernels.raw_memory import indexed
+from pdfsm.layout.buffers import MAX_TOKENS
+from pdfsm.layout.planner import Memory
+from pdfsm.runtime.endpoint import Endpoint, Holdings, spell_fingerprint
+from pdfsm.runtime.gates import stream_gate
+
+MAX_ITEMS = 4096
+MAX_ITEM_BYTES = 64 << 30
+_ALIGNMENT_BYTES = 64
+
+
+@attrs.frozen
+class EmbeddingItem:
+    """One image, video or clip of a request: where its encoder is, and the shape to expect."""
+
+    info: BootstrapInfo
+    rows: int
+    hidden: int
+    dtype: torch.dtype
+    deepstack_width: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.info, BootstrapInfo) or not isinstance(self.dtype, torch.dtype):
+            raise ValueError(
+                f"an item needs a pdfsm.BootstrapInfo and a torch.dtype, not {self.info!r} and {self.dtype!r}"
+            )
+        for name, least in (("rows", 1), ("hidden", 1), ("deepstack_width", 0)):
+            object.__setattr__(self, name, integer(name, getattr(self, name), least, MAX_TOKENS))
+        if self.rows * (self.hidden + self.deepstack_width) * self.dtype.itemsize > MAX_ITEM_BYTES:
+            raise ValueError(
+                f"an item of {self.rows} rows of {self.hidden} exceeds the limit of {MAX_ITEM_BYTES} bytes"
+            )
+
+
+class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
+    """One encoder rank's end, with one request per item. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
+
+    _NODE, _CARGO = EncoderNode, "embedding"
+
+    def __init__(
+        self, config: Config | None = None, group: Any = None, *, device: torch.device | str = "cpu"
+    ) -> None:
+        self._device, self._sent = device, set[str]()
+        super().__init__(config, group)
+
+    @property
+    def port(self) -> int:
+        """Where receivers find this sender's bootstrap server."""
+        return self._bootstrap_port()
+
+    def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
+        self._check_new(request_id)
+        room = integer("room", room, 0, MAX_ROOM)
+        self._admit(EmbeddingOutgoing(self._node, request_id, room, spell_fingerprint(fingerprint)))
+
+    def send(self, request_id: str, tensor: torch.Tensor, deepstack: torch.Tensor | None = None) -> None:
+        """Hands over `[rows, hidden]` values. They must stay as they are until the final event."""
+        if (request := self._live.get(request_id)) is None:
+            return
+        if request_id in self._sent:
+            raise ValueError(f"request {request_id!r} has been sent: call send once")
+        given = [tensor] if deepstack is None else [tensor, deepstack]
+        for each in given:
+            if (
+                not isinstance(each, torch.Tensor)
+                or each.dim() != 2
+                or not each.numel()
+                or max(each.shape) > MAX_TOKENS
+            ):
+                found = (
+                    f"shape {tuple(each.shape)}" if isinstance(each, torch.Tensor) else type(each).__name__
+                )
+                raise ValueError(
+                    f"an embedding is a tensor of 1 to {MAX_TOKENS} rows and columns, not {found}"
+                )
+        if (len(given[-1]), given[-1].dtype) != (len(tensor), tensor.dtype):
+            raise ValueError(
+                f"the deepstack has {len(given[-1])} rows of {given[-1].dtype}, and the embedding {len(tensor)} of {tensor.dtype}"
+            )
+        device = self._holdings.device
+        kept = [each.detach().to(device).contiguous() for each in given]
+        shape = _shape(
+            len(tensor), tensor.shape[1], tensor.dtype, 0 if deepstack is None else deepstack.shape[1]
+        )
+        memory = shape.memory([each.data_ptr() for each in kept], kept)
+        self._sent.add(request_id)
+        self._signal(request, "send", Tensors(shape.rows, True, memory, stream_gate(device), shape=shape))
+
+    def _describe(self, rank: int, ranks: int) -> Holdings:
+        return Holdings(_device(self._device))
+
+    def _take_events(self) -> list[Event]:
+        events = super()._take_events()
+        self._sent.difference_update(
+            event.request_id for event in events if event.request_id not in self._live
+        )
+        return events
+
+
+class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
+    """One prefill rank's end. Its events are `Bootstrapped`, `EmbeddingsReady` and `Failed`.
+
+    With `shard_rows`, each rank pulls only its share of the rows, and the group exchanges them in `poll()`.
+    """
+
+    _NODE, _CARGO = PrefillNode, "embedding"
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        group: Any = None,
+        *,
+        device: torch.device | str = "cpu",
+        shard_rows: bool = False,
+    ) -> None:
+        self._device, self._shard_rows = device, bool(shard_rows)
+        self._gathers: list[EmbeddingIncoming] = []
+        super().__init__(config, group)
+
+    def register(
+        self, request_id: str, items: Iterable[EmbeddingItem], *, fingerprint: str | bytes | int | None = None
+    ) -> None:
+        self._check_new(request_id)
+        items = list(items) if isinstance(items, Iterable) else []
+        if not 0 < len(items) <= MAX_ITEMS or not all(isinstance(item, EmbeddingItem) for item in items):
+            raise ValueError(f"items must be a list of 1 to {MAX_ITEMS} pdfsm.EmbeddingItem")
+        if len({item.info for item in items}) < len(items):
+            raise ValueError(f"two items of request {request_id!r} share a room")
+        mark, wanted = spell_fingerprint(fingerprint), []
+        for item in items:
+            shape = _shape(item.rows, item.hidden, item.dtype, item.deepstack_width)
+            wanted.append(Wanted(item.info, shape, self._allocate(item, shape)))
+        gathers = self._gathers if self._shard_rows and self._group.size > 1 else None
+        gate = stream_gate(self._holdings.device)  # torch may hand out memory that queued work still uses.
+        self._admit(EmbeddingIncoming(self._node, request_id, wanted, gate, gathers, mark))
+
+    def _describe(self, rank: int, ranks: int) -> Holdings:
+        return Holdings(_device(self._device), options=self._shard_rows)
+
+    def _allocate(self, item: EmbeddingItem, shape: Shape) -> Memory:
+        device = self._holdings.device
+        pair = [
+            _empty(item.rows, width, item.dtype, device) if width else None
+            for width in (item.hidden, item.deepstack_width)
+        ]
+        return shape.memory([tensor.data_ptr() for tensor in pair if tensor is not None], pair)
+
+    def _after_agreement(self) -> None:
+        requests, ranks = self._gathers[:], self._group.size
+        self._gathers.clear()
+        shares = []
+        for wanted in (each for request in requests for each in request.wanted):
+            tensors: Any = wanted.memory.owner
+            for rank in range(min(ranks, wanted.shape.rows)):
+                shard = wanted.shape.shard(rank, ranks)
+                shares += [
+                    (each.narrow(0, shard.row_start, shard.rows), rank)
+                    for each in tensors
+                    if each is not None
+                ]
+        self._group.broadcast(shares)
+        if shares and self._holdings.device.type == "cuda":
+            torch.cuda.current_stream(self._holdings.device).synchronize()
+        for request in requests:
+            self._signal(request, "gathered")
+
+
+def _shape(rows: int, hidden: int, dtype: torch.dtype, deepstack_width: int) -> Shape:
+    return Shape(rows, hidden, str(dtype), dtype.itemsize, deepstack_width)
+
+
+def _device(device: torch.device | str) -> torch.device:
+    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device must be cpu or cuda, not {device!r}")
+    return indexed(device) if str(device).startswith("cuda") else torch.device("cpu")
+
+
+def _empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        if device.type == "cuda":
+            return torch.empty(rows, width, dtype=dtype, device=device)
+        # Unlike torch, numpy asks for huge pages, which makes the first touch several times cheaper.
+        size_bytes = rows * width * dtype.itemsize
+        memory = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT_BYTES
+        return torch.from_numpy(memory[start : start + size_bytes]).view(dtype).view(rows, width)

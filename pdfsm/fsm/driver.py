@@ -1,0 +1,200 @@
+"""The one driver. It knows nothing of what its records move, opens nothing, and reads no clock.
+
+A signal that the ranks do not agree on runs its actions at once, on this rank, so bytes move between
+polls. The loader forbids it to change state or emit. States and events therefore follow from `count`
+alone, which sees the same ballots on every rank.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pdfsm.fsm.agreement import JOINED, Tally, Vote
+from pdfsm.fsm.machine import Machine
+from pdfsm.fsm.record import Record
+
+
+class Observer:
+    """Told of everything that happens to a record. It must change nothing."""
+
+    def started(self, record: Record, now: float) -> None: ...
+
+    def fired(self, record: Record, signal: str, source: str, now: float) -> None: ...
+
+    def voted(self, record: Record, signal: str, now: float) -> None: ...
+
+    def ended(self, record: Record, now: float) -> None: ...
+
+
+class Driver:
+    def __init__(
+        self,
+        machines: Mapping[str, Machine],
+        timeouts: Mapping[str, float],
+        rank: int = 0,
+        size: int = 1,
+        observer: Observer | None = None,
+    ) -> None:
+        self.machines, self.timeouts, self.rank = machines, timeouts, rank
+        self.observer = observer or Observer()
+        self.now = 0.0
+        self.events: list[Any] = []
+        self.votes: list[tuple[Record, str, Any]] = []
+        self.urgent = False
+        """Whether the votes not yet taken are worth an exchange of their own."""
+        self.tally = Tally(size)
+        self.voters: dict[bytes, Record] = {}
+        # All clocks of one timeout run equally long, so the order of starting is the order of expiry.
+        self.clocks: dict[str, OrderedDict[tuple[Record, str], float]] = {
+            name: OrderedDict() for name in timeouts
+        }
+        self._queue: deque[tuple[Record, str, object]] = deque()
+        self._firing = False
+        self._absence = {
+            name for machine in machines.values() for name, rule in machine.agreed if rule == "absent"
+        }
+
+    def start(self, record: Record, signal: str, fact: object = None) -> None:
+        machine = self.machines[record.SPEC]
+        record.state = machine.spec.initial
+        self.observer.started(record, self.now)
+        if machine.agreed:
+            self.voters[record.key] = record
+            record.assembled = self.tally.size == 1
+            self.votes.append((record, JOINED, None))
+        self.signal(record, signal, fact)
+
+    def signal(self, record: Record, signal: str, fact: object = None) -> None:
+        """Runs to completion: what an action raises is fired after it, in order."""
+        self._queue.append((record, signal, fact))
+        if not self._firing:
+            self._fire_queued()
+
+    def next_deadline(self) -> float:
+        return min((next(iter(due.values())) for due in self.clocks.values() if due), default=math.inf)
+
+    def expire(self) -> None:
+        for due in self.clocks.values():
+            while due and next(iter(due.values())) <= self.now:
+                self.ring(*next(iter(due)))
+
+    def ring(self, record: Record, clock: str) -> None:
+        """One running clock runs out."""
+        machine = self.machines[record.SPEC]
+        self._stop(machine, record, clock)
+        if machine.spec.signals[clock].agree:
+            self._vote(machine, record, clock)
+        else:
+            self.signal(record, clock)
+
+    def take_ballot(self) -> list[Vote]:
+        votes, self.votes, self.urgent = self.votes, [], False
+        return [(each.key, signal, carried) for each, signal, carried in votes if self._is_live(each)]
+
+    def count(self, ballots: Sequence[Sequence[Vote]]) -> None:
+        for key in self.tally.add(ballots):
+            entry, record = self.tally.entries[key], self.voters.get(key)
+            # A record started while the ballots were on their way is no member yet.
+            if record is not None and self.rank not in entry.absent:
+                self._decide(record)
+            elif entry.absent and not self._absence.isdisjoint(entry.votes):
+                self.tally.seal(key, member=False)
+
+    def leave_group(self) -> None:
+        """From now on this rank decides alone. The caller must first have failed every live record."""
+        self.tally, self.rank, self.votes, self.urgent = Tally(1), 0, [], True
+        for record in self.voters.values():
+            signals = self.machines[record.SPEC].spec.signals
+            self.votes.append((record, JOINED, None))
+            self.votes += [(record, name, _carried(record, signals[name].carries)) for name in record.voted]
+
+    def _is_live(self, record: Record) -> bool:
+        return self.voters.get(record.key) is record
+
+    def _decide(self, record: Record) -> None:
+        """Fires agreed signals in the spec's order. One that the state ignores stays latched."""
+        machine, entry = self.machines[record.SPEC], self.tally.entries[record.key]
+        if not entry.absent and not record.assembled:
+            record.assembled = True
+            self._review(machine, record)
+        while self._is_live(record):
+            for signal, rule in machine.agreed:
+                verdict = entry.verdict(signal, rule)
+                if verdict is not None and rule == "absent":
+                    del self.voters[record.key]
+                    record.key, record.assembled = self.tally.seal(record.key, member=True), True
+                    self.voters[record.key] = record
+                if verdict is not None and (record.state, signal) in machine.handled:
+                    entry.fired.add(signal)
+                    self.signal(record, signal, verdict)
+                    break
+            else:
+                return
+
+    def _fire_queued(self) -> None:
+        self._firing = True
+        try:
+            while self._queue:
+                self._fire(*self._queue.popleft())
+        finally:
+            self._firing = False
+
+    def _fire(self, record: Record, signal: str, fact: object) -> None:
+        machine, source = self.machines[record.SPEC], record.state
+        if source in machine.final:
+            return
+        if (source, signal) in machine.handled:
+            firing = machine.fire(record, signal, fact)
+            if firing.taken is not None:
+                self.observer.fired(record, signal, source, self.now)
+                for clock in firing.taken.restart:
+                    if clock in record.running:
+                        self._stop(machine, record, clock)
+            if firing.event is not None:
+                self.events.append(firing.event)
+        self._review(machine, record)
+
+    def _review(self, machine: Machine, record: Record) -> None:
+        """Brings the record's clocks, votes and conditions in line with what is now true."""
+        deadlines = machine.deadlines[record.state]
+        for clock in [clock for clock in record.running if clock not in deadlines]:
+            self._stop(machine, record, clock)
+        if record.state in machine.final:
+            if machine.agreed:
+                del self.voters[record.key], self.tally.entries[record.key]
+            self.observer.ended(record, self.now)
+            return
+        for clock, waiting in deadlines.items():
+            if waiting is not None and not waiting(record):
+                if clock in record.running:
+                    self._stop(machine, record, clock)
+            elif clock not in record.running and clock not in record.voted:
+                timeout = machine.spec.signals[clock].after or ""
+                record.running.append(clock)
+                self.clocks[timeout][record, clock] = self.now + self.timeouts[timeout]
+        for signal, holds in machine.votes:
+            if signal not in record.voted and holds(record):
+                self._vote(machine, record, signal)
+        for signal, holds in machine.conditions[record.state]:
+            if holds(record):
+                # Ahead of all else that is queued, while the condition is still true.
+                self._queue.appendleft((record, signal, None))
+                break
+
+    def _stop(self, machine: Machine, record: Record, clock: str) -> None:
+        record.running.remove(clock)
+        del self.clocks[machine.spec.signals[clock].after or ""][record, clock]
+
+    def _vote(self, machine: Machine, record: Record, signal: str) -> None:
+        declared = machine.spec.signals[signal]
+        record.voted.append(signal)
+        self.votes.append((record, signal, _carried(record, declared.carries)))
+        self.urgent |= not declared.lazy
+        self.observer.voted(record, signal, self.now)
+
+
+def _carried(record: Record, attribute: str | None) -> Any:
+    return getattr(record, attribute) if attribute else None

@@ -1,0 +1,90 @@
+"""A spec bound to its record class. The only module that imports `transitions`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import transitions
+
+from pdfsm.fsm.record import Record, vocabulary
+from pdfsm.fsm.spec import Spec, Transition
+
+_Callback: TypeAlias = Callable[[Any, Any], Any]
+
+
+def _with_fact(method: Callable[..., Any]) -> _Callback:
+    return method if method.__code__.co_argcount > 1 else lambda record, _fact: method(record)
+
+
+class Firing:
+    """The argument that `transitions` hands to guards and callbacks."""
+
+    __slots__ = ("event", "fact", "record", "taken")
+
+    def __init__(self, record: Record, fact: object) -> None:
+        self.record, self.fact = record, fact
+        self.taken: Transition | None = None
+        self.event: object = None
+
+
+class Machine:
+    """One per spec, shared by all its records."""
+
+    def __init__(self, spec: Spec, record: type[Record]) -> None:
+        self.spec = spec
+        self._guards = vocabulary(record, "guard")
+        self._actions = vocabulary(record, "action")
+        self._events = vocabulary(record, "event")
+        # Records are never added as models: `add_model` searches a list, and cannot serve slotted classes.
+        self._machine = transitions.Machine(
+            model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
+        )
+        for each in spec.transitions:
+            self._machine.add_transition(
+                each.on,
+                list(each.sources),
+                each.to,
+                conditions=[self._condition(each)] if each.guarded else None,
+                after=self._effect(each),
+            )
+        self.handled = {(source, each.on) for each in spec.transitions for source in each.sources}
+        self.final = {name for name, state in spec.states.items() if state.final}
+        self.agreed = [(name, signal.agree) for name, signal in spec.signals.items() if signal.agree]
+        watched = [(name, each, self._guards[each.when]) for name, each in spec.signals.items() if each.when]
+        self.votes = [(name, when) for name, signal, when in watched if signal.agree]
+        self.conditions = {
+            state: [
+                (name, when)
+                for name, each, when in watched
+                if not each.agree and (state, name) in self.handled
+            ]
+            for state in spec.states
+        }
+        self.deadlines = {
+            name: {clock: self._guards.get(spec.signals[clock].while_ or "") for clock in state.deadlines}
+            for name, state in spec.states.items()
+        }
+
+    def fire(self, record: Record, signal: str, fact: object) -> Firing:
+        firing = Firing(record, fact)
+        self._machine.events[signal].trigger(record, firing)
+        return firing
+
+    def _condition(self, transition: Transition) -> Callable[[Firing], bool]:
+        wanted = [(_with_fact(self._guards[name]), True) for name in transition.if_]
+        wanted += [(_with_fact(self._guards[name]), False) for name in transition.unless]
+        return lambda firing: all(bool(test(firing.record, firing.fact)) is value for test, value in wanted)
+
+    def _effect(self, transition: Transition) -> Callable[[Firing], None]:
+        actions = [_with_fact(self._actions[name]) for name in transition.do]
+        emit = _with_fact(self._events[transition.emit]) if transition.emit else None
+
+        def effect(firing: Firing) -> None:
+            firing.taken = transition
+            for act in actions:
+                act(firing.record, firing.fact)
+            if emit:
+                firing.event = emit(firing.record, firing.fact)
+
+        return effect

@@ -1,0 +1,76 @@
+"""A lifecycle as it is written in `specs/`."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+VERSION = 1
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    about: str = ""
+
+
+class Signal(_Table, frozen=True, kw_only=True):
+    """Raised by a fact from outside, by a clock (`after`), or by a guard that turns true (`when`).
+
+    With `agree`, raising it only casts this rank's vote, which carries the record's attribute `carries`.
+    """
+
+    after: str | None = None
+    while_: str | None = msgspec.field(default=None, name="while")
+    when: str | None = None
+    agree: Literal["all", "any", "absent"] | None = None
+    carries: str | None = None
+    lazy: bool = False
+
+
+class State(_Table, frozen=True, kw_only=True):
+    final: bool = False
+    holds: tuple[str, ...] = ()
+    deadlines: tuple[str, ...] = ()
+    lease: str | None = None
+    ignore: tuple[str, ...] = ()
+
+
+class Transition(_Table, frozen=True, kw_only=True):
+    """Without `to`, the state stays. The first transition whose guards pass is taken."""
+
+    sources: tuple[str, ...] = msgspec.field(name="from")
+    on: str
+    if_: tuple[str, ...] = msgspec.field(default=(), name="if")
+    unless: tuple[str, ...] = ()
+    to: str | None = None
+    do: tuple[str, ...] = ()
+    restart: tuple[str, ...] = ()
+    emit: str | None = None
+
+    @property
+    def guarded(self) -> bool:
+        return bool(self.if_ or self.unless)
+
+
+class Spec(_Table, frozen=True, kw_only=True):
+    version: int
+    name: str
+    initial: str
+    signals: dict[str, Signal]
+    states: dict[str, State]
+    transitions: tuple[Transition, ...]
+    sets: dict[str, tuple[str, ...]] = {}
+    """Names for several states at once. The loader writes them out in each `from`."""
+
+    @property
+    def agreed(self) -> bool:
+        """Whether the ranks of a group run this lifecycle together."""
+        return any(signal.agree for signal in self.signals.values())
+
+    def leaving(self, state: str, signal: str) -> list[Transition]:
+        return [each for each in self.transitions if each.on == signal and state in each.sources]
+
+
+class SpecError(ValueError):
+    def __init__(self, file: object, key: str, problem: str) -> None:
+        super().__init__(f"{file}: {key}: {problem}")

@@ -1,0 +1,260 @@
+"""How a host describes its KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import attrs
+import numpy as np
+import torch
+
+from pdfsm._events import integer
+from pdfsm.layout.buffers import MAX_BUFFERS, MAX_RANKS, Axis, BufferLayout, GroupLayout, Layout, held_heads
+from pdfsm.layout.plan import Indices
+
+DEFAULT_GROUP = "kv"
+_MAX_INNER_AXES = 4
+_MAX_COUNT = 1 << 31
+_ALIASES = {"slot": "page", "channel": "head"}
+
+
+@attrs.frozen(eq=False)
+class Buffer:
+    """One tensor of the cache. The two sides' buffers are matched by `name`.
+
+    `axes` names its dimensions: `page` (or `slot`), `token`, `head` (or `channel`, the axis that ranks
+    shard), `kv` (K and V fused), and any other names for the rest. `segments` gives the total sizes of
+    several separately sharded stretches of the head axis. With `opaque`, pages move whole.
+    """
+
+    name: str
+    tensor: torch.Tensor = attrs.field(repr=False)
+    axes: str = "page token head dim"
+    layer: int = attrs.field(default=0, kw_only=True)
+    group: str = attrs.field(default=DEFAULT_GROUP, kw_only=True)
+    total_heads: int | None = attrs.field(default=None, kw_only=True)
+    segments: Sequence[int] = attrs.field(default=(), kw_only=True)
+    opaque: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.name, str) or not 0 < len(self.name) <= 200:
+            raise ValueError(f"a buffer's name must be a string of 1 to 200 characters, not {self.name!r}")
+        if not isinstance(self.tensor, torch.Tensor) or self.tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"buffer {self.name!r} must be a CPU or CUDA tensor, not {type(self.tensor).__name__}"
+            )
+        names, problem = _axis_names(self), None
+        if len(names) != self.tensor.dim() or len(set(names)) != len(names):
+            problem = f"needs one distinct name for each of its {self.tensor.dim()} dimensions"
+        elif "page" not in names:
+            problem = "has no page or slot axis"
+        elif len(set(names) - {"page", "head", "kv", "" if self.opaque else "token"}) > _MAX_INNER_AXES:
+            problem = f"has more than {_MAX_INNER_AXES} inner axes"
+        elif "kv" in names and self.tensor.shape[names.index("kv")] != 2:
+            problem = "needs a kv axis of size 2"
+        elif self.segments and "head" not in names:
+            problem = "has segments, but no head or channel axis"
+        elif not self.tensor.numel():
+            problem = "is empty"
+        elif any(
+            size > 1 and not step for size, step in zip(self.tensor.shape, self.tensor.stride(), strict=True)
+        ):
+            problem = "is expanded, so its values share memory"
+        if problem:
+            raise ValueError(
+                f"buffer {self.name!r}, of shape {tuple(self.tensor.shape)} and axes {self.axes!r}, {problem}"
+            )
+        integer("layer", self.layer, 0, _MAX_COUNT)
+        for total in (*self.segments, *([] if self.total_heads is None else [self.total_heads])):
+            integer("total_heads", total, 1, _MAX_COUNT)
+
+
+@attrs.frozen(kw_only=True)
+class BufferGroup:
+    """Buffers that share a page table.
+
+    `slots`: the table lists state slots, not pages. `window`: only the last so many tokens move.
+    `partial`: a sender rank may hold only some pages. `dcp_size`: a rank holds the tokens with
+    `position % dcp_size == dcp_rank`. `page_size` is needed only where no buffer has a token axis.
+    """
+
+    page_size: int | None = None
+    slots: bool = False
+    window: int | None = None
+    partial: bool = False
+    dcp_size: int = 1
+    dcp_rank: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("page_size", "window"):
+            if getattr(self, name) is not None:
+                integer(name, getattr(self, name), 1, _MAX_COUNT)
+        integer("dcp_size", self.dcp_size, 1, MAX_RANKS)
+        integer("dcp_rank", self.dcp_rank or 0, 0, self.dcp_size - 1)
+        if self.slots and (self.page_size or self.window or self.partial or self.dcp_size > 1):
+            raise ValueError("a group of slots takes no page_size, window, partial or dcp_size")
+
+
+class KVCache:
+    """The buffers of one rank. They stay the host's, and must not be reallocated while in use."""
+
+    def __init__(self, buffers: Iterable[Buffer], groups: Mapping[str, BufferGroup] | None = None) -> None:
+        self._buffers = [half for buffer in buffers for half in _unfuse(buffer)]
+        if not 0 < sum(len(each.segments) or 1 for each in self._buffers) <= MAX_BUFFERS:
+            raise ValueError(f"a cache needs 1 to {MAX_BUFFERS} buffers, not {len(self._buffers)}")
+        names = sorted(buffer.name for buffer in self._buffers)
+        if twice := [name for name, following in zip(names, names[1:], strict=False) if name == following]:
+            raise ValueError(f"two buffers are named {twice[0]!r}")
+        if len(devices := {str(buffer.tensor.device) for buffer in self._buffers}) > 1:
+            raise ValueError(f"all buffers must be on one device, not on {' and '.join(sorted(devices))}")
+        self._groups = {each.group: (groups or {}).get(each.group, BufferGroup()) for each in self._buffers}
+        if unused := (groups or {}).keys() - self._groups.keys():
+            raise ValueError(f"no buffer belongs to group {min(unused)!r}")
+        for name in self._groups:
+            self._group_layout(name, 0)
+
+    @classmethod
+    def from_layers(
+        cls,
+        keys: Iterable[torch.Tensor],
+        values: Iterable[torch.Tensor] | None = None,
+        axes: str = "page token head dim",
+        total_heads: int | None = None,
+        *,
+        opaque: bool = False,
+        group: BufferGroup | None = None,
+    ) -> KVCache:
+        """One tensor per layer. `values` is `None` for MLA, and where `axes` has a `kv` axis."""
+        keys = list(keys)
+        kinds = {"" if "kv" in axes.split() else ".k": keys}
+        if values is not None:
+            kinds[".v"] = list(values)
+            if len(kinds[".v"]) != len(keys):
+                raise ValueError(f"there are {len(keys)} layers of keys and {len(kinds['.v'])} of values")
+        buffers = [
+            Buffer(f"layer{layer}{kind}", tensor, axes, layer=layer, total_heads=total_heads, opaque=opaque)
+            for kind, tensors in kinds.items()
+            for layer, tensor in enumerate(tensors)
+        ]
+        return cls(buffers, {DEFAULT_GROUP: group or BufferGroup()})
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers[0].tensor.device
+
+    def _describe(self, rank: int, ranks: int) -> tuple[Layout, Indices, list[torch.Tensor]]:
+        """The layout of this cache as one rank of a group, with each buffer's address and tensor."""
+        leaves = [leaf for buffer in self._buffers for leaf in _split_segments(buffer, ranks)]
+        stages = {layer: stage for stage, layer in enumerate(sorted({leaf.layer for leaf in leaves}))}
+        groups = list(self._groups)
+        layout = Layout(
+            tuple(self._group_layout(name, rank) for name in groups),
+            tuple(
+                _buffer_layout(leaf, groups.index(leaf.group), stages[leaf.layer], ranks) for leaf in leaves
+            ),
+        )
+        return (
+            layout,
+            np.array([leaf.tensor.data_ptr() for leaf in leaves], np.int64),
+            [leaf.tensor for leaf in leaves],
+        )
+
+    def _group_layout(self, name: str, rank: int) -> GroupLayout:
+        group = self._groups[name]
+        members = [buffer for buffer in self._buffers if buffer.group == name]
+        shapes = [dict(zip(_axis_names(each), each.tensor.shape, strict=True)) for each in members]
+        sizes = {shape["token"] for shape in shapes if "token" in shape} | {*filter(None, [group.page_size])}
+        whole = [
+            each.name
+            for each, shape in zip(members, shapes, strict=True)
+            if each.opaque or "token" not in shape
+        ]
+        if group.slots and sizes:
+            raise ValueError(f"group {name!r} holds slots, so its buffers can have no token axis")
+        if not group.slots and not sizes:
+            raise ValueError(
+                f"group {name!r} has no token axis: give its BufferGroup a page_size, or slots=True"
+            )
+        if len(sizes) > 1:
+            raise ValueError(f"group {name!r} has the page sizes {sorted(sizes)}: give each its own group")
+        if whole and group.dcp_size > 1:
+            raise ValueError(
+                f"buffer {whole[0]!r} moves in whole pages, so its tokens cannot be dealt by dcp_size"
+            )
+        return GroupLayout(
+            name=name,
+            page_size=int(min(sizes, default=1)),
+            pages=min(shape["page"] for shape in shapes),
+            slots=bool(group.slots),
+            window=group.window and int(group.window),
+            partial=bool(group.partial),
+            dcp_size=int(group.dcp_size),
+            dcp_rank=int(rank % group.dcp_size if group.dcp_rank is None else group.dcp_rank),
+        )
+
+
+def _axis_names(buffer: Buffer) -> list[str]:
+    return [_ALIASES.get(name, name) for name in str(buffer.axes).split()]
+
+
+def _unfuse(buffer: Buffer) -> Iterator[Buffer]:
+    if not isinstance(buffer, Buffer):
+        raise ValueError(f"a cache is made of Buffer records, not of {type(buffer).__name__}")
+    names = _axis_names(buffer)
+    if "kv" not in names:
+        yield buffer
+        return
+    axes = " ".join(name for name in names if name != "kv")
+    for kind, half in zip("kv", buffer.tensor.unbind(names.index("kv")), strict=True):
+        yield attrs.evolve(buffer, name=f"{buffer.name}.{kind}", tensor=half, axes=axes)
+
+
+def _split_segments(buffer: Buffer, ranks: int) -> Iterator[Buffer]:
+    if not buffer.segments:
+        yield buffer
+        return
+    axis = _axis_names(buffer).index("head")
+    sizes = [len(held_heads(total, 0, ranks)) for total in buffer.segments]
+    if sum(sizes) != buffer.tensor.shape[axis]:
+        raise ValueError(
+            f"buffer {buffer.name!r} has {buffer.tensor.shape[axis]} channels, but one of {ranks} ranks "
+            f"holds {sum(sizes)} of the segments {tuple(buffer.segments)}"
+        )
+    for index, (total, piece) in enumerate(
+        zip(buffer.segments, buffer.tensor.split(sizes, axis), strict=True)
+    ):
+        yield attrs.evolve(
+            buffer, name=f"{buffer.name}[{index}]", tensor=piece, total_heads=total, segments=()
+        )
+
+
+def _buffer_layout(buffer: Buffer, group: int, stage: int, ranks: int) -> BufferLayout:
+    tensor, item_bytes = buffer.tensor, buffer.tensor.element_size()
+    axes = {
+        name: Axis(name, size, stride * item_bytes)
+        for name, size, stride in zip(_axis_names(buffer), tensor.shape, tensor.stride(), strict=True)
+    }
+    page, head = axes.pop("page"), axes.pop("head", None)
+    token = None if buffer.opaque else axes.pop("token", None)
+    total_heads = 1 if head is None else int(buffer.total_heads or head.size * ranks)
+    if total_heads % ranks and ranks % total_heads:
+        raise ValueError(
+            f"buffer {buffer.name!r}: {total_heads} heads cannot be shared equally by {ranks} ranks"
+        )
+    if head is not None and head.size != len(held_heads(total_heads, 0, ranks)):
+        raise ValueError(
+            f"buffer {buffer.name!r} has {head.size} heads, but each of {ranks} ranks holds "
+            f"{len(held_heads(total_heads, 0, ranks))} of total_heads={total_heads}"
+        )
+    return BufferLayout(
+        name=buffer.name,
+        group=group,
+        stage=stage,
+        dtype=str(tensor.dtype),
+        item_bytes=item_bytes,
+        total_heads=total_heads,
+        page_stride_bytes=page.stride_bytes,
+        token_stride_bytes=token.stride_bytes if token else None,
+        head_stride_bytes=head.stride_bytes if head else 0,
+        inner=tuple(axes[name] for name in sorted(axes)),
+    )

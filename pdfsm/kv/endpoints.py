@@ -1,0 +1,223 @@
+"""`KVSender` and `KVReceiver`. They check what the host passes, and hand it to the request's lifecycle."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from pdfsm._config import Config
+from pdfsm._events import LATER, MAX_ROOM, BootstrapInfo, Event, FirstToken, Later, integer
+from pdfsm.kv.cache import KVCache
+from pdfsm.kv.metadata import MetadataBuffers
+from pdfsm.kv.requests import Destination, KVChunk, KVIncoming, KVOutgoing
+from pdfsm.kv.slots import Slot, Slots
+from pdfsm.kv.steps import StepCounter
+from pdfsm.kv.tables import Pages, destination_tables, keep_earlier, masked_groups, source_tables
+from pdfsm.layout.buffers import MAX_TOKENS
+from pdfsm.layout.planner import Memory
+from pdfsm.protocol.demand import Demand
+from pdfsm.protocol.node import Node
+from pdfsm.protocol.receiver import ReceiverNode
+from pdfsm.protocol.sender import SenderNode
+from pdfsm.runtime.endpoint import Endpoint, Holdings, spell_fingerprint
+from pdfsm.runtime.gates import stream_gate
+
+_NodeT = TypeVar("_NodeT", bound=Node)
+_RequestT = TypeVar("_RequestT", KVOutgoing, KVIncoming)
+
+
+@attrs.frozen
+class ForwardStep:
+    """One forward pass's reservation on the step counter: a step for each of its first `layers` layers."""
+
+    counter: StepCounter = attrs.field(repr=False)
+    first: int
+    layers: int
+
+    def stages_passed(self) -> int:
+        reached = self.counter.query_ready_cache_step()
+        if not StepCounter.is_step_ready(reached, self.first):
+            return 0
+        passed = (reached - self.first) % StepCounter.COUNT_NUM_MAX
+        return sys.maxsize if passed >= self.layers else passed
+
+
+class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
+    _CARGO = "kv"
+
+    def __init__(
+        self, cache: KVCache, config: Config | None, group: Any, metadata: MetadataBuffers | None
+    ) -> None:
+        self._cache, self._slots = cache, None if metadata is None else Slots(metadata)
+        self._handed: dict[str, Any] = {}
+        """What the host last passed for a live request."""
+        super().__init__(config, group)
+
+    def metadata_slot(self, request_id: str) -> int | None:
+        """A live request's row in `metadata`. A receiver's row can be read from its final event until the next poll."""
+        request = self._live.get(request_id)
+        return request.slot.index if request is not None and isinstance(request.slot, Slot) else None
+
+    def _describe(self, rank: int, ranks: int) -> Holdings:
+        if not isinstance(self._cache, KVCache):
+            raise ValueError(f"cache must be a pdfsm.KVCache, not {type(self._cache).__name__}")
+        if (
+            self._slots is not None
+            and self._slots.buffers.max_top_logprobs_num < self.config.max_top_logprobs
+        ):
+            raise ValueError(
+                f"metadata holds {self._slots.buffers.max_top_logprobs_num} top logprobs, fewer than "
+                f"max_top_logprobs={self.config.max_top_logprobs}: make the two equal"
+            )
+        self._layout, self._bases, tensors = self._cache._describe(rank, ranks)
+        return Holdings(self._cache.device, self._layout, tensors)
+
+    def _take_slot(self) -> Slot | None:
+        return None if self._slots is None else self._slots.take()
+
+    def _take_events(self) -> list[Event]:
+        events = super()._take_events()
+        for event in events:
+            if event.request_id not in self._live:
+                self._handed.pop(event.request_id, None)
+        if self._slots is not None:
+            self._slots.settle()
+        return events
+
+
+class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
+    """One prefill rank's end. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
+
+    _NODE = SenderNode
+
+    def __init__(
+        self,
+        cache: KVCache,
+        config: Config | None = None,
+        group: Any = None,
+        *,
+        step_counter: StepCounter | None = None,
+        metadata: MetadataBuffers | None = None,
+    ) -> None:
+        super().__init__(cache, config, group, metadata)
+        self.step_counter = step_counter or StepCounter(cache.device)
+        self._stages = self._layout.stages
+
+    @property
+    def port(self) -> int:
+        """Where receivers find this sender's bootstrap server."""
+        return self._bootstrap_port()
+
+    def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
+        self._check_new(request_id)
+        room, mark = integer("room", room, 0, MAX_ROOM), spell_fingerprint(fingerprint)
+        self._admit(KVOutgoing(self._node, request_id, room, mark, self._stages, self._take_slot()))
+
+    def begin_forward(self, layers: int | None = None) -> ForwardStep:
+        """Call once per forward pass that records on `step_counter`, then `record_cache()` after each layer.
+
+        `layers` is how often the pass records, if not once for each layer of the cache.
+        """
+        layers = self._stages if layers is None else integer("layers", layers, 1, 1 << 20)
+        step = ForwardStep(self.step_counter, self.step_counter.current_step()[0], layers)
+        self.step_counter.advance_step(layers, 0)
+        return step
+
+    def send(
+        self,
+        request_id: str,
+        pages: Pages,
+        num_tokens: int,
+        *,
+        last: bool = True,
+        first_token: FirstToken | Later | None = None,
+        ready: ForwardStep | None = None,
+    ) -> None:
+        """Hands over the tokens before `num_tokens`. Their pages must stay as they are until the final event."""
+        if (request := self._live.get(request_id)) is None:
+            return
+        earlier: KVChunk | None = self._handed.get(request_id)
+        if earlier is not None and earlier.last:
+            raise ValueError(
+                f"request {request_id!r} has had its last chunk: pass last=False for those before it"
+            )
+        num_tokens = integer("num_tokens", num_tokens, earlier.stop if earlier else 0, MAX_TOKENS)
+        if not isinstance(ready, ForwardStep | None):
+            raise ValueError(f"ready must be what begin_forward returned, not {ready!r}")
+        if first_token is not LATER:
+            self._check_token(first_token)
+        tables = source_tables(self._layout, pages, num_tokens, bool(last))
+        if earlier is not None:
+            keep_earlier(self._layout, tables, earlier.memory.tables, earlier.stop)
+        memory, gate = Memory(self._bases, tables, self._cache), ready or stream_gate(self._holdings.device)
+        self._handed[request_id] = chunk = KVChunk(num_tokens, bool(last), memory, gate, first_token)
+        self._signal(request, "send", chunk)
+
+    def set_first_token(self, request_id: str, token: FirstToken | None) -> None:
+        """Supplies the token that `send` deferred with `LATER`. `None` says that there is none."""
+        if (request := self._live.get(request_id)) is not None:
+            self._check_token(token)
+            self._signal(request, "first_token", token)
+
+    def set_first_tokens(self, request_ids: Sequence[str]) -> None:
+        """Like `set_first_token`, with the tokens read in one batch from the requests' rows in `metadata`."""
+        if self._slots is None:
+            raise ValueError("set_first_tokens needs a sender that was given metadata=MetadataBuffers(...)")
+        slots = {each: slot for each in request_ids if (slot := self.metadata_slot(each)) is not None}
+        tokens = self._slots.buffers.read(list(slots.values())) if slots else []
+        for token in tokens:
+            self._check_token(token)
+        for request_id, token in zip(slots, tokens, strict=True):
+            self.set_first_token(request_id, token)
+
+    def _check_token(self, token: object) -> None:
+        if not isinstance(token, FirstToken | None):
+            raise ValueError(f"the first token must be a pdfsm.FirstToken, not {token!r}")
+        if token is not None and len(token.top_logprobs) > self.config.max_top_logprobs:
+            raise ValueError(
+                f"{len(token.top_logprobs)} top logprobs exceed max_top_logprobs={self.config.max_top_logprobs}"
+            )
+
+
+class KVReceiver(_KVEndpoint[ReceiverNode, KVIncoming]):
+    """One decode rank's end. Its events are `Bootstrapped`, `RemotePrefillDone` and `Failed`."""
+
+    _NODE = ReceiverNode
+
+    def __init__(
+        self,
+        cache: KVCache,
+        config: Config | None = None,
+        group: Any = None,
+        *,
+        metadata: MetadataBuffers | None = None,
+    ) -> None:
+        super().__init__(cache, config, group, metadata)
+
+    def register(
+        self, request_id: str, info: BootstrapInfo, *, fingerprint: str | bytes | int | None = None
+    ) -> None:
+        self._check_new(request_id)
+        if not isinstance(info, BootstrapInfo):
+            raise ValueError(f"info must be a pdfsm.BootstrapInfo, not {info!r}")
+        self._admit(
+            KVIncoming(self._node, request_id, info, spell_fingerprint(fingerprint), self._take_slot())
+        )
+
+    def receive(self, request_id: str, pages: Pages, num_tokens: int, *, prefix_tokens: int = 0) -> None:
+        """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event."""
+        if (request := self._live.get(request_id)) is None:
+            return
+        if request_id in self._handed:
+            raise ValueError(f"request {request_id!r} has its pages already: call receive once")
+        num_tokens = integer("num_tokens", num_tokens, 0, MAX_TOKENS)
+        prefix_tokens = integer("prefix_tokens", prefix_tokens, 0, num_tokens)
+        memory = Memory(
+            self._bases, destination_tables(self._layout, pages, num_tokens, prefix_tokens), self._cache
+        )
+        demand = Demand(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(self._layout, pages))
+        self._handed[request_id] = None
+        self._signal(request, "receive", Destination(demand, stream_gate(self._holdings.device)))

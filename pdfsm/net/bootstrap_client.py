@@ -1,0 +1,132 @@
+"""Talks to a bootstrap server. `http.client` knows no proxy variables, so they never apply to peers."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import http.client
+import secrets
+import socket
+
+import msgspec
+
+from pdfsm.layout.buffers import MAX_RANKS
+from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
+from pdfsm.net.registry import foreign_group
+from pdfsm.wire.codec import PROTOCOL_VERSION, sign
+from pdfsm.wire.messages import Address, Name, Port
+from pdfsm.wire.routes import Cargo, NoRoute, Registration, RouteTable
+
+_TIMEOUT_S = 2.0
+_MAX_REPLY_BYTES = 256 << 20
+
+
+class BootstrapError(Exception):
+    def __init__(self, why: str, final: bool = False) -> None:
+        super().__init__(why)
+        self.final = final
+
+
+class _Sizes(msgspec.Struct):
+    prefill_tp_size: int | None
+    prefill_dp_size: int | None
+    pdfsm: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Version(msgspec.Struct):
+    protocol: int
+
+
+class _Rank(msgspec.Struct):
+    rank_ip: Name
+    rank_port: Port
+
+
+class BootstrapClient:
+    def __init__(self, server: Address, secret: bytes | None) -> None:
+        self.server, self._secret = server, secret
+        self._challenge = ""
+        self._connection: http.client.HTTPConnection | None = None
+
+    def register(self, registration: Registration) -> None:
+        self.request("PUT", "/route", msgspec.json.encode(registration))
+
+    def look_up(self, cargo: Cargo) -> RouteTable | NoRoute:
+        try:
+            table = self.table()
+        except BootstrapError as error:
+            return NoRoute(str(error), error.final)
+        if table.cargo != cargo:
+            return NoRoute(
+                f"its sender moves {table.cargo}, and this receiver {cargo}. Check the port", final=True
+            )
+        return table
+
+    def table(self) -> RouteTable:
+        try:
+            sizes = msgspec.json.decode(self._route(-1), type=_Sizes)
+            version = msgspec.json.decode(sizes.pdfsm, type=_Version | None)
+            if version is None:
+                return self._foreign_table(sizes)
+            if version.protocol != PROTOCOL_VERSION:
+                why = f"it speaks protocol {version.protocol}, and this side {PROTOCOL_VERSION}. Install one release on both"
+                raise BootstrapError(why, final=True)
+            return msgspec.json.decode(sizes.pdfsm, type=RouteTable)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise BootstrapError(f"its answer is no route table ({error}). Check the port") from None
+
+    def interrupt(self) -> None:
+        """From another thread: ends the request under way."""
+        with contextlib.suppress(AttributeError, OSError):
+            self._connection.sock.shutdown(socket.SHUT_RDWR)  # type: ignore[union-attr]
+
+    def request(self, method: str, path: str, body: bytes = b"") -> bytes:
+        status, reply = self._exchange(method, path, body)
+        if status == 401 and self._secret is not None:
+            status, reply = self._exchange(method, path, body)  # Now with a fresh challenge.
+        if status != 200:
+            why = f"it answered {status}: {reply[:1000].decode(errors='replace')}"
+            raise BootstrapError(why, final=status == 401 and self._secret is None)
+        return reply
+
+    def _route(self, rank: int) -> bytes:
+        return self.request("GET", f"/route?engine_rank={rank}&target_dp_group={min(rank, 0)}")
+
+    def _foreign_table(self, sizes: _Sizes) -> RouteTable:
+        if not sizes.prefill_tp_size:
+            raise BootstrapError("no sender rank has registered with it")
+        if sizes.prefill_dp_size != 1 or not 0 < sizes.prefill_tp_size <= MAX_RANKS:
+            raise BootstrapError("it is neither pdfsm nor a TokenSpeed encoder. Check the port", final=True)
+        ranks = [msgspec.json.decode(self._route(rank), type=_Rank) for rank in range(sizes.prefill_tp_size)]
+        group = foreign_group([(each.rank_ip, each.rank_port) for each in ranks])
+        return RouteTable(PROTOCOL_VERSION, "embedding", 1, {0: group})
+
+    def _exchange(self, method: str, path: str, body: bytes) -> tuple[int, bytes]:
+        headers, nonce = {"Content-Type": "application/json"}, secrets.token_hex(16)
+        if self._secret is not None:
+            signature = sign(
+                self._secret, *(each.encode() for each in (method, path, self._challenge, nonce)), body
+            )
+            headers |= {CHALLENGE: self._challenge, NONCE: nonce, SIGNATURE: signature.hex()}
+        try:
+            self._connection = http.client.HTTPConnection(*self.server, timeout=_TIMEOUT_S)
+            with contextlib.closing(self._connection) as connection:
+                connection.request(method, path, body or None, headers)
+                with connection.getresponse() as response:
+                    reply = response.read(
+                        _MAX_REPLY_BYTES
+                        if response.length is None
+                        else min(response.length, _MAX_REPLY_BYTES)
+                    )
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise BootstrapError(str(error) or type(error).__name__) from None
+        if self._secret is not None:
+            if response.length:
+                raise BootstrapError("its answer was cut off")
+            expected = sign(self._secret, b"reply", nonce.encode(), b"%d" % response.status, reply).hex()
+            if not hmac.compare_digest(response.getheader(SIGNATURE, "").encode(), expected.encode()):
+                raise BootstrapError(
+                    "its secret is missing or differs. Set the same Config.secret on both sides", final=True
+                )
+            self._challenge = response.getheader(CHALLENGE, "")
+        return response.status, reply

@@ -1,0 +1,436 @@
+"""A request on the receiving side. It claims rooms, pulls what is offered, and makes the last copy."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+
+from pdfsm._events import BootstrapInfo, FailureReason
+from pdfsm.fsm.record import action, guard
+from pdfsm.layout import cuts
+from pdfsm.layout.cuts import Cut
+from pdfsm.layout.pairing import Part
+from pdfsm.layout.plan import Indices
+from pdfsm.layout.planner import Memory
+from pdfsm.protocol.commands import Copy, Gate, Watch
+from pdfsm.protocol.demand import NOTHING_OFFERED, Demand
+from pdfsm.protocol.intake import Piece
+from pdfsm.protocol.peer import Peer
+from pdfsm.protocol.request import Request
+from pdfsm.wire.messages import (
+    Cancel,
+    Failure,
+    Finished,
+    Offer,
+    Path,
+    Pull,
+    Ready,
+    Receipt,
+    Shard,
+    pack_tables,
+    spell,
+    unpack_tables,
+)
+
+if TYPE_CHECKING:
+    from pdfsm.protocol.receiver import ReceiverNode
+
+
+@attrs.define(eq=False)
+class Item:
+    """One room that a request claims."""
+
+    request: Incoming
+    info: BootstrapInfo
+    shard: Shard | None = None
+    demand: Demand | None = None
+    legs: list[InLeg] = attrs.Factory(list)
+
+    @property
+    def server(self) -> tuple[str, int]:
+        return self.info.host, self.info.port
+
+    def close(self, failure: Failure | None = None) -> None:
+        for leg in self.legs:
+            leg.close(failure or self.request.failure)
+
+
+@attrs.define(eq=False)
+class InLeg:
+    """An item's claim at one sender rank."""
+
+    item: Item
+    peer: Peer
+    ticket: int
+    fanout: int
+    is_open: bool = True
+    accepted: bool = False
+    origin: bytes | None = None
+    announced: bool = False
+    parts: Sequence[Part] = ()
+    offer: Offer = NOTHING_OFFERED
+    tables: tuple[Indices, ...] = ()
+    todo: deque[Cut] = attrs.Factory(deque)
+    pieces: dict[Piece, None] = attrs.Factory(dict)
+    finished: bool = False
+    failure: Failure | None = None
+
+    def close(self, failure: Failure | None) -> None:
+        listening = self.peer.legs.pop(self.ticket, None) is not None
+        # Closing after the work is done is no news that should fail anyone.
+        if listening and failure and not (self.finished and failure.reason is FailureReason.CLOSED):
+            self.peer.send(Cancel(self.ticket, failure))
+        if self.is_open:
+            self.is_open = False
+            self.item.request.node.intake.drop_leg(self)
+
+
+class Incoming(Request):
+    __slots__ = ("items", "legs", "watch")
+
+    SIGNALS = Request.SIGNALS | {
+        "routed", "accepted", "offered", "granted", "landed", "dropped", "copied", "released",
+    }  # fmt: skip
+    node: ReceiverNode
+
+    def __init__(
+        self, node: ReceiverNode, request_id: str, infos: Sequence[BootstrapInfo], fingerprint: str | None
+    ) -> None:
+        super().__init__(node, request_id, ",".join([str(info.room) for info in infos]), fingerprint)
+        self.items = [Item(self, info) for info in infos]
+        self.legs: list[InLeg] = []
+        self.watch: Watch | None = None
+
+    # What a kind of cargo adds.
+
+    def parts_for(self, leg: InLeg) -> Sequence[Part]:
+        return leg.peer.terms.parts
+
+    def take(self, leg: InLeg, limit_bytes: int) -> list[Cut]:
+        return cuts.take(leg.parts, leg.todo, limit_bytes)
+
+    def objection(self, leg: InLeg, offer: Offer) -> str | None:
+        if leg.item.demand is None or not leg.announced or leg.origin is None:
+            return "offered bytes before it was asked"
+        return leg.item.demand.objection(leg.parts, self._tables(leg, offer), leg.offer, offer)
+
+    def await_gate(self, gate: Gate | None) -> None:
+        """The host's own work on the destination must end before ours begins."""
+        if gate is not None:
+            self.watch = Watch(self, gate, 1)
+            self.node.commands.append(self.watch)
+
+    def waiting_for(self) -> str:
+        def senders(legs: list[InLeg]) -> str:
+            return ", ".join(dict.fromkeys(leg.peer.name for leg in legs))
+
+        if self.failure is not None:
+            exposed = [leg for leg in self.legs if any(piece.touches_pages for piece in leg.pieces)]
+            return f"writes from {senders(exposed)} to end" if exposed else ""
+        for item in self.items:
+            if not item.legs:
+                route = self.node.routes.get(item.server)
+                return f"the bootstrap server at {spell(item.server)}" + (
+                    f": {route.problem}" if route else ""
+                )
+        if legs := [leg for leg in self.legs if not leg.accepted]:
+            return f"an answer from {senders(legs)}"
+        if legs := [leg for leg in self.legs if leg.origin is None]:
+            return f"{senders(legs)} to register room {legs[0].item.info.room}"
+        if not all(leg.announced for leg in self.legs):
+            return "the host's stream" if self.watch else "the host to call receive"
+        if legs := [leg for leg in self.legs if leg.pieces or leg.todo]:
+            return f"bytes from {senders(legs)}"
+        legs = [leg for leg in self.legs if not leg.finished]
+        return f"{senders(legs)} to send" if legs else ""
+
+    @property
+    def receipt(self) -> Receipt:
+        origins = tuple(tuple(sorted({leg.origin or b"" for leg in item.legs})) for item in self.items)
+        return Receipt(origins, next((leg.offer.token for leg in self.legs if leg.offer.token), None))
+
+    # Guards.
+
+    @guard
+    def is_reachable(self) -> bool:
+        return all(leg.accepted for leg in self.legs) and all(item.legs for item in self.items)
+
+    @guard
+    def is_unreached(self) -> bool:
+        return not self.is_reachable()
+
+    @guard
+    def is_unclaimed(self) -> bool:
+        return any(leg.accepted and leg.origin is None for leg in self.legs)
+
+    @guard
+    def has_offer(self) -> bool:
+        return any(leg.offer is not NOTHING_OFFERED for leg in self.legs)
+
+    @guard
+    def is_under_way(self) -> bool:
+        """Waiting for an offer, or for a turn in the ring, is mere queueing."""
+        gated = self.watch is not None and not self.watch.over
+        return gated or any(piece.number for leg in self.legs for piece in leg.pieces)
+
+    @guard
+    def has_everything(self) -> bool:
+        return all(leg.finished for leg in self.legs) and all(item.legs for item in self.items)
+
+    @guard
+    def is_quiet(self) -> bool:
+        return self.failure is not None and not any(
+            piece.touches_pages for leg in self.legs for piece in leg.pieces
+        )
+
+    @guard
+    def shares_a_room(self) -> bool:
+        return bool(self._rivals())
+
+    @guard
+    def had_finished(self, leg: InLeg) -> bool:
+        return leg.finished
+
+    @guard
+    def was_never_accepted(self, leg: InLeg) -> bool:
+        """Then the sender may just have restarted, and nothing of this request was lost with it."""
+        lost = leg.failure is not None and leg.failure.reason is FailureReason.PEER_LOST
+        return lost and not any(each.accepted for each in leg.item.legs)
+
+    @guard
+    def is_withdrawn(self, leg: InLeg) -> bool:
+        return not leg.is_open
+
+    @guard
+    def contradicts_request(self, fact: tuple[InLeg, Offer]) -> bool:
+        return self.objection(*fact) is not None
+
+    @guard
+    def reads_in_place(self, piece: Piece) -> bool:
+        return piece.path is Path.CUDA_IPC
+
+    @guard
+    def ring_is_unregistered(self, piece: Piece) -> bool:
+        opened = piece.inlet and piece.inlet.opened
+        return bool(opened and opened.register != piece.leg.peer.landing)
+
+    @guard
+    def is_in_place(self, piece: Piece) -> bool:
+        return piece.offset is None and not piece.leg.peer.terms.verify
+
+    @guard
+    def has_another_path(self, copy: Copy) -> bool:
+        return isinstance(copy.source, Memory) and copy.piece.leg.peer.terms.paths[-1] is not Path.CUDA_IPC
+
+    @guard
+    def copy_failed(self, copy: Copy) -> bool:
+        return copy.error is not None
+
+    @guard
+    def is_confirmed(self, copy: Copy) -> bool:
+        return copy.piece.landed is not None
+
+    @guard
+    def checksums_differ(self, copy: Copy) -> bool:
+        return copy.verify and copy.checksum != copy.piece.landed.checksum
+
+    @guard
+    def has_mixed_origins(self, receipts: list[Receipt]) -> bool:
+        """Sender ranks that meant different requests by one room cannot know it, but the receivers can."""
+        rooms = zip(*(receipt.origins for receipt in receipts), strict=True)
+        return any(len({origin for origins in room for origin in origins}) > 1 for room in rooms)
+
+    # Actions.
+
+    @action
+    def find_senders(self) -> None:
+        for item in self.items:
+            self.node.rooms[item.info] = self
+            self.node.find(item)
+
+    @action
+    def claim_room(self, item: Item) -> None:
+        self.node.claim(item)
+
+    @action
+    def find_sender_again(self, leg: InLeg) -> None:
+        leg.item.close(leg.failure)
+        self.legs = [each for each in self.legs if each.item is not leg.item]
+        leg.item.legs = []
+        self.node.find(leg.item)
+
+    @action
+    def announce_destination(self) -> None:
+        if self.watch is not None and not self.watch.over:
+            return
+        for leg in self.legs:
+            terms, demand = leg.peer.terms, leg.item.demand
+            if demand and leg.is_open and terms.paths and not terms.refusal and not leg.announced:
+                leg.announced, leg.parts = True, self.parts_for(leg)
+                demand.watch_coverage(leg.parts)
+                tables = pack_tables(demand.memory.tables) if Path.DIRECT in terms.paths else ()
+                leg.peer.send(Ready(leg.ticket, tables), bulky=bool(tables))
+
+    @action
+    def queue_pulls(self, fact: tuple[InLeg, Offer]) -> None:
+        leg, offer = fact
+        assert leg.item.demand is not None
+        leg.tables = self._tables(leg, offer)
+        leg.todo += leg.item.demand.cuts(leg.item.legs.index(leg), leg.parts, leg.tables, leg.offer, offer)
+        leg.offer = offer
+        self.node.intake.queue(leg)
+        if all(each.offer.sealed for each in leg.item.legs) and (gap := leg.item.demand.gap()):
+            self.blame(FailureReason.REQUEST_MISMATCH, f"{gap}. Check the senders' ownership masks.")
+            self.node.signal(self, "broken", self.failure)
+
+    @action
+    def register_ring(self, piece: Piece) -> None:
+        self.send_register(piece, ())
+
+    def send_register(self, piece: Piece, frame: Sequence[bytes]) -> None:
+        assert piece.inlet is not None and piece.inlet.opened is not None
+        piece.leg.peer.landing = piece.inlet.opened.register
+        piece.leg.peer.send(piece.inlet.opened.register, frame)
+
+    @action
+    def send_pull(self, piece: Piece) -> None:
+        pull = Pull(piece.leg.ticket, piece.number, piece.path, piece.address, tuple(piece.cuts))
+        piece.leg.peer.send(pull, bulky=any(cut.listed for cut in piece.cuts))
+        self.node.intake.expect(piece)
+
+    @action
+    def ask_if_still_held(self, copy: Copy) -> None:
+        self.send_pull(copy.piece)
+
+    @action
+    def copy_in(self, piece: Piece) -> None:
+        leg, opened = piece.leg, piece.inlet and piece.inlet.opened
+        assert leg.item.demand is not None and leg.peer.card is not None
+        source: int | Memory | None = None if piece.offset is None else piece.address
+        if piece.landed is None:
+            source = Memory(np.array(leg.peer.card.bases, np.int64), leg.tables)
+        piece.copy = Copy(
+            link=leg.peer.link,
+            piece=piece,
+            parts=leg.parts,
+            cuts=piece.cuts,
+            size_bytes=piece.size_bytes,
+            source=source,
+            destination=leg.item.demand.memory,
+            handle=opened and opened.handle,
+            ipc=leg.peer.card.ipc,
+            verify=piece.landed is not None and leg.peer.terms.verify,
+        )
+        self.node.commands.append(piece.copy)
+
+    @action
+    def count_piece(self, fact: Piece | Copy) -> None:
+        piece = fact.piece if isinstance(fact, Copy) else fact
+        self.moved_bytes += piece.size_bytes
+        self.node.moved_bytes += piece.size_bytes
+        self.node.intake.release(piece)
+
+    @action
+    def discard_piece(self, copy: Copy) -> None:
+        self.node.intake.release(copy.piece)
+
+    @action
+    def fall_back(self, copy: Copy) -> None:
+        terms = copy.piece.leg.peer.terms
+        if terms.paths[0] is Path.CUDA_IPC:
+            terms.passed_over.append(f"not {terms.paths.pop(0)}, as {copy.error}")
+        self.node.intake.retry(copy.piece)
+
+    @action
+    def finish_legs(self) -> None:
+        for leg in self.legs:
+            if leg.offer.sealed and not (leg.todo or leg.pieces or leg.finished or self.failure):
+                leg.finished = True
+                leg.peer.send(Finished(leg.ticket))
+
+    @action
+    def halt(self) -> None:
+        if self.watch is not None:
+            self.watch.revoked = True
+        self.leave_rooms()
+
+    @action
+    def leave_rooms(self) -> None:
+        for item in self.items:
+            item.close()
+            self.node.leave(item)
+
+    @action
+    def fence(self) -> None:
+        for piece in [piece for leg in self.legs for piece in leg.pieces]:
+            if piece.inlet is not None and piece in piece.inlet.pieces:
+                self.node.signal(piece.inlet, "fence")
+
+    @action
+    def blame_collision(self) -> None:
+        for info, rival in self._rivals():
+            problem = f"two live requests share room {info.room} of {spell((info.host, info.port))}"
+            self.blame(FailureReason.ROOM_COLLISION, f"{problem}. Give each request a room of its own.")
+            self.node.signal(rival, "broken", self.failure)
+
+    @action
+    def blame_mixed_origins(self) -> None:
+        detail = (
+            "the sender's ranks filled one room from different requests. Give each request a room of its own."
+        )
+        self.adopt_failure([Failure(FailureReason.ROOM_COLLISION, detail, by_sender=False)])
+
+    @action
+    def blame_peer(self, leg: InLeg) -> None:
+        assert leg.failure is not None
+        self.note_failure(leg.failure)
+
+    @action
+    def blame_offer(self, fact: tuple[InLeg, Offer]) -> None:
+        problem = f"in room {fact[0].item.info.room}, {fact[0].peer.name} {self.objection(*fact)}"
+        self.blame(FailureReason.REQUEST_MISMATCH, f"{problem}. Both sides must describe the same request.")
+
+    @action
+    def blame_copy(self, copy: Copy) -> None:
+        self.blame(
+            FailureReason.TRANSPORT_ERROR,
+            f"bytes from {copy.piece.leg.peer.name} could not be copied: {copy.error}",
+        )
+
+    @action
+    def blame_checksum(self, copy: Copy) -> None:
+        self.blame(
+            FailureReason.CHECKSUM_MISMATCH,
+            f"{copy.size_bytes} bytes had the checksum {copy.piece.landed.checksum} on {copy.piece.leg.peer.name} "
+            f"and have {copy.checksum} here. Check the link, and that neither host writes pages in transfer.",
+        )
+
+    @action
+    def blame_unreached(self) -> None:
+        problem = f"waited {self.limit('bootstrap_timeout_s')} for {self.waiting_for()}"
+        self.blame(
+            FailureReason.BOOTSTRAP_TIMEOUT,
+            f"{problem}. Check that the sender runs, and both advertise_host.",
+        )
+
+    @action
+    def blame_no_claim(self) -> None:
+        problem = f"waited {self.limit('claim_timeout_s')} for {self.waiting_for()}"
+        self.blame(
+            FailureReason.CLAIM_TIMEOUT, f"{problem}. Check that the router gives both sides the same room."
+        )
+
+    def _rivals(self) -> list[tuple[BootstrapInfo, Incoming]]:
+        rooms = self.node.rooms
+        return [(item.info, rooms[item.info]) for item in self.items if item.info in rooms]
+
+    def _tables(self, leg: InLeg, offer: Offer) -> tuple[Indices, ...]:
+        if offer.tables is not None:
+            return unpack_tables(offer.tables)
+        return leg.tables or tuple(
+            np.empty(0, np.int64) for _ in range(1 + max((part.src.group for part in leg.parts), default=0))
+        )

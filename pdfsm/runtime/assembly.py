@@ -1,0 +1,106 @@
+"""How the ranks of a group meet in the constructor, and exchange their votes in `poll()`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from pdfsm.fsm.agreement import Vote
+from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, GlooDoorbell, SharedDoorbell
+from pdfsm.net.group import Group
+from pdfsm.transport.memory import SharedFile, TransportError, machine, map_shared
+from pdfsm.wire.messages import Address, Failure, Receipt
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_ballot = msgspec.msgpack.Decoder(list[tuple[bytes, str, Failure | Receipt | None]]).decode
+
+
+class _Member(msgspec.Struct, frozen=True):
+    problem: str = ""
+    address: tuple[str, int] = ("", 0)
+    bootstrap: tuple[str, int] | None = None
+    likeness: bytes = b""
+    epoch: int = 0
+    machine: str = ""
+    process: int = 0
+    doorbell: str = ""
+
+
+def report_failed_start(group: Group, error: BaseException) -> None:
+    """Joins the constructor's collective all the same, so that the other ranks fail now and learn why."""
+    with contextlib.suppress(RuntimeError):
+        group.gather(_encode(_Member(problem=ascii(error))))
+
+
+class Assembly:
+    def __init__(
+        self, group: Group, address: Address, bootstrap: Address | None, likeness: object, timeout_s: float
+    ) -> None:
+        """`likeness` is whatever must be the same on all ranks."""
+        self.group, self.polls, self._nudged = group, 0, 0
+        self.nudge: Callable[[list[Address], int], None] = lambda _siblings, _polls: None
+        shared = SharedFile(BYTES_PER_RANK * group.size) if group.rank == 0 and group.size > 1 else None
+        digest = hashlib.sha256(repr(likeness).encode()).digest()
+        ours = _Member(
+            "",
+            address,
+            bootstrap,
+            digest,
+            secrets.randbits(62),
+            machine(),
+            os.getpid(),
+            shared.name if shared else "",
+        )
+        members = [msgspec.msgpack.decode(each, type=_Member) for each in group.gather(_encode(ours))]
+        for rank, member in enumerate(members):
+            if member.problem:
+                raise RuntimeError(f"rank {rank} of the group could not start: {member.problem}")
+        for rank, member in enumerate(members):
+            if member.likeness != members[0].likeness:
+                raise ValueError(
+                    f"ranks 0 and {rank} of the group differ in kind of endpoint, cache shape, secret or DP rank"
+                )
+        self.epoch, self.bootstrap = members[0].epoch, members[0].bootstrap
+        self._siblings = [member.address for rank, member in enumerate(members) if rank != group.rank]
+        self.doorbell = self._choose_doorbell(members, timeout_s) if group.size > 1 else None
+
+    def has_news(self) -> bool:
+        assert self.doorbell is not None
+        self.polls += 1
+        return self.doorbell.listen(self._wake_laggards)
+
+    def exchange(self, ballot: Sequence[Vote]) -> list[Sequence[Vote]]:
+        return [_decode_ballot(each) for each in self.group.gather(_encode(ballot))]
+
+    def ring(self, news: bool) -> None:
+        assert self.doorbell is not None
+        self.doorbell.ring(news)
+        if news:
+            self._ask_for(self.polls + 1)
+
+    def leave(self) -> None:
+        if self.doorbell is not None:
+            self.doorbell.close()
+        self.doorbell = None
+
+    def _wake_laggards(self) -> None:
+        self._ask_for(self.polls - 1)
+
+    def _ask_for(self, polls: int) -> None:
+        if polls > self._nudged:
+            self._nudged = polls
+            self.nudge(self._siblings, polls)
+
+    def _choose_doorbell(self, members: list[_Member], timeout_s: float) -> Doorbell:
+        memory = None
+        if all(member.machine == members[0].machine for member in members):
+            with contextlib.suppress(TransportError):
+                memory = map_shared(members[0].doorbell, BYTES_PER_RANK * len(members))
+        if all(self.group.gather(b"" if memory is None else b"mapped")) and memory is not None:
+            return SharedDoorbell(memory, self.group.rank, [member.process for member in members], timeout_s)
+        return GlooDoorbell(self.group)

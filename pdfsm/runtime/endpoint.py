@@ -1,0 +1,349 @@
+"""What all four endpoints share: starting, polling, waiting and closing."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import attrs
+import torch
+
+from pdfsm._config import Config, secret_key
+from pdfsm._events import Bootstrapped, Event, FailureReason
+from pdfsm._lifecycles import shipped_machines
+from pdfsm.layout.buffers import Layout
+from pdfsm.layout.pairing import shape_only
+from pdfsm.net.bootstrap_client import BootstrapClient
+from pdfsm.net.bootstrap_server import BootstrapServer, warn_if_exposed
+from pdfsm.net.channel import Channel, resolve
+from pdfsm.net.group import Group, GroupError
+from pdfsm.net.registrar import Registrar
+from pdfsm.protocol.node import Node
+from pdfsm.protocol.request import Request
+from pdfsm.runtime.assembly import Assembly, report_failed_start
+from pdfsm.runtime.journal import Journal, Story
+from pdfsm.runtime.loop import Loop
+from pdfsm.transport.memory import machine
+from pdfsm.transport.mover import Mover
+from pdfsm.wire.codec import PROTOCOL_VERSION
+from pdfsm.wire.messages import Address, Card, Path, printable, spell
+from pdfsm.wire.routes import Cargo, Listing, Registration
+
+MAX_REQUEST_ID = 1024
+_MAX_FINGERPRINT = 128
+_CLOSE_TIMEOUT_S = 10.0
+_JOIN_TIMEOUT_S = 3.0
+_NodeT = TypeVar("_NodeT", bound=Node)
+_RequestT = TypeVar("_RequestT", bound=Request)
+
+
+@attrs.frozen
+class Holdings:
+    """What an endpoint moves from or into. Embeddings have a device, and no pool."""
+
+    device: torch.device
+    layout: Layout | None = None
+    tensors: Sequence[torch.Tensor] = ()
+    options: object = None
+    """Whatever else the ranks of a group must have in common."""
+
+
+@attrs.frozen
+class TransportChoice:
+    name: str
+    path: str
+    why: str
+
+
+@attrs.frozen
+class Stats:
+    in_flight: int
+    bytes_moved: int
+    peers: int
+    dropped_messages: int
+    healthy: bool
+
+
+class Endpoint(Generic[_NodeT, _RequestT]):
+    """Call it from one thread at a time. Only `wait`, `story`, `stats` and `transports` may overlap others."""
+
+    _NODE: ClassVar[type[Node]]
+    _CARGO: ClassVar[Cargo]
+
+    def __init__(self, config: Config | None, group: Any) -> None:
+        if not isinstance(config, Config | None):
+            raise ValueError(f"config must be a pdfsm.Config, not {type(config).__name__}")
+        self.config = config or Config()
+        self._group = Group(group, self.config.group_timeout_s)
+        self._live: dict[str, _RequestT] = {}
+        self._journal = Journal()
+        self._closed = False
+        with contextlib.ExitStack() as self._resources:
+            self._start()
+            self._resources = self._resources.pop_all()
+        atexit.register(self.close)
+
+    def abort(self, request_id: str, detail: str = "") -> None:
+        """Asks for the request to fail. Success may still win, so wait for the final event."""
+        if (request := self._live.get(request_id)) is not None:
+            self._signal(request, "abort", printable(str(detail)))
+
+    def poll(self) -> list[Event]:
+        """The events since the last poll. Every rank of a group must call it equally often."""
+        if self._assembly.doorbell is not None:
+            self._poll_group()
+        elif self._loop.inbox or self._driver.votes:
+            self._poll_alone()
+        return self._take_events() if self._driver.events else []
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
+        loop, deadline = self._loop, None if timeout_s is None else time.monotonic() + timeout_s
+        while True:
+            loop.news.clear()
+            in_group = self._assembly.doorbell is not None
+            if self._driver.urgent or self._closed or (in_group and self._assembly.polls < loop.polls_wanted):
+                return True
+            if not loop.news.wait(None if deadline is None else max(0.0, deadline - time.monotonic())):
+                return False
+
+    def drain(self, timeout_s: float | None = None) -> list[Event]:
+        """Refuses new requests, polls until the rest have ended, and closes. Aborts them after `timeout_s`."""
+        self.refuse_new()
+        events, deadline = [], None if timeout_s is None else time.monotonic() + timeout_s
+        while self._live and not self._closed:
+            if deadline is not None and time.monotonic() >= deadline:
+                deadline = None
+                for request_id in self._live:
+                    self.abort(request_id, f"it did not end within {timeout_s:g} s of drain")
+            self.wait(None if deadline is None else deadline - time.monotonic())
+            events += self.poll()
+        return events + self.close()
+
+    def refuse_new(self) -> None:
+        """From now on, `register` leads to `Failed` on both sides. Live requests go on."""
+        self._loop.submit(
+            self._node.refuse, FailureReason.CLOSED, "the endpoint is draining. Use another one."
+        )
+
+    def close(self) -> list[Event]:
+        """Tells the peers, stops all writing, and returns the remaining final events."""
+        if self._closed:
+            return []
+        self._closed = True
+        atexit.unregister(self.close)
+        if self._assembly.doorbell is None:
+            self._poll_alone()
+        self._assembly.leave()
+        self._loop.submit(self._node.close)
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        self._poll_alone()
+        while self._driver.voters and time.monotonic() < deadline:
+            self._loop.news.wait(0.01)
+            self._loop.news.clear()
+            self._poll_alone()
+        self._resources.close()
+        self._poll_alone()
+        self._loop.news.set()
+        return self._take_events()
+
+    def story(self, request_id: str) -> Story | None:
+        """What happened to a live or recent request, and what it waits for."""
+        with self._loop.lock:
+            self._loop.feed()
+            return self._journal.story(request_id)
+
+    def stats(self) -> Stats:
+        node, healthy = self._node, not (self._closed or self._loop.ailment)
+        with self._loop.lock:
+            return Stats(len(self._live), node.moved_bytes, len(node.peers), node.dropped.total(), healthy)
+
+    def transports(self) -> dict[str, TransportChoice]:
+        """For each peer rank now linked, by address: what was chosen, and why."""
+        with self._loop.lock:
+            return {
+                spell(peer.address): TransportChoice(
+                    peer.terms.paths[0].transport, peer.terms.paths[0].value, peer.terms.why
+                )
+                for peer in self._node.peers.values()
+                if peer.terms.paths
+            }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # For the four endpoints.
+
+    def _describe(self, rank: int, ranks: int) -> Holdings:
+        raise NotImplementedError
+
+    def _after_agreement(self) -> None:
+        """Collectives that the agreed transitions ask for. May raise `GroupError`."""
+
+    def _check_new(self, request_id: str) -> None:
+        if not isinstance(request_id, str) or len(request_id) > MAX_REQUEST_ID:
+            raise ValueError(
+                f"a request id is a string of at most {MAX_REQUEST_ID} characters, not {request_id!r:.80}"
+            )
+        if request_id in self._live:
+            raise ValueError(f"request {request_id!r} is live: register it again only after its final event")
+        if self._closed:
+            raise ValueError(f"request {request_id!r} cannot be registered: the endpoint is closed")
+
+    def _admit(self, request: _RequestT) -> None:
+        self._live[request.id] = request
+        self._loop.submit(self._node.register, request)
+
+    def _signal(self, request: _RequestT, signal: str, fact: object = None) -> None:
+        self._loop.submit(self._driver.signal, request, signal, fact)
+
+    def _take_events(self) -> list[Event]:
+        events, self._driver.events = self._driver.events, []
+        for event in events:
+            if type(event) is not Bootstrapped:
+                del self._live[event.request_id]
+        return events
+
+    # Polling.
+
+    def _poll_alone(self) -> None:
+        with self._loop.lock:
+            self._loop.feed()
+            while self._driver.votes:
+                self._driver.count([self._driver.take_ballot()])
+        self._wake_if_owed()
+
+    def _poll_group(self) -> None:
+        loop, driver, assembly = self._loop, self._driver, self._assembly
+        try:
+            if assembly.has_news():
+                with loop.lock:
+                    loop.feed()
+                    ballot = driver.take_ballot()
+                ballots = assembly.exchange(ballot)
+                with loop.lock:
+                    driver.now = time.monotonic()
+                    driver.count(ballots)
+                self._after_agreement()
+                self._wake_if_owed()
+            if loop.inbox:
+                with loop.lock:
+                    loop.feed()
+            news = driver.urgent
+            assembly.ring(news)
+            if news:
+                loop.polls_wanted = max(loop.polls_wanted, assembly.polls + 1)
+        except GroupError as error:
+            assembly.leave()
+            loop.ailment = f"its group failed: {error}"
+            loop.on_ailment()
+            loop.submit(self._node.leave_group, f"{loop.ailment}. Restart all ranks of the group.")
+            self._poll_alone()
+
+    def _wake_if_owed(self) -> None:
+        if self._node.commands or self._node.unflushed:
+            self._loop.wake()
+
+    # Starting.
+
+    def _start(self) -> None:
+        config, group, is_sender = self.config, self._group, self._NODE.IS_SENDER
+        with contextlib.ExitStack() as until_looping:
+            try:
+                self._holdings = held = self._describe(group.rank, group.size)
+                ip = resolve(config.host)
+                host = config.advertise_host or ip
+                mover = Mover(config, host, held.device, held.tensors, is_sender)
+                bootstrap = self._serve_bootstrap(ip, host)
+                channel = Channel(ip, config.max_peers + group.size)
+                until_looping.callback(channel.close)
+            except Exception as error:
+                report_failed_start(group, error)
+                raise
+            shape = held.layout and shape_only(held.layout)
+            likeness = (
+                self._CARGO,
+                is_sender,
+                shape,
+                held.options,
+                config.dp_rank,
+                config.dp_size,
+                secret_key(config),
+            )
+            self._assembly = Assembly(
+                group, (host, channel.port), bootstrap, likeness, config.group_timeout_s
+            )
+            card = self._card((host, channel.port), mover)
+            self._node: _NodeT = self._NODE(
+                card, config, shipped_machines(), secrets.randbits(62), self._journal
+            )  # type: ignore[assignment]
+            self._driver = self._node.driver
+            self._loop = Loop(self._node, self._CARGO, channel, mover)
+            until_looping.pop_all()
+        self._assembly.nudge = self._loop.nudge
+        self._resources.callback(self._loop.stop, _JOIN_TIMEOUT_S)
+        if self._assembly.bootstrap is not None:
+            self._stay_listed(self._assembly.bootstrap)
+
+    def _serve_bootstrap(self, ip: str, host: str) -> Address | None:
+        if self._NODE.IS_SENDER and self.config.bootstrap is None and self._group.rank == 0:
+            return host, self._resources.enter_context(BootstrapServer(self.config)).port
+        warn_if_exposed(ip, self.config)
+        return self.config.bootstrap if self._NODE.IS_SENDER else None
+
+    def _card(self, address: Address, mover: Mover) -> Card:
+        held, exposing = self._holdings, Path.CUDA_IPC if self._NODE.IS_SENDER else Path.DIRECT
+        return Card(
+            group=self._assembly.epoch,
+            rank=self._group.rank,
+            ranks=self._group.size,
+            address=address,
+            machine=machine(),
+            paths={path: printable(obstacle) for path, obstacle in mover.paths.items()},
+            staging_bytes=self.config.staging_bytes,
+            verify=bool(self.config.verify),
+            layout=held.layout,
+            bases=() if mover.paths[exposing] else tuple(tensor.data_ptr() for tensor in held.tensors),
+            ipc=mover.ipc,
+        )
+
+    def _stay_listed(self, server: Address) -> None:
+        card, config, loop = self._node.card, self.config, self._loop
+        listing = Listing(
+            PROTOCOL_VERSION, self._CARGO, card.group, layout=None if card.rank else card.layout
+        )
+        engine_rank = config.dp_rank * card.ranks + card.rank
+        registration = Registration(
+            card.ranks * config.dp_size, config.dp_size, *card.address, engine_rank, pdfsm=listing
+        )
+        registrar = Registrar(
+            BootstrapClient(server, secret_key(config)), registration, lambda: printable(loop.ailment)
+        )
+        loop.on_ailment = registrar.refresh
+        loop.threads.start("registrar", registrar.run)
+        self._resources.callback(registrar.stop)
+        if config.bootstrap is None:
+            registrar.tried.wait(_JOIN_TIMEOUT_S)
+
+    def _bootstrap_port(self) -> int:
+        assert self._assembly.bootstrap is not None
+        return self._assembly.bootstrap[1]
+
+
+def spell_fingerprint(value: str | bytes | int | None) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | bytes) and not hasattr(value, "__index__"):
+        raise ValueError(f"a fingerprint is a string, bytes or an integer, not {type(value).__name__}")
+    text = value.hex() if isinstance(value, bytes) else str(value)
+    if len(text) <= _MAX_FINGERPRINT and text.isascii():
+        return text
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

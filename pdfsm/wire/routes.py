@@ -1,0 +1,68 @@
+"""What senders tell the bootstrap server, and what receivers learn from it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from pdfsm.layout.buffers import MAX_RANKS, Layout
+from pdfsm.wire.messages import Address, Name, Number, Port, Ranks, Text
+
+Cargo: TypeAlias = Literal["kv", "embedding"]
+_DpSize = Annotated[int, Meta(ge=1, le=65536)]
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """pdfsm's addition to a registration. Only a group's first rank sends the layout."""
+
+    protocol: int
+    cargo: Cargo
+    group: Number
+    ailment: Text = ""
+    leaving: bool = False
+    layout: Layout | None = None
+
+
+class Registration(msgspec.Struct, frozen=True):
+    """The body of `PUT /route`, in TokenSpeed's words. `engine_rank` counts through all DP groups."""
+
+    world_size: Annotated[int, Meta(ge=1, le=65536 * MAX_RANKS)]
+    dp_size: _DpSize
+    rank_ip: Name
+    rank_port: Port
+    engine_rank: Number
+    role: Literal["Prefill"] = "Prefill"
+    pdfsm: Listing | None = None
+
+    def __post_init__(self) -> None:
+        if self.world_size % self.dp_size or self.engine_rank >= self.world_size or self.ranks > MAX_RANKS:
+            raise ValueError("engine_rank, world_size and dp_size do not fit together")
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.world_size // self.dp_size
+
+
+class SenderGroup(msgspec.Struct, frozen=True):
+    epoch: Number
+    addresses: Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_RANKS)]
+    layout: Layout | None = None
+    foreign: bool = False
+
+
+class RouteTable(msgspec.Struct, frozen=True):
+    """Lists a DP group once all its ranks have registered under one epoch."""
+
+    protocol: int
+    cargo: Cargo
+    dp_size: _DpSize
+    groups: dict[int, SenderGroup]
+
+
+class NoRoute(msgspec.Struct, frozen=True):
+    """`final` when asking again cannot help."""
+
+    why: str
+    final: bool = False

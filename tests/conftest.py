@@ -1,0 +1,63 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Config fields for each way that bytes can travel between CPU caches.
+PATHS = {
+    "local": {"transport": "local"},
+    "staged": {"transport": "mooncake"},
+    "direct": {"transport": "mooncake", "mooncake_path": "direct"},
+}
+
+
+def skip_or_fail(need, why):
+    """Skips, unless PDFSM_REQUIRE lists `need`, as it does in CI."""
+    if need in os.environ.get("PDFSM_REQUIRE", "").split(","):
+        pytest.fail(f"{need} is required, but {why}")
+    pytest.skip(why)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("mooncake"):
+        from pdfsm.transport import memory, mooncake_engine
+
+        try:
+            mooncake_engine.load()
+        except memory.TransportError as error:
+            skip_or_fail("mooncake", str(error))
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            skip_or_fail("gpu", "there is no CUDA device")
+
+
+def _paths(*names):
+    return [
+        pytest.param(PATHS[name], id=name, marks=[] if name == "local" else pytest.mark.mooncake)
+        for name in names
+    ]
+
+
+@pytest.fixture(params=_paths("local", "staged", "direct"))
+def path(request):
+    return request.param
+
+
+@pytest.fixture(params=_paths("local", "staged"))
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as started:
+        yield started
