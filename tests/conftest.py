@@ -1,9 +1,14 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.cluster import Cluster
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,11 +38,8 @@ def pytest_runtest_setup(item):
             mooncake_engine.load()
         except memory.TransportError as error:
             skip_or_fail("mooncake", str(error))
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            skip_or_fail("gpu", "there is no CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        skip_or_fail("gpu", "there is no CUDA device")
 
 
 def _paths(*names):

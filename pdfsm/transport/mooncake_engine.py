@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import struct
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -55,11 +56,15 @@ def installed_wheels() -> dict[str, str]:
     return wheels
 
 
-def load() -> ModuleType:
+def load(ipv6: bool = False) -> ModuleType:
     """Raises `TransportError`, naming what is missing and how to get it."""
     for name, harm in _HARMFUL.items():
         if name in os.environ:
             raise TransportError(f"{name} is set, which {harm}: unset it")
+    if ipv6 and "MC_USE_IPV6" not in os.environ:
+        if "mooncake.engine" in sys.modules:
+            raise TransportError("Mooncake was loaded for IPv4: start the process with MC_USE_IPV6=1")
+        os.environ["MC_USE_IPV6"] = "1"
     return _import()
 
 
@@ -118,10 +123,7 @@ class Engine:
 
     def _start(self, host: str, rdma_device: str | None) -> None:
         self.native: Any = load().TransferEngine()
-        settings = ({} if rdma_device else {"MC_FORCE_TCP": "1"}) | (
-            {"MC_USE_IPV6": "1"} if ":" in host else {}
-        )
-        with _starting, _environment(settings):
+        with _starting, _environment({} if rdma_device else {"MC_FORCE_TCP": "1"}):
             before = _listeners()
             code = self.native.initialize(
                 host, "P2PHANDSHAKE", "rdma" if rdma_device else "tcp", rdma_device or ""

@@ -35,7 +35,7 @@ class Mover:
         self.ipc = b""
         self._imports: dict[int, ImportedMemory] = {}
         local = "" if config.transport != "mooncake" else "transport is 'mooncake'"
-        remote = _mooncake_obstacle(config)
+        remote = _mooncake_obstacle(config, host)
         self.paths = {
             Path.CUDA_IPC: local or self._export(device, cache, is_sender),
             Path.SHARED_MEMORY: local,
@@ -85,7 +85,7 @@ class Mover:
         return ""
 
 
-def _mooncake_obstacle(config: Config) -> str:
+def _mooncake_obstacle(config: Config, host: str) -> str:
     if config.transport == "local":
         return "transport is 'local'"
     if config.rdma_device is not None:
@@ -98,7 +98,7 @@ def _mooncake_obstacle(config: Config) -> str:
         if mooncake_engine.forces_tcp():
             raise ValueError("rdma_device is set, but MC_FORCE_TCP would make Mooncake take TCP: unset one")
     try:
-        mooncake_engine.load()
+        mooncake_engine.load(ipv6=":" in host)
     except TransportError as error:
         if config.transport == "mooncake":
             raise ImportError(f"transport='mooncake' was asked for, but {error}") from None
