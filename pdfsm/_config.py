@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from typing import Literal
 
 import attrs
@@ -56,6 +57,9 @@ class Config:
     max_peers: int = 512
     max_unclaimed_rooms: int = 65536
 
+    metrics_port: int | None = None
+    trace_dir: str | os.PathLike[str] | None = None
+
     def __attrs_post_init__(self) -> None:
         for name, (low, high) in _INTEGERS.items():
             object.__setattr__(self, name, integer(name, getattr(self, name), low, high))
@@ -76,6 +80,12 @@ class Config:
             raise ValueError(f"dp_rank {self.dp_rank} must be below dp_size {self.dp_size}")
         if self.secret is not None and not (isinstance(self.secret, str | bytes) and self.secret):
             raise ValueError("secret must be None or a string that is not empty")
+        if self.metrics_port is not None:
+            object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
+        if self.trace_dir is not None and not (
+            isinstance(self.trace_dir, str | os.PathLike) and self.trace_dir
+        ):
+            raise ValueError(f"trace_dir must be None or the path of a folder, not {self.trace_dir!r}")
         self._check_addresses()
 
     def _check_addresses(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
@@ -103,7 +104,7 @@ class KVCache:
         if not 0 < sum(len(each.segments) or 1 for each in self._buffers) <= MAX_BUFFERS:
             raise ValueError(f"a cache needs 1 to {MAX_BUFFERS} buffers, not {len(self._buffers)}")
         names = sorted(buffer.name for buffer in self._buffers)
-        if twice := [name for name, following in zip(names, names[1:], strict=False) if name == following]:
+        if twice := [name for name, following in itertools.pairwise(names) if name == following]:
             raise ValueError(f"two buffers are named {twice[0]!r}")
         if len(devices := {str(buffer.tensor.device) for buffer in self._buffers}) > 1:
             raise ValueError(f"all buffers must be on one device, not on {' and '.join(sorted(devices))}")

@@ -13,6 +13,7 @@ import threading
 import time
 import urllib.parse
 import warnings
+from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
@@ -47,7 +48,7 @@ class BootstrapServer:
     A sender's first rank starts one itself. Start your own to keep it apart, and name it in `Config.bootstrap`.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, _metrics: Callable[[], _Reply] | None = None) -> None:
         ip = resolve(config.host)
         warn_if_exposed(ip, config)
         try:
@@ -57,6 +58,7 @@ class BootstrapServer:
             raise OSError(
                 error.errno, f"cannot serve bootstrap at {spell((ip, config.port))}: {error.strerror}. {cure}"
             ) from None
+        self._server.metrics = _metrics
         self.port: int = self._server.server_address[1]
         self._thread = threading.Thread(target=self._server.serve, name="pdfsm-bootstrap", daemon=True)
         self._thread.start()
@@ -76,6 +78,7 @@ class BootstrapServer:
 class _Server(socketserver.TCPServer):
     allow_reuse_address = True
     request_queue_size = 1024
+    metrics: Callable[[], _Reply] | None = None
 
     def __init__(self, ip: str, port: int, secret: bytes | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in ip else socket.AF_INET
@@ -204,6 +207,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "0")
         if (self.command, path) == ("GET", "/health"):
             return self.server.health()
+        if (self.command, path) == ("GET", "/metrics") and self.server.metrics is not None:
+            if self._authenticate(b"") is None:
+                return 401, b"with a secret, metrics are served only at Config.metrics_port"
+            return self.server.metrics()
         if path != "/route":
             return 404, b"there are /route and /health"
         if not (length.isascii() and length.isdecimal()) or len(length) > 10 or int(length) > MAX_BODY_BYTES:

@@ -216,6 +216,7 @@ class Outgoing(Request):
 
     @action
     def decline(self, order: Order) -> None:
+        order.leg.close(self.failure)  # The cause must reach the receiver first.
         order.leg.peer.send(Dropped(order.pull.number, True, "the request has ended"))
 
     @action

@@ -92,7 +92,7 @@ class SenderNode(Node):
 
     def lost(self, peer: Peer, failure: Failure) -> None:
         for leg in list(peer.legs.values()):
-            self._withdraw(leg, "peer_lost", failure)
+            self._end_claim(leg, "peer_lost", failure)
 
     def _claim(self, peer: Peer, claim: Claim) -> None:
         limit = self.config.max_unclaimed_rooms
@@ -110,7 +110,7 @@ class SenderNode(Node):
     ) -> None:
         request = self.rooms[leg.claim.room].request
         if isinstance(message, Cancel):
-            self._withdraw(leg, "cancelled", message.failure)
+            self._end_claim(leg, "cancelled", message.failure)
         elif isinstance(message, Ready):
             leg.ready, card = True, leg.peer.card
             if card and card.layout and len(message.tables) == len(card.layout.groups):
@@ -125,7 +125,7 @@ class SenderNode(Node):
             leg.finished = True
             self.signal(request, "finished")
 
-    def _withdraw(self, leg: OutLeg, signal: str, failure: Failure) -> None:
+    def _end_claim(self, leg: OutLeg, signal: str, failure: Failure) -> None:
         leg.failure = failure
         leg.close(None)
         self.signal(self.rooms[leg.claim.room], signal, leg)

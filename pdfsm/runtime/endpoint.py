@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import attrs
 import torch
+from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config, secret_key
 from pdfsm._events import Bootstrapped, Event, FailureReason
@@ -26,8 +27,9 @@ from pdfsm.net.registrar import Registrar
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.request import Request
 from pdfsm.runtime.assembly import Assembly, report_failed_start
-from pdfsm.runtime.journal import Journal, Story
 from pdfsm.runtime.loop import Loop
+from pdfsm.runtime.monitor import Monitor
+from pdfsm.runtime.story import Story
 from pdfsm.transport.memory import machine
 from pdfsm.transport.mover import Mover
 from pdfsm.wire.codec import PROTOCOL_VERSION
@@ -81,7 +83,6 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         self.config = config or Config()
         self._group = Group(group, self.config.group_timeout_s)
         self._live: dict[str, _RequestT] = {}
-        self._journal = Journal()
         self._closed = False
         with contextlib.ExitStack() as self._resources:
             self._start()
@@ -149,6 +150,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             self._poll_alone()
         self._resources.close()
         self._poll_alone()
+        self._monitor.close()
         self._loop.news.set()
         return self._take_events()
 
@@ -156,7 +158,16 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         """What happened to a live or recent request, and what it waits for."""
         with self._loop.lock:
             self._loop.feed()
-            return self._journal.story(request_id)
+            return self._monitor.journal.story(request_id)
+
+    def register_metrics(self, registry: CollectorRegistry | None = None, name: str | None = None) -> None:
+        """Adds this rank's metrics to a Prometheus registry, by default the global one, until `close`."""
+        self._monitor.register_metrics(registry, name)
+
+    @property
+    def metrics_port(self) -> int | None:
+        """Where this rank serves `/metrics` and `/health`, if `Config.metrics_port` is set."""
+        return self._monitor.metrics_port
 
     def stats(self) -> Stats:
         node, healthy = self._node, not (self._closed or self._loop.ailment)
@@ -262,6 +273,9 @@ class Endpoint(Generic[_NodeT, _RequestT]):
                 ip = resolve(config.host)
                 host = config.advertise_host or ip
                 mover = Mover(config, host, held.device, held.tensors, is_sender)
+                spec = f"{self._CARGO}_{'send' if is_sender else 'receive'}"
+                self._monitor = Monitor(config, ip, spec, group.rank, group.size)
+                until_looping.callback(self._monitor.close)
                 bootstrap = self._serve_bootstrap(ip, host)
                 channel = Channel(ip, config.max_peers + group.size)
                 until_looping.callback(channel.close)
@@ -283,11 +297,12 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             )
             card = self._card((host, channel.port), mover)
             self._node: _NodeT = self._NODE(
-                card, config, shipped_machines(), secrets.randbits(62), self._journal
+                card, config, shipped_machines(), secrets.randbits(62), self._monitor
             )  # type: ignore[assignment]
             self._driver = self._node.driver
             self._loop = Loop(self._node, self._CARGO, channel, mover)
             until_looping.pop_all()
+        self._monitor.watch(self._loop)
         self._assembly.nudge = self._loop.nudge
         self._resources.callback(self._loop.stop, _JOIN_TIMEOUT_S)
         if self._assembly.bootstrap is not None:
@@ -295,7 +310,8 @@ class Endpoint(Generic[_NodeT, _RequestT]):
 
     def _serve_bootstrap(self, ip: str, host: str) -> Address | None:
         if self._NODE.IS_SENDER and self.config.bootstrap is None and self._group.rank == 0:
-            return host, self._resources.enter_context(BootstrapServer(self.config)).port
+            server = BootstrapServer(self.config, _metrics=self._monitor.scrape)
+            return host, self._resources.enter_context(server).port
         warn_if_exposed(ip, self.config)
         return self.config.bootstrap if self._NODE.IS_SENDER else None
 
