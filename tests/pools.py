@@ -1,4 +1,4 @@
-"""Caches whose bytes differ by request, buffer, token, head and element, with a naive reference beside them."""
+"""Caches whose bytes differ by request, buffer, token, head and element, and their naive reference."""
 
 import dataclasses
 import zlib

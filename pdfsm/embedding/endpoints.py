@@ -49,7 +49,7 @@ class EmbeddingItem:
 
 
 class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
-    """One encoder rank's end, with one request per item. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
+    """One encoder rank's end: a request per item. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
 
     _NODE, _CARGO = EncoderNode, "embedding"
 
@@ -91,7 +91,8 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
                 )
         if (len(given[-1]), given[-1].dtype) != (len(tensor), tensor.dtype):
             raise ValueError(
-                f"the deepstack has {len(given[-1])} rows of {given[-1].dtype}, and the embedding {len(tensor)} of {tensor.dtype}"
+                f"the deepstack has {len(given[-1])} rows of {given[-1].dtype}, "
+                f"and the embedding {len(tensor)} of {tensor.dtype}"
             )
         device = self._holdings.device
         kept = [each.detach().to(device).contiguous() for each in given]

@@ -13,9 +13,10 @@ from pdfsm.fsm.record import action, event, guard
 from pdfsm.layout.cuts import Cut
 from pdfsm.layout.pairing import Part
 from pdfsm.layout.planner import Memory
+from pdfsm.protocol.claims import InLeg
 from pdfsm.protocol.commands import Gate
 from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.incoming import Incoming, InLeg
+from pdfsm.protocol.incoming import Incoming
 from pdfsm.protocol.intake import Piece
 from pdfsm.protocol.outgoing import Chunk, Order, Outgoing
 from pdfsm.protocol.receiver import ReceiverNode
@@ -122,7 +123,7 @@ class EmbeddingIncoming(Incoming):
         gathers: list[EmbeddingIncoming] | None = None,
         fingerprint: str | None = None,
     ) -> None:
-        """With `gathers`, each rank takes a shard. Whoever polls then empties that list: see `gather_shards`."""
+        """With `gathers`, each rank takes a shard, and whoever polls empties that list."""
         super().__init__(node, request_id, [each.info for each in wanted], fingerprint)
         self.wanted, self.gate, self.gathers, self.gathered = wanted, gate, gathers, False
         # Ranks that expect other shapes must not meet in one collective.

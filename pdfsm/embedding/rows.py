@@ -60,8 +60,8 @@ class Shape:
         for what, (theirs, ours) in facts.items():
             if theirs != ours:
                 return f"expects {what} {theirs}, and the item has {ours}"
-        if shard.row_start + shard.rows > self.rows:
-            return f"expects rows {shard.row_start} to {shard.row_start + shard.rows}, and the item has {self.rows}"
+        if (stop := shard.row_start + shard.rows) > self.rows:
+            return f"expects rows {shard.row_start} to {stop}, and the item has {self.rows}"
         return None
 
 

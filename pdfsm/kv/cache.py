@@ -222,7 +222,7 @@ def _split_segments(buffer: Buffer, ranks: int) -> Iterator[Buffer]:
             f"holds {sum(sizes)} of the segments {tuple(buffer.segments)}"
         )
     for index, (total, piece) in enumerate(
-        zip(buffer.segments, buffer.tensor.split(sizes, axis), strict=True)
+        zip(buffer.segments, torch.split(buffer.tensor, sizes, axis), strict=True)
     ):
         yield attrs.evolve(
             buffer, name=f"{buffer.name}[{index}]", tensor=piece, total_heads=total, segments=()

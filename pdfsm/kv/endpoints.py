@@ -57,7 +57,7 @@ class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
         super().__init__(config, group)
 
     def metadata_slot(self, request_id: str) -> int | None:
-        """A live request's row in `metadata`. A receiver's row can be read from its final event until the next poll."""
+        """A live request's row in `metadata`. A receiver's stays readable until the poll after its ending."""
         request = self._live.get(request_id)
         return request.slot.index if request is not None and isinstance(request.slot, Slot) else None
 
@@ -136,7 +136,7 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
         first_token: FirstToken | Later | None = None,
         ready: ForwardStep | None = None,
     ) -> None:
-        """Hands over the tokens before `num_tokens`. Their pages must stay as they are until the final event."""
+        """Hands over the tokens before `num_tokens`. Their pages must not change until the final event."""
         if (request := self._live.get(request_id)) is None:
             return
         earlier: KVChunk | None = self._handed.get(request_id)
@@ -178,7 +178,8 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
             raise ValueError(f"the first token must be a pdfsm.FirstToken, not {token!r}")
         if token is not None and len(token.top_logprobs) > self.config.max_top_logprobs:
             raise ValueError(
-                f"{len(token.top_logprobs)} top logprobs exceed max_top_logprobs={self.config.max_top_logprobs}"
+                f"{len(token.top_logprobs)} top logprobs exceed "
+                f"max_top_logprobs={self.config.max_top_logprobs}"
             )
 
 

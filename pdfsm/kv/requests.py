@@ -8,9 +8,10 @@ import attrs
 
 from pdfsm._events import LATER, BootstrapInfo, FirstToken, Later, RemotePrefillDone
 from pdfsm.fsm.record import action, event
+from pdfsm.protocol.claims import InLeg
 from pdfsm.protocol.commands import Gate
 from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.incoming import Incoming, InLeg
+from pdfsm.protocol.incoming import Incoming
 from pdfsm.protocol.outgoing import Chunk, Outgoing
 from pdfsm.protocol.receiver import ReceiverNode
 from pdfsm.protocol.room import OutLeg

@@ -58,6 +58,16 @@ class Part:
     def unit_bytes(self) -> int:
         return self.item_bytes * math.prod(self.shape) // self.block
 
+    @property
+    def source_extent_bytes(self) -> int:
+        """How far past a buffer's address the part can reach on the sender."""
+        src = self.src
+        sizes = [src.layout.page_size if axis == self.token_axis else n for axis, n in enumerate(self.shape)]
+        in_page = sum((size - 1) * stride for size, stride in zip(sizes, src.strides, strict=True))
+        return (
+            src.first_head_bytes + (src.layout.pages - 1) * src.page_stride_bytes + in_page + self.item_bytes
+        )
+
 
 def mismatch(src: Layout, dst: Layout) -> str | None:
     """Why the sender's cache cannot be mapped onto the receiver's, if it cannot."""

@@ -69,8 +69,8 @@ class BootstrapClient:
             if version is None:
                 return self._foreign_table(sizes)
             if version.protocol != PROTOCOL_VERSION:
-                why = f"it speaks protocol {version.protocol}, and this side {PROTOCOL_VERSION}. Install one release on both"
-                raise BootstrapError(why, final=True)
+                why = f"it speaks protocol {version.protocol}, and this side {PROTOCOL_VERSION}"
+                raise BootstrapError(f"{why}. Install one release on both", final=True)
             return msgspec.json.decode(sizes.pdfsm, type=RouteTable)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             raise BootstrapError(f"its answer is no route table ({error}). Check the port") from None

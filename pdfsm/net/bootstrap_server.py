@@ -45,7 +45,7 @@ def warn_if_exposed(ip: str, config: Config) -> None:
 class BootstrapServer:
     """Serves `/route` and `/health` at the config's `host` and `port`.
 
-    A sender's first rank starts one itself. Start your own to keep it apart, and name it in `Config.bootstrap`.
+    A sender's first rank starts one itself. To keep it apart, name your own in `Config.bootstrap`.
     """
 
     def __init__(self, config: Config, *, _metrics: Callable[[], _Reply] | None = None) -> None:

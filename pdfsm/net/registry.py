@@ -87,7 +87,8 @@ class Registry:
                 entry = self._entries.get((dp_rank, rank))
                 if entry is None or entry.is_stale(now):
                     problems.append(
-                        f"rank {rank} of DP group {dp_rank} {'has gone silent' if entry else 'is not registered'}"
+                        f"rank {rank} of DP group {dp_rank} "
+                        f"{'has gone silent' if entry else 'is not registered'}"
                     )
                 elif entry.registration.pdfsm and entry.registration.pdfsm.ailment:
                     problems.append(f"rank {rank} of DP group {dp_rank}: {entry.registration.pdfsm.ailment}")

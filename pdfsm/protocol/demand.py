@@ -37,7 +37,8 @@ class Demand:
         self, parts: Sequence[Part], tables: Sequence[Indices], before: Offer, offer: Offer
     ) -> str | None:
         if offer.stop > self.total or (offer.last and offer.stop != self.total):
-            return f"sends {'' if offer.last else 'at least '}{offer.stop} tokens, and {self.total} are expected here"
+            count = offer.stop if offer.last else f"at least {offer.stop}"
+            return f"sends {count} tokens, and {self.total} are expected here"
         same_chunk = (offer.start, offer.stop) == (
             before.start,
             before.stop,
@@ -57,7 +58,8 @@ class Demand:
             if part.dst.layout.slots and offer.last:
                 held, wanted = len(tables[part.src.group]), len(self.memory.tables[part.dst.group])
                 if held < wanted and held != 1:
-                    return f"sends {held} slots of group {part.dst.layout.name!r}, and {wanted} are expected here"
+                    group = part.dst.layout.name
+                    return f"sends {held} slots of group {group!r}, and {wanted} are expected here"
         return None
 
     def cuts(

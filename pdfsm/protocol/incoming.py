@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import attrs
 import numpy as np
 
 from pdfsm._events import BootstrapInfo, FailureReason
@@ -16,13 +14,12 @@ from pdfsm.layout.cuts import Cut
 from pdfsm.layout.pairing import Part
 from pdfsm.layout.plan import Indices
 from pdfsm.layout.planner import Memory
+from pdfsm.protocol.claims import InLeg, Item
 from pdfsm.protocol.commands import Copy, Gate, Watch
-from pdfsm.protocol.demand import NOTHING_OFFERED, Demand
+from pdfsm.protocol.demand import NOTHING_OFFERED
 from pdfsm.protocol.intake import Piece
-from pdfsm.protocol.peer import Peer
 from pdfsm.protocol.request import Request
 from pdfsm.wire.messages import (
-    Cancel,
     Failure,
     Finished,
     Offer,
@@ -30,7 +27,6 @@ from pdfsm.wire.messages import (
     Pull,
     Ready,
     Receipt,
-    Shard,
     pack_tables,
     spell,
     unpack_tables,
@@ -38,55 +34,6 @@ from pdfsm.wire.messages import (
 
 if TYPE_CHECKING:
     from pdfsm.protocol.receiver import ReceiverNode
-
-
-@attrs.define(eq=False)
-class Item:
-    """One room that a request claims."""
-
-    request: Incoming
-    info: BootstrapInfo
-    shard: Shard | None = None
-    demand: Demand | None = None
-    legs: list[InLeg] = attrs.Factory(list)
-
-    @property
-    def server(self) -> tuple[str, int]:
-        return self.info.host, self.info.port
-
-    def close(self, failure: Failure | None = None) -> None:
-        for leg in self.legs:
-            leg.close(failure or self.request.failure)
-
-
-@attrs.define(eq=False)
-class InLeg:
-    """An item's claim at one sender rank."""
-
-    item: Item
-    peer: Peer
-    ticket: int
-    fanout: int
-    is_open: bool = True
-    accepted: bool = False
-    origin: bytes | None = None
-    announced: bool = False
-    parts: Sequence[Part] = ()
-    offer: Offer = NOTHING_OFFERED
-    tables: tuple[Indices, ...] = ()
-    todo: deque[Cut] = attrs.Factory(deque)
-    pieces: dict[Piece, None] = attrs.Factory(dict)
-    finished: bool = False
-    failure: Failure | None = None
-
-    def close(self, failure: Failure | None) -> None:
-        listening = self.peer.legs.pop(self.ticket, None) is not None
-        # Closing after the work is done is no news that should fail anyone.
-        if listening and failure and not (self.finished and failure.reason is FailureReason.CLOSED):
-            self.peer.send(Cancel(self.ticket, failure))
-        if self.is_open:
-            self.is_open = False
-            self.item.request.node.intake.drop_leg(self)
 
 
 class Incoming(Request):
@@ -405,8 +352,9 @@ class Incoming(Request):
     def blame_checksum(self, copy: Copy) -> None:
         self.blame(
             FailureReason.CHECKSUM_MISMATCH,
-            f"{copy.size_bytes} bytes had the checksum {copy.piece.landed.checksum} on {copy.piece.leg.peer.name} "
-            f"and have {copy.checksum} here. Check the link, and that neither host writes pages in transfer.",
+            f"{copy.size_bytes} bytes had the checksum {copy.piece.landed.checksum} on "
+            f"{copy.piece.leg.peer.name} and have {copy.checksum} here. "
+            "Check the link, and that neither host writes pages in transfer.",
         )
 
     @action

@@ -16,7 +16,7 @@ from pdfsm.protocol.peer import Peer
 from pdfsm.wire.messages import Dropped, Landed, Path
 
 if TYPE_CHECKING:
-    from pdfsm.protocol.incoming import InLeg
+    from pdfsm.protocol.claims import InLeg
     from pdfsm.protocol.receiver import ReceiverNode
 
 # A peer has a few pieces on their way, so that gather, write and scatter overlap. That is also the most

@@ -76,6 +76,9 @@ class Node:
         if link in self.peers:
             self.signal(self.peers[link], "disconnected")
 
+    def has_work(self) -> bool:
+        return bool(self.commands or self.unflushed)
+
     def flush(self) -> list[Command]:
         peers, self.unflushed = self.unflushed, {}
         for peer in peers:

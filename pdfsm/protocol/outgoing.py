@@ -270,7 +270,8 @@ class Outgoing(Request):
     def blame_no_claim(self) -> None:
         self.blame(
             FailureReason.CLAIM_TIMEOUT,
-            f"no receiver registered room {self.room_number} on all its ranks within {self.limit('claim_timeout_s')}. "
+            f"no receiver registered room {self.room_number} on all its ranks "
+            f"within {self.limit('claim_timeout_s')}. "
             "Check that the router gives both sides the same room and DP rank.",
         )
 

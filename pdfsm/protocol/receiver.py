@@ -8,8 +8,9 @@ from typing import Any
 from pdfsm._events import BootstrapInfo, FailureReason
 from pdfsm.fsm.record import Record
 from pdfsm.layout import pairing
+from pdfsm.protocol.claims import InLeg, Item
 from pdfsm.protocol.commands import Command, Copy
-from pdfsm.protocol.incoming import Incoming, InLeg, Item
+from pdfsm.protocol.incoming import Incoming
 from pdfsm.protocol.intake import Intake
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.peer import Peer
@@ -86,6 +87,9 @@ class ReceiverNode(Node):
 
     def copied(self, copy: Copy) -> None:
         self.intake.copied(copy)
+
+    def has_work(self) -> bool:
+        return self.intake.stirred or super().has_work()
 
     def flush(self) -> list[Command]:
         self.intake.pump()

@@ -12,7 +12,7 @@ from pdfsm.wire.messages import Address, spell
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 if TYPE_CHECKING:
-    from pdfsm.protocol.incoming import Item
+    from pdfsm.protocol.claims import Item
     from pdfsm.protocol.receiver import ReceiverNode
 
 

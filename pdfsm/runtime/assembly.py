@@ -63,7 +63,7 @@ class Assembly:
         for rank, member in enumerate(members):
             if member.likeness != members[0].likeness:
                 raise ValueError(
-                    f"ranks 0 and {rank} of the group differ in kind of endpoint, cache shape, secret or DP rank"
+                    f"ranks 0 and {rank} of the group differ in their role, cache shape, secret or DP rank"
                 )
         self.epoch, self.bootstrap = members[0].epoch, members[0].bootstrap
         self._siblings = [member.address for rank, member in enumerate(members) if rank != group.rank]

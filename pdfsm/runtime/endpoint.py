@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import hashlib
+import os
 import secrets
 import time
 from collections.abc import Sequence
@@ -72,7 +73,7 @@ class Stats:
 
 
 class Endpoint(Generic[_NodeT, _RequestT]):
-    """Call it from one thread at a time. Only `wait`, `story`, `stats` and `transports` may overlap others."""
+    """Call it from one thread at a time. `wait`, `story`, `stats` and `transports` may overlap others."""
 
     _NODE: ClassVar[type[Node]]
     _CARGO: ClassVar[Cargo]
@@ -83,7 +84,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         self.config = config or Config()
         self._group = Group(group, self.config.group_timeout_s)
         self._live: dict[str, _RequestT] = {}
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         with contextlib.ExitStack() as self._resources:
             self._start()
             self._resources = self._resources.pop_all()
@@ -114,7 +115,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
                 return False
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
-        """Refuses new requests, polls until the rest have ended, and closes. Aborts them after `timeout_s`."""
+        """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
         self.refuse_new()
         events, deadline = [], None if timeout_s is None else time.monotonic() + timeout_s
         while self._live and not self._closed:
@@ -134,7 +135,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
 
     def close(self) -> list[Event]:
         """Tells the peers, stops all writing, and returns the remaining final events."""
-        if self._closed:
+        if self._closed or os.getpid() != self._process:  # A forked child has none of the threads.
             return []
         self._closed = True
         atexit.unregister(self.close)
@@ -230,7 +231,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             self._loop.feed()
             while self._driver.votes:
                 self._driver.count([self._driver.take_ballot()])
-        self._wake_if_owed()
+            self._loop.wake_if_owed()
 
     def _poll_group(self) -> None:
         loop, driver, assembly = self._loop, self._driver, self._assembly
@@ -243,8 +244,8 @@ class Endpoint(Generic[_NodeT, _RequestT]):
                 with loop.lock:
                     driver.now = time.monotonic()
                     driver.count(ballots)
+                    loop.wake_if_owed()
                 self._after_agreement()
-                self._wake_if_owed()
             if loop.inbox:
                 with loop.lock:
                     loop.feed()
@@ -258,10 +259,6 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             loop.on_ailment()
             loop.submit(self._node.leave_group, f"{loop.ailment}. Restart all ranks of the group.")
             self._poll_alone()
-
-    def _wake_if_owed(self) -> None:
-        if self._node.commands or self._node.unflushed:
-            self._loop.wake()
 
     # Starting.
 

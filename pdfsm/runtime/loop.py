@@ -50,7 +50,7 @@ class Loop:
         # Not closed with the loop: a thread that outlives it could write to whatever got the number next.
         weakref.finalize(self, os.close, self._alarm)
         self._woken = self._stopping = False
-        self._timeout_ms = 0
+        self._timeout_ms, self._sleeps_until = 0, 0.0
         self._poller = zmq.Poller()
         self._poller.register(channel.listener, zmq.POLLIN)
         self._poller.register(self._alarm, zmq.POLLIN)
@@ -64,6 +64,11 @@ class Loop:
         if not self._woken:
             self._woken = True
             os.eventfd_write(self._alarm, 1)
+
+    def wake_if_owed(self) -> None:
+        """Call under `lock`, after the node has worked on another thread."""
+        if self.node.has_work() or self.node.driver.next_deadline() < self._sleeps_until:
+            self.wake()
 
     def feed(self) -> None:
         """Call under `lock`."""
@@ -111,7 +116,8 @@ class Loop:
             self._world.check_watches()
             driver.expire()
             commands = node.flush()
-            sleep_s = driver.next_deadline() - driver.now
+            self._sleeps_until = driver.next_deadline()
+            sleep_s = self._sleeps_until - driver.now
             if driver.urgent:
                 self.news.set()
         watched = len(self._world.watches)

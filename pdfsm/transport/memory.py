@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import secrets
+import threading
 import weakref
 import zlib
 from collections.abc import Sequence
@@ -90,8 +92,14 @@ class Block:
         return cls(memory, device)
 
 
-def _unpin(_kept_mapped: mmap.mmap, address: int, device: torch.device) -> None:
-    cuda_driver.unpin(address, device)
+def _unpin(memory: mmap.mmap, address: int, device: torch.device) -> None:
+    """It waits for all work on the card, and the last reference may be dropped on any thread."""
+
+    def unpin(_kept_mapped: mmap.mmap) -> None:
+        cuda_driver.unpin(address, device)
+
+    with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
+        threading.Thread(target=unpin, args=(memory,), name="pdfsm-unpin", daemon=False).start()
 
 
 class Copier:

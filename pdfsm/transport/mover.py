@@ -68,7 +68,10 @@ class Mover:
         if copy.link not in self._imports:
             self._imports[copy.link] = ImportedMemory(copy.ipc, self.copier.device)
         mapped = self._imports[copy.link]
-        if len(mapped.addresses) != len(source.bases):
+        room_bytes = np.array(mapped.room_bytes)
+        if len(room_bytes) != len(source.bases) or any(
+            part.source_extent_bytes > room_bytes[part.src.buffers].min() for part in copy.parts
+        ):
             raise IpcUnavailable("the sender exported other buffers than it described")
         source = attrs.evolve(source, bases=np.array(mapped.addresses, np.int64))
         return planner.plan(copy.parts, copy.cuts, source, copy.destination)
