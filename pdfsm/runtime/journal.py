@@ -19,8 +19,6 @@ from pdfsm.protocol.request import Request
 from pdfsm.runtime.story import Step, Story
 from pdfsm.runtime.trace_rows import PHASES, Phase
 
-__all__ = ["Account", "Journal", "Story"]
-
 MAX_RECENT_REQUESTS = 1024
 
 

@@ -1,0 +1,54 @@
+"""Check this machine, and a sender if one is named, and give the cure for each problem.
+
+A sender's secret is read from PDFSM_SECRET. The exit status is 1 if there is a problem.
+A warning rules out only some uses, and does not count.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Iterator
+
+import attrs
+
+from pdfsm.doctor.findings import Finding
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sender", metavar="HOST:PORT", nargs="?", type=_address, help="a sender's bootstrap server"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = []
+    for finding in _examine(args.sender):
+        findings.append(finding)
+        if not args.json:
+            print(finding, flush=True)
+    is_well = all(finding.status != "problem" for finding in findings)
+    if args.json:
+        print(json.dumps({"ok": is_well, "findings": [attrs.asdict(finding) for finding in findings]}))
+    return 0 if is_well else 1
+
+
+def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
+    from pdfsm.doctor import memory, network, sender
+
+    yield from network.check_mooncake()
+    yield from network.check_rdma()
+    yield from memory.check_cuda()
+    yield from memory.check_shared_memory()
+    if server is not None:
+        yield from sender.check_sender(server, os.environb.get(b"PDFSM_SECRET") or None)
+
+
+def _address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:http://)?(?:\[([\w:.%-]+)\]|([\w.-]+)):([0-9]{1,5})/?", text.strip())
+    if match is None or not 0 < int(match[3]) <= 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is no address like prefill-0:8998 or [::1]:8998")
+    return match[1] or match[2], int(match[3])

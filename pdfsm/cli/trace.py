@@ -1,0 +1,72 @@
+"""Show where the time went in a traced run, and check the run against the specs.
+
+Set Config.trace_dir on both sides, and pass their files or folders.
+The exit status is 1 if the run departs from the specs, and 2 if a file cannot be read.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+import msgspec
+
+from pdfsm.cli import UsageError
+from pdfsm.fsm import loader
+from pdfsm.fsm.spec import Spec, SpecError
+from pdfsm.runtime.escaping import escaped
+from pdfsm.trace import conformance, merging, perfetto, summary
+from pdfsm.trace.reading import Trace, TraceError, read
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="a trace, or a folder of them")
+    parser.add_argument("--perfetto", metavar="OUT", type=Path, help="write a timeline for ui.perfetto.dev")
+    parser.add_argument("--specs", metavar="DIR", type=Path, help="the specs of the release that was traced")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every request")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        specs, traces = _read_specs(args.specs or loader.shipped_specs()), _read_traces(args.files)
+    except (TraceError, SpecError) as error:
+        raise UsageError(escaped(str(error))) from None
+    transfers = merging.merge(traces)
+    report = summary.summarize(traces, transfers, conformance.violations(traces, transfers, specs))
+    if args.perfetto is not None:
+        _write_timeline(args.perfetto, msgspec.json.encode(perfetto.timeline(traces, transfers)))
+    print(msgspec.json.encode(report).decode() if args.json else summary.as_text(report))
+    return 1 if report.violations else 0
+
+
+def _read_specs(folder: Path) -> dict[str, Spec]:
+    specs = [loader.parse(path) for path in sorted(folder.glob("*.toml"))]
+    if not specs:
+        raise UsageError(f"--specs {folder} holds no *.toml file")
+    return {spec.name: spec for spec in specs}
+
+
+def _read_traces(names: list[Path]) -> list[Trace]:
+    traces: dict[tuple[str, int], Trace] = {}
+    for name in names:
+        for path in sorted(name.glob("*.jsonl")) if name.is_dir() else [name]:
+            found = read(path)
+            if not found:
+                print(f"pdfsm trace: {escaped(str(path))} holds no whole row", file=sys.stderr)
+            for trace in found:
+                # Of two copies of one rank's trace, the later one has more.
+                key = trace.header.group, trace.header.rank
+                traces[key] = max(traces.get(key, trace), trace, key=lambda each: each.last_time_s)
+    if not traces:
+        raise UsageError("there is no trace in these files. Set Config.trace_dir to write some")
+    return list(traces.values())
+
+
+def _write_timeline(path: Path, timeline: bytes) -> None:
+    if path.suffix == ".jsonl":
+        raise UsageError(f"--perfetto {path} looks like a trace, which it would overwrite: end it in .json")
+    try:
+        path.write_bytes(timeline)
+    except OSError as error:
+        raise UsageError(f"--perfetto {path} cannot be written: {error.strerror}") from None

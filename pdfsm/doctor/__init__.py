@@ -1,0 +1,1 @@
+"""Examines a machine and a sender for what would keep transfers from working."""

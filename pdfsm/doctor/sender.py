@@ -1,0 +1,105 @@
+"""A sender, as a receiver on this machine would find it. Nothing is registered or changed there."""
+
+from __future__ import annotations
+
+import math
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from pdfsm.doctor.findings import Finding, ok, problem
+from pdfsm.layout import pairing
+from pdfsm.layout.buffers import Layout
+from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
+from pdfsm.wire.messages import Address, spell
+from pdfsm.wire.routes import RouteTable
+
+_TIMEOUT_S = 2.0
+_PROBES_AT_ONCE = 32
+_ZMQ_GREETING = b"\xff"
+_RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
+
+
+def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
+    try:
+        socket.create_connection(server, _TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        cure = (
+            "start the sender with a Config.host that this machine reaches, and check the port and firewall"
+        )
+        yield problem("bootstrap", f"{spell(server)} cannot be reached: {error}", cure)
+        return
+    client = BootstrapClient(server, secret)
+    try:
+        table = client.table()
+    except BootstrapError as error:
+        yield problem("bootstrap", f"{spell(server)} gave no routes: {error}", _cure(str(error)))
+        return
+    yield ok("bootstrap", f"{spell(server)} serves {table.cargo} with dp_size {table.dp_size}")
+    is_foreign = any(group.foreign for group in table.groups.values())
+    yield ok("version", "a TokenSpeed encoder" if is_foreign else f"protocol {table.protocol}, as here")
+    try:
+        client.request("GET", "/health")
+        yield ok("health", "every rank reports good health")
+    except BootstrapError as error:
+        yield problem("health", str(error), _RANKS_CURE)
+    yield from _check_ranks(table)
+    yield from _check_layouts(table)
+
+
+def _cure(why: str) -> str:
+    if "secret" in why:
+        return "set PDFSM_SECRET to the sender's Config.secret, or unset it if the sender has none"
+    if "speaks protocol" in why:
+        return "install the same release of pdfsm on both sides"
+    if "has registered" in why:
+        return "start the sender's ranks, with this address as their Config.bootstrap"
+    return "name the sender's Config.port, and check that its process is not frozen"
+
+
+def _check_ranks(table: RouteTable) -> Iterator[Finding]:
+    if absent := [dp_rank for dp_rank in range(table.dp_size) if dp_rank not in table.groups]:
+        yield problem("ranks", f"DP groups {absent[:16]} have not registered all their ranks", _RANKS_CURE)
+    addresses = [address for group in table.groups.values() for address in group.addresses]
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        obstacles = dict(zip(addresses, pool.map(_knock, addresses), strict=True))
+    for dp_rank, group in sorted(table.groups.items()):
+        for rank, address in enumerate(group.addresses):
+            name = f"rank {rank} of DP group {dp_rank} at {spell(address)}"
+            if obstacles[address]:
+                cure = "check that it runs, that this machine reaches its advertise_host, and the firewall"
+                yield problem("ranks", f"{name} does not answer: {obstacles[address]}", cure)
+            else:
+                yield ok("ranks", f"{name} answers")
+
+
+def _knock(address: Address) -> str:
+    """The kernel accepts for a frozen process too, but only a running one sends ZMQ's greeting."""
+    try:
+        with socket.create_connection(address, _TIMEOUT_S) as connection:
+            return "" if connection.recv(1) == _ZMQ_GREETING else "another program has its port"
+    except (OSError, UnicodeError) as error:
+        return str(error)
+
+
+def _check_layouts(table: RouteTable) -> Iterator[Finding]:
+    layouts = [(dp_rank, group.layout) for dp_rank, group in sorted(table.groups.items()) if group.layout]
+    for first, reference in layouts[:1]:
+        yield from (ok("layout", line) for line in _describe(reference))
+        for dp_rank, layout in layouts[1:]:
+            if mismatch := pairing.mismatch(layout, reference):
+                text = f"a receiver like DP group {first} cannot use DP group {dp_rank}: {mismatch}"
+                yield problem("layout", text, "load the same model and cache type in every group")
+
+
+def _describe(layout: Layout) -> Iterator[str]:
+    for number, group in enumerate(layout.groups):
+        buffers = [buffer for buffer in layout.buffers if buffer.group == number]
+        kinds = Counter(
+            f"{each.total_heads} heads x {math.prod(axis.size for axis in each.inner)} {each.dtype}"
+            for each in buffers
+        )
+        pages = f"{group.pages} slots" if group.slots else f"{group.pages} pages of {group.page_size} tokens"
+        shapes = ", ".join(f"{count} buffers of {kind}" for kind, count in kinds.items())
+        yield f"{group.name!r}: {len({each.stage for each in buffers})} layers, {pages}, {shapes}"
