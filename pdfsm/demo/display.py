@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import os
 import shutil
 import textwrap
@@ -17,6 +18,8 @@ from pdfsm.demo.report import Answer, Report
 _BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = 1, 2, 31, 32, 33, 36
 _STATE_STYLES = {"Success": _GREEN, "Failed": _RED, "Draining": _RED, "Transferring": _YELLOW}
 _LANE_COLUMNS = 24
+# Rows come from several processes. Holding each this long lets them appear in the order they happened.
+_HOLD_S = 0.15
 
 
 def _printable(text: str) -> str:
@@ -45,6 +48,7 @@ class Display:
         self._lanes: list[Stage] = []
         self._started_s = 0.0
         self._status = ""
+        self._held_rows: list[tuple[float, str]] = []
 
     def plan(self, job: Job, texts: Sequence[str]) -> None:
         self._job, shape = job, job.model.shape
@@ -59,7 +63,7 @@ class Display:
             self._field(request.id, f"{textwrap.shorten(text, 200)} ({request.prompt_tokens} tokens)")
 
     def begin(self, ranks: Mapping[Seat, Ready]) -> None:
-        self._status = ""
+        self.status("")
         self._lanes = list(dict.fromkeys(seat.stage for seat in ranks))
         for stage in self._lanes:
             shares = [
@@ -84,18 +88,22 @@ class Display:
                 label = f"forward pass, {note.duration_s * 1e3:.0f} ms"
                 self._row(stage, note.request_id, note.time_s, label, _DIM)
             case Decoded(last=True):
-                self._status = ""
+                self._set_status("")
                 self._row(
                     stage, note.request_id, time.monotonic(), f"decoded {len(note.tokens)} tokens", _DIM
                 )
             case Decoded():
                 text = _printable(self._job.model.detokenize(note.tokens))
-                self.status(f"{note.request_id} {text[-(self._columns - 12) :]}")
+                self._set_status(f"{note.request_id} {text[-(self._columns - 12) :]}")
+
+    def tick(self, hold_s: float = _HOLD_S) -> None:
+        while self._held_rows and self._held_rows[0][0] <= time.monotonic() - hold_s:
+            self._line(self._held_rows.pop(0)[1])
 
     def status(self, text: str) -> None:
-        self._status = text
-        if self._live:
-            self._write(f"\r\x1b[K{self._styled(text[: self._columns - 1], _DIM)}")
+        """Shows the rows still held, then `text` until something replaces it."""
+        self.tick(hold_s=0)
+        self._set_status(text)
 
     def verdict(self, report: Report) -> None:
         self.status("")
@@ -108,14 +116,15 @@ class Display:
         self._field("moved", moved + (", layer by layer during the forward pass" if report.layerwise else ""))
         self._field("over", f"{report.transport} ({report.path}): {report.why}")
         error = max(answer.logprob_error for answer in report.requests)
+        logprobs = "first-token logprobs " + (f"differ by at most {error:.1g}" if error else "are identical")
         if report.match:
             tokens = sum(len(answer.tokens) for answer in report.requests)
             summary = f"all {tokens} tokens equal single-process generation, and decode never saw a prompt"
-            self._field("MATCH", f"{summary}; first-token logprobs differ by at most {error:.1g}", _GREEN)
+            self._field("MATCH", f"{summary}; {logprobs}", _GREEN)
         else:
             wrong = ", ".join(f"#{n}" for n, answer in enumerate(report.requests, 1) if not answer.match)
             summary = f"single-process generation disagrees on {wrong}"
-            self._field("MISMATCH", f"{summary}; first-token logprobs differ by at most {error:.1g}", _RED)
+            self._field("MISMATCH", f"{summary}; {logprobs}", _RED)
 
     def _answer(self, request_id: str, answer: Answer) -> None:
         self._line("")
@@ -130,16 +139,22 @@ class Display:
     def _row(self, stage: Stage, request_id: str, time_s: float, label: str, style: int) -> None:
         indent = " " * (_LANE_COLUMNS * self._lanes.index(stage))
         elapsed_ms = (time_s - self._started_s) * 1e3
-        self._line(f"{elapsed_ms:8.1f}  {request_id:<4}{indent}{self._styled(label, style)}")
+        row = f"{elapsed_ms:8.1f}  {request_id:<4}{indent}{self._styled(label, style)}"
+        bisect.insort(self._held_rows, (time_s, row), key=lambda held: held[0])
 
     def _field(self, name: str, text: str, style: int = _BOLD) -> None:
         lines = textwrap.wrap(_printable(text), self._columns - 11)
         self._line(self._styled(name.ljust(10), style) + ("\n" + " " * 10).join(lines))
 
+    def _set_status(self, text: str) -> None:
+        self._status = text
+        if self._live:
+            self._write(f"\r\x1b[K{self._styled(text[: self._columns - 1], _DIM)}")
+
     def _line(self, text: str) -> None:
         self._write(("\r\x1b[K" if self._live else "") + text + "\n")
         if self._status:
-            self.status(self._status)
+            self._set_status(self._status)
 
     def _styled(self, text: str, style: int) -> str:
         return f"\x1b[{style}m{text}\x1b[0m" if self._colour and text else text

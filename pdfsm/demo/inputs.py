@@ -40,14 +40,14 @@ def open_image(path: str) -> Image:
     """The picture upright and in RGB, with white behind what is transparent."""
     if importlib.util.find_spec("PIL") is None:
         raise BadRequest(f"--image needs pillow: {_INSTALL}")
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
             with Image.open(path) as file:
                 picture = ImageOps.exif_transpose(file).convert("RGBA")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRequest(
             f"cannot read the image {path}: it is in no known format, such as PNG or JPEG"
         ) from None

@@ -83,20 +83,13 @@ class Decoded:
     last: bool
 
 
-@attrs.frozen
-class Route:
-    transport: str
-    path: str
-    why: str
-
-
 @attrs.frozen(kw_only=True)
 class Finished:
-    """A rank's totals. `route` and `bytes_received` describe the link into its stage."""
+    """A rank's totals. `transport` and `bytes_received` describe the link into its stage."""
 
     tokens_run: int = 0
     bytes_received: int = 0
-    route: Route | None = None
+    transport: pdfsm.TransportChoice | None = None
 
 
 @attrs.frozen

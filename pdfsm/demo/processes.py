@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.resource_tracker
@@ -12,9 +13,11 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -23,8 +26,10 @@ import torch.distributed as dist
 
 from pdfsm.demo.errors import BadRequest, StageFailed
 from pdfsm.demo.messages import Crashed, Job, Note, Ready, Stage
+from pdfsm.transport.memory import TransportError
 
 _EXIT_TIMEOUT_S = 10
+_TICK_S = 0.05
 
 
 @attrs.frozen
@@ -35,6 +40,9 @@ class Seat:
 
     def __str__(self) -> str:
         return f"{self.stage} rank {self.rank}"
+
+    def log_in(self, folder: Path) -> Path:
+        return folder / f"{self.stage}-{self.rank}.log"
 
 
 @attrs.frozen
@@ -63,11 +71,12 @@ Work = Callable[[Job, Rank], None]
 class Cluster:
     """The router's view of the ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._seats: dict[Connection, Seat] = {}
         self._processes: dict[Seat, BaseProcess] = {}
 
-    def launch(self, seat: Seat, work: Work, job: Job, folder: str) -> None:
+    def launch(self, seat: Seat, work: Work, job: Job) -> None:
         # Forking saves each rank seconds of imports. It is safe because the router has no endpoint and has
         # computed nothing yet. CUDA does not survive it.
         forks = job.options.device == "cpu" and sys.platform == "linux"
@@ -75,7 +84,7 @@ class Cluster:
         if not forks:
             multiprocessing.resource_tracker.ensure_running()  # Its start would undo the mask below.
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(seat, work, job, theirs, folder), daemon=True)
+        process = context.Process(target=_serve, args=(seat, work, job, theirs, self._folder), daemon=True)
         # A rank inherits the mask, so Ctrl-C reaches only the router, which ends the ranks in order.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -85,16 +94,19 @@ class Cluster:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
 
-    def notes_until_all(self, last: type[Note]) -> Iterator[tuple[Seat, Note]]:
-        """Yields the ranks' notes until each has sent one of the type `last`."""
+    def notes_until_all(
+        self, last: type[Note], tick: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Seat, Note]]:
+        """Yields the ranks' notes until each has sent one of the type `last`. Calls `tick` often."""
         waiting = set(self._processes)
         while waiting:
-            readable = multiprocessing.connection.wait(list(self._seats))
+            readable = multiprocessing.connection.wait(list(self._seats), _TICK_S)
             for line in [line for line in self._seats if line in readable]:
                 note = self._read(line)
                 if isinstance(note, last):
                     waiting.discard(self._seats[line])
                 yield self._seats[line], note
+            tick()
 
     def broadcast(self, message: object) -> None:
         for line, seat in self._seats.items():
@@ -124,21 +136,32 @@ class Cluster:
         except (EOFError, OSError):
             raise self._died(self._seats[line]) from None
         if isinstance(note, Crashed):
-            raise StageFailed(f"{self._seats[line]}: {note.cause}")
+            # A rank whose neighbour was killed may complain first. Name the one that was killed.
+            time.sleep(4 * _TICK_S)
+            for seat, process in self._processes.items():
+                if (process.exitcode or 0) < 0:
+                    raise self._died(seat)
+            raise self._failure(self._seats[line], f"failed: {note.cause}")
         return note
 
     def _died(self, seat: Seat) -> StageFailed:
         self._processes[seat].join(_EXIT_TIMEOUT_S)
-        return StageFailed(f"{seat} died with exit status {self._processes[seat].exitcode}")
+        return self._failure(seat, f"died with exit status {self._processes[seat].exitcode}")
+
+    def _failure(self, seat: Seat, what: str) -> StageFailed:
+        log = seat.log_in(self._folder)
+        printed = log.read_text(errors="replace").strip() if log.exists() else ""
+        return StageFailed(f"{seat} {what}" + (f"\nIt had printed:\n{printed}" if printed else ""))
 
 
 @contextlib.contextmanager
 def running(ranks: Mapping[Seat, tuple[Work, Job]]) -> Iterator[Cluster]:
-    cluster = Cluster()
+    gc.freeze()  # Or each forked rank's first collection copies every page that the imports filled.
     with tempfile.TemporaryDirectory(prefix="pdfsm-demo-") as folder:
+        cluster = Cluster(Path(folder))
         try:
             for seat, (work, job) in ranks.items():
-                cluster.launch(seat, work, job, folder)
+                cluster.launch(seat, work, job)
             yield cluster
             cluster.broadcast(None)
             cluster.join()
@@ -146,27 +169,31 @@ def running(ranks: Mapping[Seat, tuple[Work, Job]]) -> Iterator[Cluster]:
             cluster.stop()
 
 
-def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: str) -> None:
+def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: Path) -> None:
     signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_end_with_the_router, daemon=True).start()
-    os.dup2(2, 1)  # Standard output is the router's alone, whatever native libraries print.
+    # The terminal is the router's alone. It shows what a rank's libraries printed if that rank fails.
+    with seat.log_in(folder).open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
     all_ranks = job.options.prefill_tp + job.options.decode_tp
     torch.set_num_threads(max(1, min(8, (os.cpu_count() or 1) // all_ranks)))
     torch.set_grad_enabled(False)
     try:
         work(job, Rank(_join_group(seat, folder), router))
     except Exception as error:
-        expected = isinstance(error, BadRequest | StageFailed)
+        if not isinstance(error, BadRequest | StageFailed | TransportError):
+            traceback.print_exc()
         with contextlib.suppress(OSError):
-            router.send(Crashed(str(error) if expected else f"{type(error).__name__}: {error}"))
+            router.send(Crashed(str(error) or type(error).__name__))
 
 
-def _join_group(seat: Seat, folder: str) -> dist.ProcessGroup | None:
+def _join_group(seat: Seat, folder: Path) -> dist.ProcessGroup | None:
     if seat.ranks == 1:
         return None
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    store = dist.FileStore(os.path.join(folder, seat.stage), seat.ranks)
-    dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.ranks)
+    meeting = f"file://{folder / seat.stage}"
+    dist.init_process_group("gloo", init_method=meeting, rank=seat.rank, world_size=seat.ranks)
     return dist.group.WORLD
 
 

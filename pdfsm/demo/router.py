@@ -120,7 +120,7 @@ def _serve(job: Job, has_image: bool, display: Display) -> _Ledger:
             ledger.add(seat, note)
         display.begin({seat: ledger.ready[seat] for seat in ranks})
         cluster.broadcast({seat.stage: note.port for seat, note in ledger.ready.items() if seat.rank == 0})
-        for seat, note in cluster.notes_until_all(Finished):
+        for seat, note in cluster.notes_until_all(Finished, tick=display.tick):
             ledger.add(seat, note)
             if seat.rank == 0:
                 display.note(seat.stage, note)
@@ -148,16 +148,16 @@ def _answer(
 
 def _report(job: Job, ledger: _Ledger, answers: list[report.Answer]) -> report.Report:
     decoders = ledger.totals("decode")
-    route = decoders[0].route
-    if route is None:
+    transport = decoders[0].transport
+    if transport is None:
         raise StageFailed("decode lost its link to prefill before it could name the transport")
     return report.Report(
         match=all(answer.match for answer in answers),
         model=job.model.name,
         device=job.options.device,
-        transport=route.transport,
-        path=route.path,
-        why=route.why,
+        transport=transport.name,
+        path=transport.path,
+        why=transport.why,
         layerwise=job.options.layerwise,
         bytes_moved=sum(rank.bytes_received for rank in decoders),
         embedding_bytes_moved=sum(rank.bytes_received for rank in ledger.totals("prefill")),

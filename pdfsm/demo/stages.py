@@ -17,7 +17,7 @@ import torch
 import pdfsm
 from pdfsm.demo.engine import AXES, Engine, pages_for
 from pdfsm.demo.errors import StageFailed
-from pdfsm.demo.messages import Arrived, Computed, Decoded, Entered, Finished, Job, Ready, Request, Route
+from pdfsm.demo.messages import Arrived, Computed, Decoded, Entered, Finished, Job, Ready, Request
 from pdfsm.demo.processes import Rank
 
 HOST = "127.0.0.1"
@@ -208,7 +208,7 @@ class _Link:
             self._tell_states(request_id)
         for request, event in events:
             if isinstance(event, pdfsm.Failed):
-                raise StageFailed(f"request {request.id} failed ({event.reason.value}): {event.detail}")
+                raise StageFailed(f"request {request.id} ended in {event.reason.value}: {event.detail}")
             if not isinstance(event, pdfsm.Bootstrapped):
                 del self.unfinished[request.id]
         return events
@@ -217,16 +217,18 @@ class _Link:
         self._endpoint.wait(_IDLE_S)
 
     def totals(self, engine: Engine) -> Finished:
-        routes = [Route(used.name, used.path, used.why) for used in self._endpoint.transports().values()]
         return Finished(
             tokens_run=engine.tokens_run,
             bytes_received=self._endpoint.stats().bytes_moved,
-            route=routes[0] if routes else None,
+            transport=next(iter(self._endpoint.transports().values()), None),
         )
 
     def _tell_states(self, request_id: str) -> None:
         story = self._endpoint.story(request_id)
-        changes = [step for step in story.steps if step.source != step.dest]
-        for step in changes[self._states_told[request_id] :]:
-            self._rank.tell(Entered(request_id, step.time_s, self.name, step.dest))
-        self._states_told[request_id] = len(changes)
+        if story is None or not story.steps:
+            return
+        states = [(story.steps[0].time_s, story.steps[0].source)]
+        states += [(step.time_s, step.dest) for step in story.steps if step.source != step.dest]
+        for time_s, state in states[self._states_told[request_id] :]:
+            self._rank.tell(Entered(request_id, time_s, self.name, state))
+        self._states_told[request_id] = len(states)
