@@ -27,7 +27,7 @@ WHEELS = {
     "mooncake-transfer-engine-cuda13": "cuda13",
 }
 OLDEST_SAFE = (0, 3, 12)
-_DEBIAN_PACKAGES = {
+DEBIAN_PACKAGES = {
     "libibverbs": "libibverbs1",
     "libnuma": "libnuma1",
     "libcurl": "libcurl4",
@@ -83,7 +83,7 @@ def _import() -> ModuleType:
         extras = ", ".join(f"{name} (extra {extra})" for name, extra in WHEELS.items())
         raise TransportError(f"the Mooncake wheel is not installed: pip install one of {extras}") from None
     except ImportError as error:
-        package = next((package for name, package in _DEBIAN_PACKAGES.items() if name in str(error)), None)
+        package = next((package for name, package in DEBIAN_PACKAGES.items() if name in str(error)), None)
         cure = f"install Debian's {package}" if package else "install the wheel that fits this machine's CUDA"
         raise TransportError(f"Mooncake cannot load ({error}): {cure}") from None
 

@@ -118,10 +118,12 @@ def test_copies_are_ordered_after_the_work_queued_on_both_streams(cluster, path)
         assert not stream.query()
 
     def zero_late(host):
-        torch.cuda._sleep(2 * HALF_A_SECOND)
-        for view in host.pool.bytes.values():
-            for page in destination[:8]:
-                view[page].zero_()
+        # Loading a kernel for the first time would wait for the sleep.
+        for cycles in (0, 4 * HALF_A_SECOND):
+            torch.cuda._sleep(cycles)
+            for view in host.pool.bytes.values():
+                for page in destination[:8]:
+                    view[page].zero_()
         host.endpoint.receive("r", destination, 32)
         assert not torch.cuda.current_stream().query()
 
