@@ -65,6 +65,7 @@ class Driver:
             self.voters[record.key] = record
             record.assembled = self.tally.size == 1
             self.votes.append((record, JOINED, None))
+            self._hurry_if_awaited(record)
         self.signal(record, signal, fact)
 
     def signal(self, record: Record, signal: str, fact: object = None) -> None:
@@ -102,6 +103,8 @@ class Driver:
                 self._decide(record)
             elif entry.absent and not self._absence.isdisjoint(entry.votes):
                 self.tally.seal(key, member=False)
+            elif record is not None:
+                self._hurry_if_awaited(record)
 
     def leave_group(self) -> None:
         """From now on this rank decides alone. The caller must first have failed every live record."""
@@ -110,6 +113,11 @@ class Driver:
             signals = self.machines[record.SPEC].spec.signals
             self.votes.append((record, JOINED, None))
             self.votes += [(record, name, _carried(record, signals[name].carries)) for name in record.voted]
+
+    def _hurry_if_awaited(self, record: Record) -> None:
+        """Joining is no news by itself, unless the other ranks' votes wait for it."""
+        entry = self.tally.entries.get(record.key)
+        self.urgent |= entry is not None and bool(entry.votes)
 
     def _is_live(self, record: Record) -> bool:
         return self.voters.get(record.key) is record
