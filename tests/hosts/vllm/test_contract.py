@@ -1,0 +1,206 @@
+"""What vLLM demands of a connector, over real endpoints."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+
+from tests.cluster import until
+from tests.hosts.vllm.engine import Engine, Model
+
+PROMPT = range(100, 119)
+CPU = Model(backend="CPU_ATTN", isa="vec", order="BHNC")
+MLA = Model(backend="FLASHMLA", spec="MLAAttentionSpec", heads=1)
+
+
+@pytest.fixture
+def prefill(cluster):
+    # Blocks must come back because decode said so, not because time ran out.
+    return Engine(cluster, "kv_producer", claim_timeout_s=3600)
+
+
+@pytest.fixture
+def decode(cluster):
+    return Engine(cluster, "kv_consumer")
+
+
+def settle(*engines):
+    until(lambda: not any(engine.sending or engine.loading for engine in engines), *engines)
+
+
+def transfer(prefill, decode, request_id="r", prompt=PROMPT, cached_tokens=0):
+    request = decode.add(request_id, prompt, prefill.prefill(request_id, prompt))
+    assert decode.schedule(request, cached_tokens) == len(prompt) - cached_tokens
+    settle(prefill, decode)
+    return request
+
+
+def is_served(prefill, decode, *arguments):
+    request = transfer(prefill, decode, *arguments)
+    return decode.outcomes[request.request_id] == "loaded" and not decode.wrong_positions(request)
+
+
+def test_only_what_decode_lacks_is_loaded(cluster, path):
+    prefill, decode = (Engine(cluster, role, **path) for role in ("kv_producer", "kv_consumer"))
+    request = transfer(prefill, decode, cached_tokens=8)
+    assert decode.outcomes == {"r": "loaded"}
+    assert decode.wrong_positions(request) == set(range(8))
+
+
+@pytest.mark.parametrize(
+    ("source", "senders", "destination", "receivers"),
+    [
+        pytest.param(Model(), 2, Model("FLASHINFER", order="BHNC", block_size=8), 1, id="other-backend"),
+        pytest.param(Model(block_size=8, kernel_block_size=2), 1, Model(order="HBNC"), 2, id="split-blocks"),
+        pytest.param(Model(), 4, Model(), 2, id="replicated-heads"),
+        pytest.param(CPU, 1, CPU, 2, id="opaque"),
+        pytest.param(MLA, 2, MLA, 1, id="mla"),
+    ],
+)
+def test_layouts_and_tensor_parallel_sizes(cluster, source, senders, destination, receivers):
+    prefill = Engine(cluster, "kv_producer", source, senders)
+    assert is_served(prefill, Engine(cluster, "kv_consumer", destination, receivers))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [replace(CPU, isa="amx"), replace(CPU, block_size=8), Model(), replace(CPU, name="other")],
+    ids=["packing", "block-size", "backend", "model"],
+)
+def test_a_cache_that_means_something_else_is_never_loaded(cluster, other):
+    decode = Engine(cluster, "kv_consumer", other)
+    transfer(Engine(cluster, "kv_producer", CPU, claim_timeout_s=3600), decode)
+    assert decode.outcomes == {"r": "failed"}
+    assert decode.on_workers(lambda worker: any(each.any() for each in worker.tensors.values())) == [False]
+
+
+def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(cluster, decode):
+    prefill = Engine(cluster, "kv_producer", claim_timeout_s=1.5)
+    assert is_served(prefill, decode, "warm")
+    request = decode.add("queued", PROMPT, prefill.prefill("queued", PROMPT))
+    decode.poll()
+    prefill.prefill("abandoned", PROMPT)
+    until(lambda: "abandoned" not in prefill.sending, prefill, decode)
+    assert prefill.sending == {"queued"}
+    decode.schedule(request)
+    settle(prefill, decode)
+    assert decode.outcomes["queued"] == "loaded" and not decode.wrong_positions(request)
+
+
+def test_a_full_prefix_hit_loads_nothing_and_frees_prefill(prefill, decode):
+    request = decode.add("r", range(17), prefill.prefill("r", range(17)))
+    assert decode.schedule(request, cached_tokens=16) == 0
+    decode.poll()
+    settle(prefill)
+
+
+@pytest.mark.parametrize("rejected", [False, True])
+def test_a_request_that_was_never_scheduled_frees_prefill_in_one_decode_step(prefill, decode, rejected):
+    request = decode.add("r", [0] if rejected else PROMPT, prefill.prefill("r", PROMPT), rejected)
+    assert decode.finish(request, "abort") is None
+    decode.poll()
+    settle(prefill)
+    assert is_served(prefill, decode, "r")
+
+
+def test_an_abort_during_the_load_is_reported_once(prefill, decode):
+    request = decode.add("r", PROMPT, prefill.prefill("r", PROMPT))
+    decode.schedule(request)
+    decode.poll()
+    decode.finish(request, "abort")
+    settle(decode)  # Prefill has not stepped, so only the abort can end this load.
+    assert decode.outcomes == {"r": "failed"}
+    settle(prefill)
+    assert is_served(prefill, decode, "r")
+
+
+def test_an_aborted_prefill_holds_nothing(prefill):
+    assert prefill.prefill("r", PROMPT, "abort") is None
+    assert not prefill.sending
+
+
+def test_a_preempted_request_is_not_loaded_again(prefill, decode):
+    request = transfer(prefill, decode)
+    assert decode.schedule(request, cached_tokens=len(PROMPT)) == 0
+    request.blocks = []
+    assert decode.schedule(request) == 0
+    decode.finish(request, "stop")
+    assert is_served(prefill, decode, "next")
+
+
+def test_another_prompt_fails_even_before_it_has_blocks_and_is_then_recomputed(prefill, decode):
+    request = decode.add("r", range(len(PROMPT)), prefill.prefill("r", PROMPT))
+    until(lambda: not prefill.sending, prefill, decode)
+    assert is_served(prefill, decode, "next")
+    decode.schedule(request)
+    settle(decode)
+    assert decode.outcomes["r"] == "failed"
+    assert decode.schedule(request) == 0
+
+
+@pytest.mark.parametrize("ending", ["kill", "shutdown"])
+def test_losing_prefill_fails_the_load(cluster, prefill, ending):
+    decode = Engine(cluster, "kv_consumer", ranks=2, bootstrap_timeout_s=0.5)
+    params = prefill.prefill("r", PROMPT)
+    prefill.poll()
+    if ending == "kill":
+        prefill.side.kill()
+    else:
+        prefill.connector.shutdown()
+        prefill.on_workers(lambda worker: worker.connector.shutdown())
+    decode.schedule(decode.add("r", PROMPT, params))
+    settle(decode)
+    assert decode.outcomes == {"r": "failed"}
+
+
+def test_bad_parameters_fail_their_request_alone(prefill, decode, caplog):
+    params = prefill.prefill("r", PROMPT)
+    for name, value in [("remote_host", None), ("remote_port", "x"), ("remote_request_id", 5)]:
+        decode.schedule(decode.add(name, range(3), params | {name: value}))
+        settle(decode)
+        assert decode.outcomes[name] == "failed"
+        assert f"not {value!r}" in caplog.messages[-1]
+    for plain in None, {}, "text", {"do_remote_prefill": False}:
+        assert decode.schedule(decode.add("plain", range(3), plain)) == 0
+    decode.schedule(decode.add("r", PROMPT, params))
+    settle(prefill, decode)
+    assert decode.outcomes["r"] == "loaded"
+
+
+def test_a_client_may_choose_any_request_id(prefill, decode):
+    assert is_served(prefill, decode, "a long \N{SNOWMAN}\n%s" * 500)
+
+
+def test_the_wrong_role_computes_locally_and_says_so(prefill, decode, caplog):
+    assert decode.prefill("r", PROMPT) is None
+    assert "needs kv_role=kv_producer" in caplog.text
+    assert prefill.schedule(prefill.add("r", PROMPT, {"do_remote_prefill": True})) == 0
+    assert "needs kv_role=kv_consumer" in caplog.text
+
+
+def test_samples_that_share_a_prefill_fetch_it_once(prefill, decode):
+    params = prefill.prefill("r", PROMPT)
+    samples = [decode.add(f"{index}_r", PROMPT, params) for index in range(2)]
+    assert [decode.schedule(sample) for sample in samples] == [len(PROMPT), 0]
+    settle(prefill, decode)
+    assert decode.outcomes == {"0_r": "loaded"}
+
+
+def test_engines_in_both_roles_serve_each_other(cluster):
+    first, second = Engine(cluster, "kv_both", ranks=2), Engine(cluster, "kv_both")
+    assert is_served(first, second, "there")
+    assert is_served(second, first, "back", range(7))
+
+
+def test_data_parallel_engines_answer_on_their_own_ports(cluster, decode):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    engines = [Engine(cluster, "kv_producer", dp_index=3, port=port - 3), Engine(cluster, "kv_producer")]
+    prompts = [range(9), range(50, 60)]
+    params = [engine.prefill("r", prompt) for engine, prompt in zip(engines, prompts, strict=True)]
+    assert params[0]["remote_port"] == port != params[1]["remote_port"]
+    requests = [decode.add(str(index), prompts[index], params[index]) for index in range(2)]
+    for request in requests:
+        decode.schedule(request)
+    settle(decode, *engines)
+    assert not any(decode.wrong_positions(request) for request in requests)
