@@ -1,0 +1,109 @@
+"""What every contender offers a host, and pdfsm's public API behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import pdfsm
+from pdfsm.bench.actors.pool import Pool
+from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
+from pdfsm.embedding.endpoints import EmbeddingReceiver, EmbeddingSender
+from pdfsm.kv.endpoints import KVReceiver, KVSender
+
+
+class End:
+    """One rank of one side. A sender is given its own address."""
+
+    port = 0
+    bare_poll: Callable[[], object]
+    """The call that a scheduler makes on every step, with nothing of ours around it."""
+
+    def register(self, job: Job, sender: Address) -> None:
+        raise NotImplementedError
+
+    def hand_over(self, job: Job) -> None:
+        """Sends the source, or names the destination."""
+        raise NotImplementedError
+
+    def poll(self) -> list[tuple[int, bool]]:
+        """Rooms, each with whether it has ended or only been bootstrapped."""
+        raise NotImplementedError
+
+    def wait(self, timeout_s: float) -> None:
+        raise NotImplementedError
+
+    def collect(self, job: Job) -> None:
+        """Puts what arrived outside the pool into it, to be checked."""
+
+
+class KVEnd(End):
+    def __init__(self, place: Place, setup: Setup, pool: Pool, is_sender: bool, group: Any) -> None:
+        config = pdfsm.Config(
+            host=place.host,
+            port=0,
+            secret=place.secret,
+            transport=setup.transport,
+            mooncake_path=setup.path,
+            rdma_device=place.rdma_device if setup.transport == "mooncake" else None,
+        )
+        self._pool, self._is_sender = pool, is_sender
+        self.endpoint: Any = self._open(config, group)
+        self.port, self.bare_poll = self.endpoint.port if is_sender else 0, self.endpoint.poll
+        self._arrived: dict[str, torch.Tensor] = {}
+
+    def _open(self, config: pdfsm.Config, group: Any) -> object:
+        buffers = self._pool.words.view(torch.bfloat16).unbind()
+        cache = pdfsm.KVCache.from_layers(buffers[::2], buffers[1::2], total_heads=self._pool.shape.heads)
+        return (KVSender if self._is_sender else KVReceiver)(cache, config, group)
+
+    def register(self, job: Job, sender: Address) -> None:
+        where = job.room if self._is_sender else pdfsm.BootstrapInfo(sender.host, sender.port, job.room)
+        self.endpoint.register(str(job.room), where)
+
+    def hand_over(self, job: Job) -> None:
+        if self._is_sender:
+            self.endpoint.send(str(job.room), job.source, job.tokens)
+        else:
+            self.endpoint.receive(str(job.room), job.destination, job.tokens, prefix_tokens=job.prefix_tokens)
+
+    def poll(self) -> list[tuple[int, bool]]:
+        events: Sequence[pdfsm.Event] = self.endpoint.poll()
+        for event in events:
+            if isinstance(event, pdfsm.Failed):
+                raise BenchError(f"request {event.request_id} failed, {event.reason.value}: {event.detail}")
+            if isinstance(event, pdfsm.EmbeddingsReady):
+                self._arrived[event.request_id] = event.embeddings[0]
+        return [(int(event.request_id), not isinstance(event, pdfsm.Bootstrapped)) for event in events]
+
+    def wait(self, timeout_s: float) -> None:
+        self.endpoint.wait(timeout_s)
+
+
+class EmbeddingEnd(KVEnd):
+    """The embedding is a stretch of neighbouring pages in a pool of one buffer."""
+
+    def _open(self, config: pdfsm.Config, group: Any) -> object:
+        return (EmbeddingSender if self._is_sender else EmbeddingReceiver)(
+            config, group, device=self._pool.device
+        )
+
+    def register(self, job: Job, sender: Address) -> None:
+        if self._is_sender:
+            return super().register(job, sender)
+        info, (rows, hidden) = pdfsm.BootstrapInfo(sender.host, sender.port, job.room), self._rows(job).shape
+        self.endpoint.register(str(job.room), [pdfsm.EmbeddingItem(info, rows, hidden, torch.bfloat16)])
+        return None
+
+    def hand_over(self, job: Job) -> None:
+        if self._is_sender:
+            self.endpoint.send(str(job.room), self._rows(job))
+
+    def collect(self, job: Job) -> None:
+        self._rows(job).copy_(self._arrived.pop(str(job.room)))
+
+    def _rows(self, job: Job) -> torch.Tensor:
+        pages = job.source if self._is_sender else job.destination
+        return self._pool.words[0, pages[0] : pages[-1] + 1].view(torch.bfloat16).view(job.tokens, -1)

@@ -1,0 +1,65 @@
+"""Small measurements that several actors share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from pdfsm.bench.work import Place
+
+_STEP_ITERATIONS = 20_000
+
+
+def join_group(place: Place, name: str, rank: int, ranks: int) -> Any:
+    """A side's ranks share one host."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = Path(place.folder, Path(name).name).as_uri()
+    dist.init_process_group("gloo", store, world_size=ranks, rank=rank)
+    return dist.group.WORLD
+
+
+def time_s(function: Callable[..., object], *arguments: object) -> float:
+    start_s = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start_s
+
+
+def host_step() -> None:
+    """A scheduler's own Python: a fixed amount of it, about a millisecond, that needs the GIL throughout."""
+    total = 0
+    for number in range(_STEP_ITERATIONS):
+        total += number * number
+
+
+def poll_time_s(poll: Callable[[], object], calls: int, work_s: float) -> float:
+    """The mean of calls made back to back, or with work between them, the median."""
+    if not work_s:
+        start_s = time.perf_counter()
+        for _ in range(calls):
+            poll()
+        return (time.perf_counter() - start_s) / calls
+    times_s = []
+    for _ in range(calls):
+        until_s = time.perf_counter() + work_s
+        while time.perf_counter() < until_s:
+            pass
+        times_s.append(time_s(poll))
+    return statistics.median(times_s)
+
+
+def forget_peak() -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_resident_bytes() -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * max(map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status)))

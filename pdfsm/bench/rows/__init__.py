@@ -1,0 +1,38 @@
+"""The benchmark's rows. Each is a function that starts its contenders, interleaves them and compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from pdfsm.bench.results import Result
+from pdfsm.bench.rows import calls, gpu, scaling, scheduler, transfers
+from pdfsm.bench.session import Session
+
+Row = Callable[[Session], Iterator[Result]]
+
+
+def _by_name(*rows: Row) -> dict[str, Row]:
+    return {row.__name__.replace("_", "-"): row for row in rows}
+
+
+CPU = _by_name(
+    calls.poll,
+    calls.poll_ranks,
+    calls.register,
+    calls.plan,
+    transfers.standard,
+    transfers.unequal_tp,
+    transfers.local,
+    transfers.one_page,
+    transfers.layerwise,
+    transfers.embedding,
+    transfers.paths,
+    scheduler.host_step,
+    scheduler.latency,
+    scheduler.overtake,
+    scheduler.idle,
+    scaling.scale_tokens,
+    scaling.scale_requests,
+    scaling.scale_peers,
+)
+GPU = _by_name(gpu.gpu_kernels, gpu.gpu_local, gpu.gpu_mooncake)

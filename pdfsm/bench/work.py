@@ -1,0 +1,90 @@
+"""What the coordinator and its workers tell each other."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+ITEM_BYTES = 2
+"""Every cache holds bfloat16."""
+
+
+class BenchError(Exception):
+    """A row could not be measured. The text names the cause."""
+
+
+class Place(msgspec.Struct, frozen=True):
+    """What a worker knows of its own host. It never comes over the network."""
+
+    host: str
+    folder: str
+    peers: str | None
+    rdma_device: str | None
+    secret: str | None
+    verbose: bool = False
+
+
+class Shape(msgspec.Struct, frozen=True):
+    buffers: int
+    heads: int
+    head_dim: int
+    page_tokens: int
+
+    @property
+    def page_bytes(self) -> int:
+        """One page in all buffers and on all ranks."""
+        return self.buffers * self.page_tokens * self.heads * self.head_dim * ITEM_BYTES
+
+    def folded(self) -> Shape:
+        """The same bytes in one buffer, where neighbouring pages are one contiguous range."""
+        return Shape(1, self.heads * self.buffers, self.head_dim, self.page_tokens)
+
+
+Kind = Literal["kv", "embedding", "blocking", "sleeping", "nvlink_intra", "nixl", "tokenspeed"]
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """One contender's pools and endpoints. Page 0 is never used, since TokenSpeed reserves it."""
+
+    kind: Kind
+    shape: Shape
+    pool_pages: int
+    device: str = "cpu"
+    transport: Literal["mooncake", "local"] = "mooncake"
+    path: Literal["staged", "direct"] = "staged"
+
+
+class Job(msgspec.Struct, frozen=True, array_like=True):
+    room: int
+    source: list[int]
+    destination: list[int]
+    tokens: int
+    prefix_tokens: int = 0
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+
+
+class Arrival(msgspec.Struct, frozen=True, array_like=True):
+    """One row of a trace."""
+
+    time_s: float
+    tokens: int
+    output_tokens: int
+    blocks: list[int]
+
+
+class Run(msgspec.Struct):
+    """What one rank saw. The keys are rooms, and the times are on the rank's own clock."""
+
+    began_s: dict[int, float] = {}
+    ended_s: dict[int, float] = {}
+    cpu_s: float = 0.0
+    grown_bytes: int = 0
+    steps_s: list[float] = []
+    polls_s: list[float] = []
+    moved_bytes: int = 0
+    moved_runs: int = 0
