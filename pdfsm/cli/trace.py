@@ -7,6 +7,7 @@ The exit status is 1 if the run departs from the specs, and 2 if a file cannot b
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     report = summary.summarize(traces, transfers, conformance.violations(traces, transfers, specs))
     if args.perfetto is not None:
         _write_timeline(args.perfetto, msgspec.json.encode(perfetto.timeline(traces, transfers)))
-    print(msgspec.json.encode(report).decode() if args.json else summary.as_text(report))
+    print(json.dumps(msgspec.to_builtins(report)) if args.json else summary.as_text(report))
     return 1 if report.violations else 0
 
 

@@ -51,7 +51,7 @@ def _check_libraries() -> Iterator[Finding]:
     places = dict(re.findall(r"(\S+) => (not found|\S+)", listing.stdout))
     missing = [name for name, place in places.items() if place == "not found"]
     for name in missing:
-        debian = mooncake_engine._DEBIAN_PACKAGES.get(name.partition(".")[0])
+        debian = mooncake_engine.DEBIAN_PACKAGES.get(name.partition(".")[0])
         cure = f"apt-get install {debian}" if debian else "install the wheel that fits this machine's CUDA"
         yield warning("libraries", f"{name} is not on the library path", cure)
     if places and not missing:

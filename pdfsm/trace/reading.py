@@ -113,7 +113,8 @@ def read(path: Path) -> list[Trace]:
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             torn = TraceError(f"{path}:{line}: this is no row of a pdfsm trace: {error}")
             # Only a last row may be cut off by a crash.
-            if not text.startswith("{") or text.endswith("}") or (traces and traces[-1].is_closed):
+            is_cut = text.startswith("{") and (not text.endswith("}") or "truncated" in str(error))
+            if not is_cut or (traces and traces[-1].is_closed):
                 raise torn from None
             continue
         if isinstance(row, Header):
@@ -127,7 +128,7 @@ def read(path: Path) -> list[Trace]:
 
 class _Version(msgspec.Struct):
     kind: str = ""
-    version: object = None
+    version: int = TRACE_VERSION
 
 
 def _parse(text: str, place: str) -> Row:

@@ -47,7 +47,7 @@ def test_requests_bytes_and_failures_are_counted_on_every_rank(cluster):
 
 @pytest.mark.parametrize("late", ["send", "receive", "write", "poll"])
 def test_a_long_wait_is_booked_to_its_own_phase(cluster, late):
-    """Only order is compared: each phase must fit between the times at which the test saw it begin and end."""
+    """The wait must be in its phase, and all phases must fit the elapsed time, so no other has it too."""
     sender = planted.fit_valve(cluster.sender(SHAPE, **SERVED), r=planted.HOLD)
     receiver = cluster.receiver(SHAPE, **SERVED)
     sender.fill(SOURCE, 30, 1)

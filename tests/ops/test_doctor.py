@@ -1,0 +1,137 @@
+import importlib.util
+import json
+import os
+import resource
+import socket
+import subprocess
+
+import pytest
+
+import pdfsm
+from pdfsm.cli import main
+from pdfsm.doctor import memory, network
+from pdfsm.doctor import sender as sender_checks
+from pdfsm.net import bootstrap_client
+from pdfsm.transport import mooncake_engine
+from tests.cluster import transfer, until
+from tests.faults.planted import freeze
+from tests.ops.probes import LOCAL, SHAPE, get
+from tests.pools import attention
+
+
+def troubles(findings):
+    """Each as one line, with its cure."""
+    found = [each for each in findings if each.status != "ok"]
+    assert all(each.cure for each in found)
+    return [f"{each.status} {each.topic}: {each.text} -> {each.cure}" for each in found]
+
+
+def examine(port, secret=None):
+    return troubles(sender_checks.check_sender(("127.0.0.1", port), secret))
+
+
+def test_a_healthy_sender_with_a_secret(cluster, monkeypatch, capsys):
+    sender = cluster.sender(SHAPE, 2, **LOCAL, host="::1", secret="s3cret")
+    until(lambda: get(sender.port, "/health", "::1")[0] == 200)
+    monkeypatch.setenv("PDFSM_SECRET", "s3cret")
+    assert main(["doctor", f"[::1]:{sender.port}", "--json"]) == 0
+    output = capsys.readouterr().out
+    report = json.loads(output)
+    good = [(each["topic"], each["text"]) for each in report["findings"] if each["status"] == "ok"]
+    assert report["ok"] and "s3cret" not in output
+    topics = ["shared memory", "bootstrap", "version", "health", "ranks", "ranks", "layout"]
+    assert [topic for topic, _ in good][-7:] == topics
+    assert good[-1][1] == "'kv': 2 layers, 64 pages of 4 tokens, 4 buffers of 4 heads x 8 torch.float16"
+    for wrong in "", "other":
+        monkeypatch.setenv("PDFSM_SECRET", wrong)
+        assert main(["doctor", f"http://[::1]:{sender.port}/"]) == 1
+        assert "Cure: set PDFSM_SECRET" in capsys.readouterr().out
+    assert [(each.peers, each.dropped_messages) for each in sender.stats()] == [(0, 0)] * 2
+    transfer(sender, cluster.receiver(SHAPE, **LOCAL, host="::1", secret="s3cret"))
+
+
+def test_missing_different_frozen_and_dead_ranks(cluster, monkeypatch):
+    first = cluster.sender(SHAPE, **LOCAL, dp_size=2)
+    health, ranks = examine(first.port)
+    assert "rank 0 of DP group 1 is not registered" in health and "DP groups [1] have not" in ranks
+    joining = {"dp_size": 2, "dp_rank": 1, "bootstrap": ("127.0.0.1", first.port)}
+    second = cluster.sender(attention(dim=16), **LOCAL, **joining)
+    until(lambda: get(first.port, "/health")[0] == 200)
+    (layout,) = examine(first.port)
+    assert layout.startswith("problem layout: a receiver like DP group 0 cannot use DP group 1")
+    monkeypatch.setattr(sender_checks, "_TIMEOUT_S", 0.3)
+    for harm, symptom in (freeze, "timed out"), (lambda side: side.kill(), "refused"):
+        harm(second)
+        (line,) = [line for line in examine(first.port) if "rank 0 of DP group 1 at" in line]
+        assert "does not answer" in line and symptom in line
+
+
+def test_ports_that_are_no_usable_sender(cluster, monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "cannot be reached" in examine(unused.getsockname()[1])[0]
+    with pdfsm.BootstrapServer(pdfsm.Config(port=0)) as empty:
+        assert "start the sender's ranks" in examine(empty.port)[0]
+    sender = cluster.sender(SHAPE, **LOCAL, metrics_port=0)
+    assert "name the sender's Config.port" in examine(*sender.run(lambda host: host.endpoint.metrics_port))[0]
+    monkeypatch.setattr(bootstrap_client, "PROTOCOL_VERSION", 99)
+    (line,) = examine(sender.port)
+    assert "and this side 99" in line and line.endswith("install the same release of pdfsm on both sides")
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1:8998", "127.0.0.1:0", "127.0.0.1:65536", ":8998", ""])
+def test_a_bad_address_is_a_usage_error(address, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["doctor", address])
+    assert "is no address like" in capsys.readouterr().err
+
+
+@pytest.mark.mooncake
+def test_mooncake_as_installed_and_as_broken(monkeypatch):
+    assert [(each.topic, each.status) for each in network.check_mooncake()] == [
+        ("mooncake", "ok"),
+        ("libraries", "ok"),
+    ]
+    listing = "libnuma.so.1 => not found\nlibcudart.so.12 => not found\nlibc.so.6 => /lib/libc.so.6 (0x1)"
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 0, listing))
+    monkeypatch.setattr(mooncake_engine, "installed_wheels", lambda: {"one": "0.3.13", "two": "0.3.13"})
+    monkeypatch.setenv("MC_TCP_PROTO", "1")
+    both, harmful, numa, cuda = troubles(network.check_mooncake())
+    assert "pip uninstall one two" in both and harmful.endswith("writes -> unset it")
+    assert numa.endswith("apt-get install libnuma1") and "libcudart" in cuda
+
+
+def test_no_mooncake_is_only_a_warning(monkeypatch):
+    monkeypatch.setattr(mooncake_engine, "installed_wheels", dict)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    (line,) = troubles(network.check_mooncake())
+    assert line.startswith("warning") and "pdfsm[cpu]" in line
+
+
+def test_rdma_devices_as_the_kernel_lists_them(tmp_path, monkeypatch):
+    for device, state in ("mlx5_0", "4: ACTIVE"), ("mlx5_1", "1: DOWN"):
+        port = tmp_path / "sys/class/infiniband" / device / "ports/1"
+        port.mkdir(parents=True)
+        for name, value in {"state": state, "link_layer": "Ethernet", "rate": "400 Gb/sec (4X NDR)"}.items():
+            (port / name).write_text(value + "\n")
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
+    monkeypatch.setenv("MC_FORCE_TCP", "1")
+    findings = list(network.check_rdma(tmp_path))
+    assert findings[0].text == "mlx5_0 port 1 is ACTIVE: Ethernet, 400 Gb/sec (4X NDR)"
+    down, verbs, locked, forced = troubles(findings)
+    assert "mlx5_1 port 1 is DOWN" in down and "uverbs" in verbs
+    assert "ulimit -l" in locked and "unset MC_FORCE_TCP" in forced
+
+
+def test_shared_memory_that_is_forbidden(monkeypatch):
+    def forbidden(_name):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(os, "memfd_create", forbidden)
+    (line,) = troubles(memory.check_shared_memory())
+    assert line.startswith("problem") and "not permitted" in line
+
+
+@pytest.mark.gpu
+def test_cuda_ipc_between_two_processes():
+    assert [(each.topic, each.status) for each in memory.check_cuda()] == [("cuda", "ok"), ("cuda ipc", "ok")]
