@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import huggingface_hub
+import huggingface_hub.utils
 import numpy as np
 import torch
 import transformers
@@ -26,6 +27,8 @@ def _fetch(name: str) -> str:
     """The folder that holds the model, downloaded unless `name` is one."""
     if Path(name).is_dir():
         return name
+    if not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()
     try:
         return str(
             huggingface_hub.snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")

@@ -26,7 +26,6 @@ import torch.distributed as dist
 
 from pdfsm.demo.errors import BadRequest, StageFailed
 from pdfsm.demo.messages import Crashed, Job, Note, Ready, Stage
-from pdfsm.transport.memory import TransportError
 
 _EXIT_TIMEOUT_S = 10
 _TICK_S = 0.05
@@ -156,7 +155,6 @@ class Cluster:
 
 @contextlib.contextmanager
 def running(ranks: Mapping[Seat, tuple[Work, Job]]) -> Iterator[Cluster]:
-    gc.freeze()  # Or each forked rank's first collection copies every page that the imports filled.
     with tempfile.TemporaryDirectory(prefix="pdfsm-demo-") as folder:
         cluster = Cluster(Path(folder))
         try:
@@ -170,6 +168,7 @@ def running(ranks: Mapping[Seat, tuple[Work, Job]]) -> Iterator[Cluster]:
 
 
 def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: Path) -> None:
+    gc.freeze()  # Or a forked rank's first collection copies every page that the imports filled.
     signal.signal(signal.SIGTERM, _unwind)
     threading.Thread(target=_end_with_the_router, daemon=True).start()
     # The terminal is the router's alone. It shows what a rank's libraries printed if that rank fails.
@@ -182,7 +181,7 @@ def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: Path) -
     try:
         work(job, Rank(_join_group(seat, folder), router))
     except Exception as error:
-        if not isinstance(error, BadRequest | StageFailed | TransportError):
+        if not isinstance(error, BadRequest | StageFailed | ImportError):
             traceback.print_exc()
         with contextlib.suppress(OSError):
             router.send(Crashed(str(error) or type(error).__name__))
