@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-import os
+from pathlib import PurePath
 from typing import Literal
 
 import attrs
@@ -58,7 +58,7 @@ class Config:
     max_unclaimed_rooms: int = 65536
 
     metrics_port: int | None = None
-    trace_dir: str | os.PathLike[str] | None = None
+    trace_dir: str | PurePath | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, (low, high) in _INTEGERS.items():
@@ -82,9 +82,7 @@ class Config:
             raise ValueError("secret must be None or a string that is not empty")
         if self.metrics_port is not None:
             object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
-        if self.trace_dir is not None and not (
-            isinstance(self.trace_dir, str | os.PathLike) and self.trace_dir
-        ):
+        if self.trace_dir is not None and not (isinstance(self.trace_dir, str | PurePath) and self.trace_dir):
             raise ValueError(f"trace_dir must be None or the path of a folder, not {self.trace_dir!r}")
         self._check_addresses()
 

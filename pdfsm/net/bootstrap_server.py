@@ -110,7 +110,11 @@ class _Server(socketserver.TCPServer):
             target=self._attend, args=(request, client_address), name="pdfsm-http", daemon=True
         )
         self._clients[request] = thread
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError:
+            del self._clients[request]
+            self.shutdown_request(request)
 
     def _attend(self, request: Any, client_address: Any) -> None:
         try:

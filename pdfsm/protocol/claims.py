@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import attrs
+import msgspec
 
 from pdfsm._events import BootstrapInfo, FailureReason
 from pdfsm.layout.cuts import Cut
@@ -30,14 +31,20 @@ class Item:
     shard: Shard | None = None
     demand: Demand | None = None
     legs: list[InLeg] = attrs.Factory(list)
+    lost: InLeg | None = None
+    """An earlier claim that was lost with its link, and that the sender may have heard of."""
 
     @property
     def server(self) -> tuple[str, int]:
         return self.info.host, self.info.port
 
     def close(self, failure: Failure | None = None) -> None:
+        failure = failure or self.request.failure
+        if failure is not None and len(self.request.items) > 1:
+            # Each item is a request of its own to its sender, so one's failure is news to the others.
+            failure = msgspec.structs.replace(failure, by_sender=False)
         for leg in self.legs:
-            leg.close(failure or self.request.failure)
+            leg.close(failure)
 
 
 @attrs.define(eq=False)

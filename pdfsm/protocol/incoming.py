@@ -149,6 +149,11 @@ class Incoming(Request):
         return lost and not any(each.accepted for each in leg.item.legs)
 
     @guard
+    def was_forgotten(self) -> bool:
+        """The sender did not restart after all, so it may have ended its request over the lost link."""
+        return self._forgotten() is not None
+
+    @guard
     def is_withdrawn(self, leg: InLeg) -> bool:
         return not leg.is_open
 
@@ -205,6 +210,8 @@ class Incoming(Request):
 
     @action
     def find_sender_again(self, leg: InLeg) -> None:
+        if leg.peer.card is not None or len(leg.item.legs) > 1:
+            leg.item.lost = leg
         leg.item.close(leg.failure)
         self.legs = [each for each in self.legs if each.item is not leg.item]
         leg.item.legs = []
@@ -337,6 +344,12 @@ class Incoming(Request):
         self.note_failure(leg.failure)
 
     @action
+    def blame_lost_claim(self) -> None:
+        leg = self._forgotten()
+        assert leg is not None
+        self.blame_peer(leg)
+
+    @action
     def blame_offer(self, fact: tuple[InLeg, Offer]) -> None:
         problem = f"in room {fact[0].item.info.room}, {fact[0].peer.name} {self.objection(*fact)}"
         self.blame(FailureReason.REQUEST_MISMATCH, f"{problem}. Both sides must describe the same request.")
@@ -371,6 +384,13 @@ class Incoming(Request):
         self.blame(
             FailureReason.CLAIM_TIMEOUT, f"{problem}. Check that the router gives both sides the same room."
         )
+
+    def _forgotten(self) -> InLeg | None:
+        for leg in self.legs:
+            lost = leg.item.lost
+            if lost and leg.accepted and leg.origin is None and leg.peer.group == lost.peer.group:
+                return lost
+        return None
 
     def _rivals(self) -> list[tuple[BootstrapInfo, Incoming]]:
         rooms = self.node.rooms

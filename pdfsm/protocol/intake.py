@@ -245,6 +245,7 @@ class Intake:
             piece.inlet.pieces.pop(piece, None)
             if piece in piece.inlet.orphans:
                 piece.inlet.orphans.remove(piece)
+                piece.inlet.suspects.discard(piece)
                 self.node.signal(piece.inlet, "settled")
 
     def _orphan(self, piece: Piece) -> None:

@@ -122,7 +122,10 @@ class Loop:
                 self.news.set()
         watched = len(self._world.watches)
         for command in commands:
-            self._world.execute(command)
+            try:
+                self._world.execute(command)
+            except Exception as error:  # Requests wait for the commands behind it.
+                self._note_death("loop", error)
         self._timeout_ms = max(0, math.ceil(min(sleep_s * 1000, _LONGEST_SLEEP_MS)))
         if self._world.watches:
             self._timeout_ms = min(

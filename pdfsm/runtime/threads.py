@@ -45,13 +45,12 @@ class Worker:
     def __init__(self, threads: Threads, name: str) -> None:
         self._threads, self._name = threads, name
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._started = False
+
+    def start(self) -> None:
+        self._threads.start(self._name, self._run)
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
-        if not self._started:
-            self._started = True
-            self._threads.start(self._name, self._run)
 
     def stop(self) -> None:
         self._jobs.put(None)

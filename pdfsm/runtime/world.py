@@ -37,6 +37,10 @@ class World:
         self._lookups: set[BootstrapClient] = set()
         self._copier, self._chores = Worker(threads, "copier"), Worker(threads, "inlets")
         self.watches: list[Watch] = []
+        if not node.IS_SENDER:
+            # Not on demand: if no thread could be started then, a failing request could never drain.
+            self._copier.start()
+            self._chores.start()
 
     def execute(self, command: Command) -> None:
         match command:
@@ -87,7 +91,7 @@ class World:
         self._channel.hang_up(link)
         if link in self._outlets:
             self._outlets.pop(link).stop()
-        elif self._mover.copier.device.type == "cuda":
+        elif not self._node.IS_SENDER:
             self._copier.submit(functools.partial(self._mover.forget, link))
 
     def _copy(self, copy: commands.Copy) -> None:
