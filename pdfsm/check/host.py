@@ -1,0 +1,233 @@
+"""A scheduler that follows its scripts, takes its pages back at the final event, and checks each event."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import attrs
+
+from pdfsm._events import LATER, BootstrapInfo, Bootstrapped, Event, Failed, FirstToken, RemotePrefillDone
+from pdfsm.check.memory import RINGS_BASE, Cells, Pool, Value
+from pdfsm.check.properties import Property, Violation
+from pdfsm.check.scenarios import Script
+from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
+from pdfsm.kv.requests import Destination, KVChunk, KVIncoming, KVOutgoing
+from pdfsm.protocol.demand import Demand
+
+SERVER = ("bootstrap", 1)
+
+
+@attrs.frozen
+class Stream:
+    """A gate: the host's device work on these tokens. The checker moves its `Watch`, and never asks it."""
+
+    request: str
+    start: int
+    stop: int
+
+    def stages_passed(self) -> int:
+        raise NotImplementedError
+
+
+@attrs.define(eq=False)
+class Progress:
+    """How far one script has come. It also stands in for the request's metadata slot."""
+
+    script: Script
+    places: range
+    calls_made: int = 0
+    request: Any = None
+    tokens_sent: int = 0
+    bootstrapped: bool = False
+    holds_slot: bool = False
+    slot_token: int | None = None
+    ended: bool = False
+
+    def fill(self, token: FirstToken | None) -> None:
+        if not self.holds_slot:
+            raise Violation(
+                Property.HANDS_OFF, f"the metadata slot of {self.script.id} is filled after it was freed"
+            )
+        self.slot_token = token and token.id
+
+    def free(self) -> None:
+        if not self.holds_slot:
+            raise Violation(Property.HANDS_OFF, f"the metadata slot of {self.script.id} is freed twice")
+        self.holds_slot = False
+
+
+class Host:
+    def __init__(self, node: Any, pool: Pool) -> None:
+        self.node, self.scenario, self.rank, self.ranks = node, *pool
+        self.memory: dict[int, Value] = {}
+        self.lent: set[int] = set()
+        """The destination cells that pdfsm may write."""
+        self.gathers: list[EmbeddingIncoming] | None = [] if self.scenario.sharded else None
+        self.has_failed = False
+        self.scripts: dict[str, Progress] = {}
+        for index, script in enumerate(self.scenario.sends if node.IS_SENDER else self.scenario.receives):
+            place = 0 if script.after else 2 * index
+            places = range(place, place + len(script.rooms))
+            self.scripts[script.id] = Progress(script, places, ended=self.rank not in script.ranks)
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self.scenario, self.rank, self.ranks)
+
+    def call(self, request_id: str) -> None:
+        progress = self.scripts[request_id]
+        for word in progress.script.calls[progress.calls_made].split():
+            getattr(self, f"_{word}")(progress)
+        progress.calls_made += 1
+
+    def store(self, cells: Cells, writer: str) -> None:
+        for address, value in cells:
+            if address < RINGS_BASE and address not in self.lent:
+                raise Violation(Property.HANDS_OFF, f"{writer} changes a page that belongs to the host")
+            self.memory.pop(address, None)
+            if value is not None:
+                self.memory[address] = value
+        self.memory = dict(sorted(self.memory.items()))
+
+    def compute(self, stream: Stream, layers: int) -> None:
+        """The device is done with the first `layers`: a source has its values, and a destination is free."""
+        for address, value in self._cells(self.scripts[stream.request]).items():
+            if stream.start <= value.token < stream.stop:
+                if not self.node.IS_SENDER:
+                    self.lent.add(address)
+                elif value.layer < layers:
+                    self.memory[address] = value
+        self.memory = dict(sorted(self.memory.items()))
+
+    def shards(self) -> Cells:
+        """This rank's rows of the requests that wait for the others'."""
+        shard = self.pool.shape.shard(self.rank, self.ranks)
+        return tuple(
+            (address, self.memory.get(address))
+            for request in self.gathers or ()
+            for address, value in self._cells(self.scripts[request.id]).items()
+            if 0 <= value.token - shard.row_start < shard.rows
+        )
+
+    def take(self, event: Event) -> Hashable:
+        """Returns what must be the same on every rank."""
+        progress, name = self.scripts[event.request_id], type(event).__name__
+        if progress.ended or (progress.bootstrapped and isinstance(event, Bootstrapped)):
+            raise Violation(Property.ONE_ENDING, f"{event.request_id} gets one event too many: {name}")
+        if isinstance(event, Bootstrapped):
+            progress.bootstrapped = True
+            return f"Bootstrapped({event.request_id})"
+        if isinstance(event, Failed):
+            self.has_failed, outcome = True, f", {event.reason.name}"
+            if progress.script.spared:
+                raise Violation(
+                    Property.NO_NEEDLESS_FAILURE, f"no fault touched {event.request_id}: {event.reason.name}"
+                )
+        elif not progress.bootstrapped:
+            raise Violation(Property.ONE_ENDING, f"{event.request_id} gets {name} without Bootstrapped")
+        else:
+            outcome = "" if self.node.IS_SENDER else f", from {self._check_contents(progress, event)}"
+        self._release(progress)
+        return f"{name}({event.request_id}{outcome})"
+
+    def _check_contents(self, progress: Progress, event: Event) -> str:
+        """Each room was filled by one sender request that may be meant. Returns which."""
+        script, origins = progress.script, []
+        for place, room in zip(progress.places, script.rooms, strict=True):
+            meant = [
+                each.id for each in self.scenario.sends if room in each.rooms and each.after == script.after
+            ]
+            for address, wanted in self.pool.cells(place, "").items():
+                found = self.memory.get(address)
+                if wanted.token < self.scenario.prefix_tokens:
+                    continue
+                if found is None or found.request not in meant or found[1:] != wanted[1:]:
+                    raise Violation(
+                        Property.DONE_MEANS_RIGHT,
+                        f"{script.id} is done, but layer {wanted.layer}, token {wanted.token}, "
+                        f"head {wanted.head} holds {found or 'junk'}, and not the value of {' or '.join(meant)}",
+                    )
+                meant = [found.request]
+            origins.append(meant[0])
+        if isinstance(event, RemotePrefillDone):
+            token = _first_token(origins[0])
+            if event.first_token != token or progress.slot_token != token.id:
+                raise Violation(Property.DONE_MEANS_RIGHT, f"{script.id} is done without its first token")
+        return " and ".join(origins)
+
+    def _release(self, progress: Progress) -> None:
+        if progress.holds_slot:
+            raise Violation(Property.NO_LEAK, f"{progress.script.id} has ended, and keeps its metadata slot")
+        for address in self._cells(progress):
+            self.memory.pop(address, None)
+            self.lent.discard(address)
+        self.scripts[progress.script.id] = Progress(progress.script, progress.places, ended=True)
+
+    def _cells(self, progress: Progress) -> dict[int, Value]:
+        cells = [self.pool.cells(place, progress.script.id) for place in progress.places]
+        return {address: value for each in cells for address, value in each.items()}
+
+    def _gate(self, progress: Progress, start: int, stop: int) -> Stream | None:
+        stream = Stream(progress.script.id, start, stop)
+        if self.scenario.gated:
+            return stream
+        self.compute(stream, self.scenario.layers)
+        return None
+
+    # The words of a script.
+
+    def _register(self, progress: Progress) -> None:
+        node, pool, script, is_kv = self.node, self.pool, progress.script, self.scenario.cargo == "kv"
+        infos = [BootstrapInfo(*SERVER, room) for room in script.rooms]
+        if node.IS_SENDER and is_kv:
+            progress.request = KVOutgoing(
+                node, script.id, script.rooms[0], None, self.scenario.layers, progress
+            )
+        elif node.IS_SENDER:
+            progress.request = EmbeddingOutgoing(node, script.id, script.rooms[0])
+        elif is_kv:
+            progress.request = KVIncoming(node, script.id, infos[0], None, progress)
+        else:
+            wanted = [
+                Wanted(info, pool.shape, pool.memory(place, (None, None)))
+                for info, place in zip(infos, progress.places, strict=True)
+            ]
+            gate = self._gate(progress, 0, self.scenario.tokens)
+            progress.request = EmbeddingIncoming(node, script.id, wanted, gate, self.gathers)
+        progress.holds_slot = is_kv
+        node.register(progress.request)
+
+    def _receive(self, progress: Progress) -> None:
+        prefix_tokens, tokens = self.scenario.prefix_tokens, self.scenario.tokens
+        demand = Demand(self.pool.memory(progress.places[0], None), tokens, prefix_tokens, tokens)
+        self.node.signal(
+            progress.request, "receive", Destination(demand, self._gate(progress, prefix_tokens, tokens))
+        )
+
+    def _chunk(self, progress: Progress) -> None:
+        self._hand_over(progress, progress.tokens_sent + 1, None)
+
+    def _send(self, progress: Progress) -> None:
+        self._hand_over(progress, self.scenario.tokens, _first_token(progress.script.id))
+
+    def _send_without_token(self, progress: Progress) -> None:
+        self._hand_over(progress, self.scenario.tokens, LATER)
+
+    def _token(self, progress: Progress) -> None:
+        self.node.signal(progress.request, "first_token", _first_token(progress.script.id))
+
+    def _hand_over(self, progress: Progress, stop: int, token: Any) -> None:
+        gate, last = self._gate(progress, progress.tokens_sent, stop), stop == self.scenario.tokens
+        # The protocol tells one chunk's memory from the next by identity, so the owners differ.
+        memory, progress.tokens_sent = self.pool.memory(progress.places[0], stop), stop
+        if self.scenario.cargo == "kv":
+            self.node.signal(progress.request, "send", KVChunk(stop, last, memory, gate, token))
+        else:
+            self.node.signal(
+                progress.request, "send", Tensors(stop, last, memory, gate, shape=self.pool.shape)
+            )
+
+
+def _first_token(request_id: str) -> FirstToken:
+    return FirstToken(ord(request_id))

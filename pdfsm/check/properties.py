@@ -1,0 +1,23 @@
+"""What the checker holds the protocol to."""
+
+from __future__ import annotations
+
+import enum
+
+
+class Property(enum.StrEnum):
+    ONE_ENDING = "one ending"
+    DONE_MEANS_RIGHT = "done means right"
+    HANDS_OFF = "no write after release"
+    RANKS_AGREE = "ranks agree"
+    CAN_FINISH = "every state can finish"
+    NO_LEAK = "nothing leaks"
+    NO_NEEDLESS_FAILURE = "no failure without a cause"
+    TOLD_AT_ONCE = "a latecomer is told at once"
+    NO_EXCEPTION = "no exception"
+
+
+class Violation(Exception):
+    def __init__(self, broken: Property, detail: str) -> None:
+        super().__init__(f"{broken}: {detail}")
+        self.broken, self.detail = broken, detail

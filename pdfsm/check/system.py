@@ -1,0 +1,349 @@
+"""All ranks and the network between them. A rank's step is run once, and then looked up."""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+
+from pdfsm._events import FailureReason
+from pdfsm.check.properties import Property, Violation
+from pdfsm.check.rank import Free, Rank, Step, Store
+from pdfsm.check.scenarios import Fault, Scenario
+from pdfsm.check.snapshots import Snapshots
+from pdfsm.fsm.machine import Machine
+from pdfsm.protocol.commands import Post
+from pdfsm.wire.codec import PROTOCOL_VERSION
+from pdfsm.wire.routes import NoRoute, RouteTable, SenderGroup
+
+
+@attrs.frozen(eq=False)
+class Parcel:
+    post: Post
+    connection: tuple[int, int]
+    """The rank it goes to, and the link."""
+    label: str
+    opens_link: bool
+
+
+class Local:
+    """One state of one rank, and all that the others need to know of it."""
+
+    def __init__(self, rank: Rank, snapshots: Snapshots) -> None:
+        self.saved = snapshots.save(rank)
+        self.results: dict[tuple[Any, ...], tuple[Local, list[Any]]] = {}
+        node, host = rank.node, rank.host
+        steps = list(rank.steps())
+        self.free = [step for step in steps if isinstance(step.kind, Free) and step.kind is not Free.DEADLINE]
+        self.deadlines = [step for step in steps if step.kind is Free.DEADLINE]
+        self.faults = [step for step in steps if step.kind in host.scenario.faults]
+        self.alive, self.in_group, self.start = rank.alive, rank.in_group, rank.start
+        self.serving, self.card, self.has_failed = rank.alive and not node.closed, node.card, host.has_failed
+        self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
+        self.links, self.inlets, self.leftovers = rank.links(), rank.inlets, rank.leftovers()
+        self.connections = [(peer.address[1] - 1, link) for link, peer in node.peers.items()]
+        self.link_numbers = set(node.peers)
+        self.memory, self.shards = tuple(host.memory.items()), host.shards()
+        self.gathers, self.urgent = bool(host.gathers), node.driver.urgent
+        votes, self.ballots = node.driver.votes, []
+        for held_back in range(len(votes) + 1 if rank.in_group else 0):
+            node.driver.votes = votes
+            self.ballots.append(snapshots.share(rank.ballot(held_back)))
+
+
+class State(NamedTuple):
+    ranks: tuple[Local, ...]
+    queues: tuple[tuple[tuple[int, int], tuple[Parcel, ...]], ...] = ()
+    cut: frozenset[tuple[int, int]] = frozenset()
+    strays: frozenset[Store | Parcel] = frozenset()
+    """Late writes and repeated messages, which arrive at any time or never."""
+
+
+Move: TypeAlias = tuple[Free | Fault, int, str, Callable[..., State], tuple[Any, ...]]
+"""Its kind, the rank it happens to, a label, and the function that makes it, with its arguments."""
+
+
+class System:
+    def __init__(self, scenario: Scenario, machines: Mapping[str, Machine]) -> None:
+        self.scenario, self._machines, self._snapshots = scenario, machines, Snapshots()
+        self._locals: dict[Hashable, Local] = {}
+        self._parcels: dict[int, Parcel] = {}
+        size = scenario.senders + scenario.receivers
+        self._sides = range(scenario.senders), range(scenario.senders, size)
+        self._groups = [side for side in self._sides if len(side) > 1]
+        self._prompt_groups = [
+            side
+            for side in self._groups
+            if ("receiver" if side.start else "sender") not in scenario.late_polls
+        ]
+        self.names = [
+            f"{name} {rank}" if len(side) > 1 else name
+            for name, side in zip(("sender", "receiver"), self._sides, strict=True)
+            for rank in range(len(side))
+        ]
+        self.transcript: list[str] | None = None
+        """If set, it is told what each step causes."""
+
+    def initial(self) -> State:
+        state = State(
+            tuple(self._local(Rank(self.scenario, self._machines, index)) for index in range(len(self.names)))
+        )
+        for index in self._sides[1] if self.scenario.linked else ():
+            state = self._run(state, index, ("link_up", self._route(state)))
+        while moves := [
+            move
+            for move in self.free_moves(state)
+            if move[0] is Free.DUE and not move[2].startswith("the host")
+        ]:
+            state = self.make(state, moves[0])
+        return state
+
+    def make(self, state: State, move: Move) -> State:
+        """Makes the move, and then those that are not worth a state of their own."""
+        state = move[3](state, *move[4])
+        while True:
+            for side in self._prompt_groups:
+                if self._can_poll(state, side):
+                    state = self._poll(state, side, (0,) * len(side))
+                    break
+            else:
+                for (to, link), queue in state.queues:
+                    if link not in state.ranks[to].link_numbers and not queue[0].opens_link:
+                        state = self._deliver(state, queue[0])  # Its link has ended.
+                        break
+                else:
+                    return state
+
+    def free_moves(self, state: State) -> list[Move]:
+        moves = [
+            move for index, local in enumerate(state.ranks) for move in self._own(state, index, local.free)
+        ]
+        for (to, _), queue in state.queues:
+            moves.append((Free.DUE, to, queue[0].label, self._deliver, (queue[0],)))
+        for side in self._groups:
+            if self._can_poll(state, side):
+                moves.append(
+                    (Free.DUE, side[0], "polls with its group", self._poll, (side, (0,) * len(side)))
+                )
+        if not any(move[0] is Free.DUE for move in moves):
+            for index, local in enumerate(state.ranks):
+                moves += self._own(state, index, local.deadlines)
+        for stray in state.strays:
+            if isinstance(stray, Store):
+                moves.append(
+                    (Free.POSSIBLE, stray.to, "the unanswered write lands late", self._arrive, (stray,))
+                )
+            else:
+                moves.append(
+                    (Free.POSSIBLE, stray.connection[0], f"{stray.label} again", self._arrive, (stray,))
+                )
+        return moves
+
+    def fault_moves(self, state: State) -> list[Move]:
+        moves: list[Move] = []
+        for index, local in enumerate(state.ranks):
+            moves += self._own(state, index, local.faults)
+            for connection in local.connections:
+                label = f"its connection to {self.names[connection[0]]} breaks"
+                moves.append((Fault.CUT, index, label, self._cut, ([connection],)))
+        for (to, _), (parcel, *_) in state.queues:
+            moves.append((Fault.LOSE, to, f"never {parcel.label}", self._dequeue, (parcel,)))
+            moves.append(
+                (Fault.REPEAT, to, f"{parcel.label}, and a copy stays on its way", self._repeat, (parcel,))
+            )
+        for side in self._groups:
+            if self._can_poll(state, side):
+                for held in itertools.product(*(range(len(state.ranks[index].ballots)) for index in side)):
+                    label = f"polls with its group, whose last {list(held)} votes came too late"
+                    moves.append((Fault.LAG, side[0], label, self._poll, (side, held)))
+        return [move for move in moves if move[0] in self.scenario.faults]
+
+    def check_at_rest(self, state: State) -> None:
+        """Nothing is due, and no deadline is left."""
+        if waiting := self.waiting(state):
+            raise Violation(Property.CAN_FINISH, f"nothing more can happen, and {waiting}")
+        for name, local in zip(self.names, state.ranks, strict=True):
+            if local.leftovers:
+                raise Violation(
+                    Property.NO_LEAK, f"all has ended, and {name} keeps {', '.join(local.leftovers)}"
+                )
+
+    def waiting(self, state: State) -> str:
+        ranks = zip(self.names, state.ranks, strict=True)
+        return ", ".join(
+            f"{name} waits for {' and '.join(local.unended)} to end" for name, local in ranks if local.unended
+        )
+
+    # A rank's own steps.
+
+    def _own(self, state: State, index: int, steps: list[Step]) -> Iterator[Move]:
+        for kind, label, call, needs in steps:
+            found = self._find(state, index, *needs) if needs else ()
+            if found is not None:
+                yield kind, index, label, self._run, (index, call + found)
+
+    def _find(self, state: State, index: int, need: str, *about: Any) -> tuple[Any, ...] | None:
+        """The further arguments of a step that depends on other ranks, or `None` if it cannot happen now."""
+        ranks = state.ranks
+        if need == "route":
+            return (self._route(state),)
+        if need == "source":
+            return (ranks[about[0]].memory if ranks[about[0]].card.group == about[1] else (),)
+        if need == "cut":
+            met = bool(state.cut) and any(
+                each in state.cut for each in ranks[index].connections if each[1] == about[0]
+            )
+        elif need == "ended":
+            met = not any(about[0] in local.unended for local in ranks)
+        elif need == "broken_group":
+            met = not all(ranks[other].in_group for other in self._sides[index not in self._sides[0]])
+        else:
+            met = not any(about[0] in ranks[other].links for other in self._sides[index in self._sides[0]])
+        return () if met else None
+
+    def _route(self, state: State) -> _Answer:
+        senders = state.ranks[: self.scenario.senders]
+        return _Answer(senders[0].card.group if all(local.serving for local in senders) else None)
+
+    def _run(self, state: State, index: int, call: tuple[Any, ...], events: list[str] | None = None) -> State:
+        before = state.ranks[index]
+        after, outputs = before.results.get(call) or self._execute(state, index, call)
+        state = State((*state.ranks[:index], after, *state.ranks[index + 1 :]), *state[1:])
+        for output in outputs:
+            if isinstance(output, Parcel):
+                state = self._enqueue(state, output)
+            elif isinstance(output, Store):
+                late = output.late
+                state = (
+                    state._replace(strays=state.strays | {output})
+                    if late
+                    else self._run(state, output.to, ("land", output))
+                )
+            elif events is not None:
+                events.append(output)
+            if self.transcript is not None and not isinstance(output, Store):
+                sent = isinstance(output, Parcel) and output.label.split(" from ")[0].replace("gets", "sends")
+                self.transcript.append(sent or f"{self.names[index]} emits {output}")
+        if after.start != before.start:
+            inbound = [each for local in state.ranks for each in local.connections if each[0] == index]
+            state = self._cut(state, inbound + [each for each, _ in state.queues if each[0] == index])
+        return self._tidy(state) if state.cut or state.strays else state
+
+    def _execute(self, state: State, index: int, call: tuple[Any, ...]) -> tuple[Local, list[Any]]:
+        before = state.ranks[index]
+        arguments = [self._table(state, each) if isinstance(each, _Answer) else each for each in call]
+        try:
+            rank, outputs = self._snapshots.load(before.saved).run(*arguments)
+        except Violation:
+            raise
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            raise Violation(Property.NO_EXCEPTION, f"{error!r} at {where.filename}:{where.lineno}") from error
+        outputs = [self._parcel(index, each) if isinstance(each, Post) else each for each in outputs]
+        before.results[call] = result = self._local(rank), outputs
+        return result
+
+    def _table(self, state: State, answer: _Answer) -> RouteTable | NoRoute:
+        if answer.epoch is None:
+            return NoRoute("it is down")
+        cards = [local.card for local in state.ranks[: self.scenario.senders]]
+        group = SenderGroup(answer.epoch, tuple(card.address for card in cards), cards[0].layout)
+        return RouteTable(PROTOCOL_VERSION, self.scenario.cargo, 1, {0: group})
+
+    def _local(self, rank: Rank) -> Local:
+        key = self._snapshots.key(rank)
+        if key not in self._locals:
+            self._locals[key] = Local(rank, self._snapshots)
+        return self._locals[key]
+
+    # The group.
+
+    def _can_poll(self, state: State, side: range) -> bool:
+        group = state.ranks[side.start : side.stop]
+        return any(local.urgent for local in group) and all(local.in_group for local in group)
+
+    def _poll(self, state: State, side: range, held_back: tuple[int, ...]) -> State:
+        ballots = tuple(state.ranks[index].ballots[held] for index, held in zip(side, held_back, strict=True))
+        seen: list[list[str]] = [[] for _ in side]
+        for index, held, events in zip(side, held_back, seen, strict=True):
+            state = self._run(state, index, ("count", held, ballots), events)
+        # A rank that registers too late fails on its own.
+        seen = [[each for each in events if FailureReason.GROUP_FAILED.name not in each] for events in seen]
+        group = state.ranks[side.start : side.stop]
+        if any(events != seen[0] for events in seen):
+            raise Violation(Property.RANKS_AGREE, f"one poll gives the ranks {' and '.join(map(str, seen))}")
+        if any(local.gathers for local in group):
+            if not all(local.gathers for local in group):
+                raise Violation(Property.RANKS_AGREE, "only some ranks join the gather")
+            for index in side:
+                state = self._run(
+                    state, index, ("gather", tuple(cell for local in group for cell in local.shards))
+                )
+        return state
+
+    # The network.
+
+    def _parcel(self, index: int, post: Post) -> Parcel:
+        post = self._snapshots.share(post)
+        if id(post) not in self._parcels:
+            assert post.envelope is not None
+            names = "+".join(type(message).__name__ for message in post.envelope.messages)
+            self._parcels[id(post)] = Parcel(
+                post,
+                (post.address[1] - 1, post.link),
+                f"gets {names} from {self.names[index]}",
+                names == "Hello",
+            )
+        return self._parcels[id(post)]
+
+    def _enqueue(self, state: State, parcel: Parcel) -> State:
+        if parcel.connection in state.cut or not state.ranks[parcel.connection[0]].alive:
+            return state
+        queues = dict(state.queues)
+        queues[parcel.connection] = (*queues.get(parcel.connection, ()), parcel)
+        return State(state.ranks, tuple(sorted(queues.items())), state.cut, state.strays)
+
+    def _dequeue(self, state: State, parcel: Parcel) -> State:
+        queues = [(each, queue[1:] if each == parcel.connection else queue) for each, queue in state.queues]
+        return State(state.ranks, tuple([each for each in queues if each[1]]), state.cut, state.strays)
+
+    def _deliver(self, state: State, parcel: Parcel) -> State:
+        return self._run(self._dequeue(state, parcel), parcel.connection[0], ("deliver", parcel))
+
+    def _repeat(self, state: State, parcel: Parcel) -> State:
+        return self._deliver(state._replace(strays=state.strays | {parcel}), parcel)
+
+    def _arrive(self, state: State, stray: Store | Parcel) -> State:
+        state = state._replace(strays=state.strays - {stray})
+        if isinstance(stray, Store):
+            return self._run(state, stray.to, ("land", stray))
+        return self._run(state, stray.connection[0], ("deliver", stray))
+
+    def _cut(self, state: State, connections: list[tuple[int, int]]) -> State:
+        queues = tuple(each for each in state.queues if each[0] not in connections)
+        return state._replace(queues=queues, cut=state.cut.union(connections))
+
+    def _tidy(self, state: State) -> State:
+        """Forgets what can no longer have an effect."""
+        ranks = state.ranks
+        cut = [each for local in ranks for each in local.connections if each in state.cut]
+        strays = [
+            each
+            for each in state.strays
+            if (
+                each.inlet in ranks[each.to].inlets
+                if isinstance(each, Store)
+                else ranks[each.connection[0]].alive
+            )
+        ]
+        return State(ranks, state.queues, frozenset(cut), frozenset(strays))
+
+
+@attrs.frozen
+class _Answer:
+    """A hashable stand-in for the bootstrap server's answer: the senders' epoch, if they are up."""
+
+    epoch: int | None
