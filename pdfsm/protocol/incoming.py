@@ -71,6 +71,9 @@ class Incoming(Request):
             self.watch = Watch(self, gate, 1)
             self.node.commands.append(self.watch)
 
+    def places(self) -> Sequence[BootstrapInfo]:
+        return [item.info for item in self.items]
+
     def waiting_for(self) -> str:
         def senders(legs: list[InLeg]) -> str:
             return ", ".join(dict.fromkeys(leg.peer.name for leg in legs))

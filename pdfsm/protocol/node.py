@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import ClassVar
 
 from pdfsm._config import Config, timeouts
@@ -36,6 +36,7 @@ class Node:
         self.commands: list[Command] = []
         self.peers: dict[int, Peer] = {}
         self.unflushed: dict[Peer, None] = {}
+        self.collisions: dict[Hashable, Request] = {}
         self.refusal: Failure | None = None
         """Once set, every new request fails with it."""
         self.closed = False

@@ -82,6 +82,9 @@ class Outgoing(Request):
         self._check_offered(order.leg, cuts)
         return cuts, [(order.pull.address, size_bytes(order.leg.parts, cuts))]
 
+    def places(self) -> Sequence[int]:
+        return (self.room_number,)
+
     def waiting_for(self) -> str:
         if self.failure is not None:
             return f"{len(self.writes)} writes to end" if self.writes else ""

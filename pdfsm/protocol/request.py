@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from pdfsm._events import Bootstrapped, Failed, FailureReason
@@ -42,13 +43,35 @@ class Request(Record):
         """What keeps this rank from voting for the next state, or nothing."""
         raise NotImplementedError
 
+    def places(self) -> Sequence[Hashable]:
+        """The request's rooms, as this side tells them apart."""
+        raise NotImplementedError
+
     @guard
     def has_failed(self) -> bool:
         return self.failure is not None
 
+    @guard
+    def joins_a_collision(self) -> bool:
+        """A request that collided has left its room, but counts as being there until its final event."""
+        return any(place in self.node.collisions for place in self.places())
+
     @action
     def note_failure(self, failure: Failure) -> None:
         self.failure = self.failure or failure
+        if self.failure.reason is FailureReason.ROOM_COLLISION:
+            self.node.collisions.update(dict.fromkeys(self.places(), self))
+
+    @action
+    def share_the_blame(self) -> None:
+        collisions = self.node.collisions
+        self.failure = next(collisions[place].failure for place in self.places() if place in collisions)
+
+    @action
+    def clear_collision(self) -> None:
+        for place in self.places() if self.failure else ():
+            if self.node.collisions.get(place) is self:
+                del self.node.collisions[place]
 
     @action
     def blame_abort(self, detail: str) -> None:

@@ -248,3 +248,21 @@ POOL = torch.zeros(4, 2, 6, 8)
 def test_bad_caches(build, match):
     with pytest.raises(ValueError, match=match):
         build()
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["sender first", "receiver first"])
+def test_a_late_second_request_fails_with_a_collision_that_the_other_side_saw(cluster, first):
+    sides = cluster.sender(SHAPE), cluster.receiver(SHAPE)
+    rooms = 5, sides[0].info(5)
+    for name in "ab":
+        sides[first].register(name, rooms[first])
+        until(lambda: first == 0 or sides[0].stats()[0].peers)
+    endings("b", sides[first])
+    late = sides[1 - first]
+    late.register("a", rooms[1 - first])
+    until(lambda: late.story("a")[0].cause)
+    late.register("b", rooms[1 - first])
+    assert {event.reason for name in "ab" for event in endings(name, *sides)} == {
+        FailureReason.ROOM_COLLISION
+    }
+    transfer(*sides, "reuse", 5)
