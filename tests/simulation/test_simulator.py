@@ -1,0 +1,103 @@
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path as FilePath
+
+import pytest
+
+from pdfsm._config import Config
+from pdfsm.wire.messages import Path
+from tests.simulation import fleet
+from tests.simulation.clock import Violation
+from tests.simulation.planted import BUGS, machines_with
+from tests.simulation.run import Run, simulate
+from tests.simulation.scenario import FLAWS, LINK_FAULTS, PROCESS_FAULTS, Instance, Scenario
+
+TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"
+
+
+def run_tool(*arguments, hash_seed=0):
+    environment = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
+    return subprocess.run([sys.executable, TOOL, *arguments], env=environment, capture_output=True, text=True)
+
+
+def test_a_fixed_set_of_schedules_keeps_every_promise():
+    counts, taken = Counter(), set()
+    for seed in range(800):
+        try:
+            run = simulate(seed)
+        except Exception as error:
+            error.add_note(f"Replay it with: tools/run simulate --seed {seed}")
+            raise
+        counts += run.clock.counts
+        taken |= run.taken
+    # The set is worth something only while it reaches the hard cases.
+    for kind in (*FLAWS, *LINK_FAULTS, *PROCESS_FAULTS, "restart", "pause", "repeated_message", "late_write"):
+        assert counts["fault", kind], kind
+    assert {signal for spec, _, signal, to in taken if (spec, to) == ("inlet", "Fencing")} >= {
+        "overdue",
+        "starved",
+        "fence",
+    }
+    assert counts["outcome", "done"] > counts["requests"] / 3
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name, tmp_path, monkeypatch):
+    machines = machines_with(BUGS[name], tmp_path, monkeypatch)
+    for seed in range(800):
+        try:
+            simulate(seed, machines=machines)
+        except Violation as violation:
+            if violation.promise == BUGS[name].promise:
+                return
+    pytest.fail(f"no schedule showed that {name}")
+
+
+def test_200_requests_queue_behind_a_slow_encoder_and_a_small_ring():
+    config = Config(staging_bytes=4096, claim_timeout_s=2, transfer_timeout_s=2, peer_timeout_s=2)
+    scenario, dice = Scenario("embedding", width=300, max_size=3), random.Random(0)
+    scenario.senders.append(Instance("E", True, 1, config, (Path.STAGED,), server=("E", 8998)))
+    scenario.receivers.append(Instance("P", False, 2, config, (Path.STAGED,), shard_rows=True))
+    for index in range(200):
+        scenario.add_job(dice, 0, queue_s=1 + index // 50 * 2)
+    run = Run(scenario, 0)
+    run.serve()
+    run.settle()
+    assert run.clock.counts["outcome", "done"] == 200
+
+
+def test_work_per_request_does_not_grow_with_the_fleet():
+    small, large = fleet.measure(1, 200), fleet.measure(12, 200)
+    assert (small.links, large.links) == (1, 144)
+    assert large.signals < 1.1 * small.signals
+    assert large.messages < 1.1 * small.messages
+
+
+def test_one_number_replays_a_run_in_any_process():
+    lines = []
+    simulate(499, lines.append)  # A large one.
+    assert sum("FAULT" in line for line in lines) and sum("EVENT" in line for line in lines) > 100
+    for hash_seed in (1, 2):
+        assert run_tool("--seed", "499", hash_seed=hash_seed).stdout.splitlines()[:-1] == lines
+
+
+def test_a_transcript_does_not_change_the_run():
+    for seed in range(20):
+        silent, told = simulate(seed).clock, simulate(seed, lambda line: None).clock
+        assert (silent.tick, silent.now, silent.counts) == (told.tick, told.now, told.counts)
+
+
+def test_the_tool_counts_what_it_ran():
+    result = run_tool("--schedules", "20", "--first-seed", "100", "--jobs", "2")
+    requests = sum(simulate(seed).clock.counts["requests"] for seed in range(100, 120))
+    assert result.returncode == 0
+    assert result.stdout.startswith(f"20 schedules, {requests} requests")
+
+
+def test_the_tool_refuses_an_empty_run():
+    result = run_tool("--schedules", "0")
+    assert result.returncode == 2
+    assert "must be at least 1, not 0" in result.stderr
