@@ -1,10 +1,12 @@
 """Speaks for TokenSpeed peers, which know only their frames, so that the lifecycles need not know of them.
 
-Each bridge plays the missing half of a pdfsm link. `docs/embeddings.md` lists what it cannot make up for.
+Each bridge plays the missing half of a pdfsm link. What it cannot make up for is listed under
+"Embedding peers" in `docs/tokenspeed.md`.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +43,7 @@ class _Link:
     number: int
     address: Address
     session: str = ""
+    rank: int = 0
     sent: int = 0
     claims: dict[int, Any] = attrs.Factory(dict)
     register_frame: Sequence[bytes] = ()
@@ -125,6 +128,7 @@ class EncoderNode(_Bridge, SenderNode):
         link.claims[claim.ticket] = _PreAlloc(info, self.driver.now + self.config.claim_timeout_s)
         self._say(link, claim)
         self._say(link, wire.Ready(claim.ticket))
+        self._expire(link)  # A busy link is never pinged.
 
     def _link(self, info: EmbeddingTransferInfo) -> _Link | None:
         key = (info.endpoint, info.dst_port), info.mooncake_session_id
@@ -138,7 +142,7 @@ class EncoderNode(_Bridge, SenderNode):
 
     def _answer(self, link: _Link, message: Message, frame: Sequence[bytes], out: list[Command]) -> None:
         if isinstance(message, wire.Ping) and link.claims:
-            self._expire(link, out)
+            self._expire(link)
             self._say(link, wire.Pong())
         elif isinstance(message, wire.Bye):
             for ticket, claim in list(link.claims.items()):
@@ -193,13 +197,14 @@ class EncoderNode(_Bridge, SenderNode):
             if not claim.failed:
                 self._say(link, wire.Finished(ticket))
 
-    def _expire(self, link: _Link, out: list[Command]) -> None:
-        for ticket, claim in list(link.claims.items()):
-            if claim.expiry <= self.driver.now and claim.frame.room in self.parked:
+    def _expire(self, link: _Link) -> None:
+        overdue = itertools.takewhile(lambda each: each[1].expiry <= self.driver.now, link.claims.items())
+        for ticket, claim in list(overdue):
+            if claim.frame.room in self.parked:
                 self._withdraw(
                     link, ticket, FailureReason.CLAIM_TIMEOUT, "its pre-alloc outlasted claim_timeout_s"
                 )
-                self._conclude(link, ticket, out)
+                self._conclude(link, ticket, self.commands)
 
     def _withdraw(self, link: _Link, ticket: int, reason: FailureReason, problem: str) -> None:
         link.claims[ticket].failed = True
@@ -224,46 +229,63 @@ class _Claimed:
     pulled: bool = False
 
 
+@attrs.frozen
+class _Awaited:
+    link: _Link
+    pull: int | None
+    expiry: float
+
+
 class PrefillNode(_Bridge, ReceiverNode):
     """To the node, a TokenSpeed encoder offers every item at once, and its status answers the pull."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._awaited: dict[int, tuple[_Link, int | None, float]] = {}
-        """By room, which is all that a status names: the link, the pull, and when to stop waiting."""
+        self._awaited: dict[tuple[int, int], _Awaited] = {}
+        """By room and encoder rank, which is all that a status names."""
         self._rowless: list[tuple[_Link, wire.Claim]] = []
 
     def dial(self, group: SenderGroup) -> list[tuple[Peer, int]]:
         partners = super().dial(group)
         for peer, _ in partners if group.foreign else ():
-            self._links.setdefault(peer.link, _Link(peer.link, peer.address))
+            rank = group.addresses.index(peer.address)
+            self._links.setdefault(peer.link, _Link(peer.link, peer.address, rank=rank))
         return partners
 
     def flush(self) -> list[Command]:
         commands = super().flush()
         inlet = self.intake.inlets.get(Path.STAGED)
-        while self._rowless and inlet is not None and inlet.opened is not None:
-            # The encoder waits for a frame from every rank, also from one with no rows.
-            (link, claim), ring = self._rowless.pop(), inlet.opened.register
-            assert claim.shard is not None
-            shard, deepstack = claim.shard, bool(claim.shard.deepstack_width)
-            frame = EmbeddingTransferInfo(
-                claim.room, *self.card.address, ring.name, ring.base, ring.base * deepstack, 0,
-                shard.hidden, shard.dtype, deepstack, claim.fanout, shard.row_start, shard.span,
-            )  # fmt: skip
-            self._await(link, claim.room, None)
-            commands.append(Post(link.number, link.address, None, frame.to_zmq()))
+        if self._rowless and inlet is not None and inlet.opened is not None:
+            rowless, self._rowless = self._rowless, []
+            for link, claim in rowless:
+                if self._await(link, claim.room, None):
+                    frame = self._rowless_frame(claim, inlet.opened.register)
+                    commands.append(Post(link.number, link.address, None, frame))
+                else:
+                    self._rowless.append((link, claim))
         return commands
+
+    def _rowless_frame(self, claim: wire.Claim, ring: wire.Register) -> list[bytes]:
+        """The encoder waits for a frame from every rank, also from one with no rows."""
+        assert claim.shard is not None
+        shard, deepstack = claim.shard, bool(claim.shard.deepstack_width)
+        return EmbeddingTransferInfo(
+            claim.room, *self.card.address, ring.name, ring.base, ring.base * deepstack, 0,
+            shard.hidden, shard.dtype, deepstack, claim.fanout, shard.row_start, shard.span,
+        ).to_zmq()  # fmt: skip
 
     def _read(self, frame: Sequence[bytes]) -> None:
         status = Status.from_zmq(frame)
-        if status.status not in (STATUS_FAILED, STATUS_SUCCESS) or status.room not in self._awaited:
+        key = status.room, status.engine_rank
+        if status.status not in (STATUS_FAILED, STATUS_SUCCESS) or key not in self._awaited:
             self.dropped["stale"] += 1
             return
-        link, number, _ = self._awaited.pop(status.room)
-        if number is not None:
-            failed = wire.Dropped(number, False, "it reported a failure, and TokenSpeed sends no reason")
-            self._say(link, wire.Landed(number) if status.status == STATUS_SUCCESS else failed)
+        awaited = self._awaited.pop(key)
+        if awaited.pull is not None:
+            failed = wire.Dropped(
+                awaited.pull, False, "it reported a failure, and TokenSpeed sends no reason"
+            )
+            self._say(awaited.link, wire.Landed(awaited.pull) if status.status == STATUS_SUCCESS else failed)
 
     def _answer(self, link: _Link, message: Message, frame: Sequence[bytes], out: list[Command]) -> None:
         if isinstance(message, wire.Hello):
@@ -293,28 +315,23 @@ class PrefillNode(_Bridge, ReceiverNode):
 
     def _prealloc(self, link: _Link, pull: wire.Pull, frame: Sequence[bytes], out: list[Command]) -> None:
         claimed = link.claims[pull.ticket]
-        earlier = self._awaited.get(claimed.claim.room)
-        if claimed.pulled or (earlier is not None and earlier[2] > self.driver.now):
+        if claimed.pulled or not self._await(link, claimed.claim.room, pull.number):
             why = "an earlier pre-alloc for this room is unanswered, and a status would not tell them apart"
             self._say(link, wire.Dropped(pull.number, True, why))
             return
         claimed.pulled = True
-        self._await(link, claimed.claim.room, pull.number)
         out.append(Post(link.number, link.address, None, frame))
 
-    def _await(self, link: _Link, room: int, number: int | None) -> None:
+    def _await(self, link: _Link, room: int, pull: int | None) -> bool:
+        """False if another pre-alloc awaits the very same status."""
         now = self.driver.now
-        self._awaited.pop(room, None)
-        while self._awaited and next(iter(self._awaited.values()))[2] <= now:
+        while self._awaited and next(iter(self._awaited.values())).expiry <= now:
             del self._awaited[next(iter(self._awaited))]
-        self._awaited[room] = (
-            link,
-            number,
-            now + max(self.config.claim_timeout_s, self.config.transfer_timeout_s),
-        )
+        awaited = _Awaited(link, pull, now + max(self.config.claim_timeout_s, self.config.transfer_timeout_s))
+        return self._awaited.setdefault((room, link.rank), awaited) is awaited
 
     def _forget(self, link: _Link) -> None:
-        self._awaited = {room: entry for room, entry in self._awaited.items() if entry[0] is not link}
+        self._awaited = {key: each for key, each in self._awaited.items() if each.link is not link}
         self._rowless = [entry for entry in self._rowless if entry[0] is not link]
 
 
