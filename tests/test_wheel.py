@@ -40,6 +40,7 @@ def test_the_installed_wheel_is_complete_and_runs(tmp_path):
     assert specs
     assert {path.name: path.read_bytes() for path in package.glob("specs/*.toml")} == specs
 
+    assert "collision" in output(pdfsm, "check", "--scenario=collision", cwd=tmp_path)
     report = json.loads(output(pdfsm, "demo", "--model=tiny", "--json", cwd=tmp_path))
     assert report["match"] is True
     assert report["bytes_moved"] > 0

@@ -161,6 +161,5 @@ class Display:
 
     def _write(self, text: str) -> None:
         if self._stream is not None:
-            encoding = self._stream.encoding or "utf-8"
-            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.write(text)
             self._stream.flush()

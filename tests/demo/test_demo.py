@@ -55,14 +55,21 @@ def test_zeroed_cache_changes_the_tokens_and_fails_the_demo():
 
 
 def test_unequal_ranks_layerwise_show_their_heads_and_states():
-    result = demo("--model=tiny", "--prefill-tp=2", "--decode-tp=3", "--layerwise", "--prompt=a\x1b[2Jb")
+    result = demo(
+        "--model=tiny",
+        "--prefill-tp=2",
+        "--decode-tp=3",
+        "--layerwise",
+        "--prompt=a\x1b[2Jü",
+        PYTHONIOENCODING="ascii",
+    )
     assert result.returncode == 0, result.stderr
     assert "KV heads 0-5 | 6-11" in result.stdout
     assert "KV heads 0-3 | 4-7 | 8-11" in result.stdout
     for state in ("Bootstrapping", "Bootstrapped", "Transferring", "Success"):
         assert result.stdout.count(state) == 2
     assert "\nMATCH" in result.stdout
-    assert "\x1b" not in result.stdout
+    assert r"a\x1b[2J\xfc" in result.stdout
 
 
 @pytest.mark.hub
