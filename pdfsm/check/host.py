@@ -49,7 +49,7 @@ class Progress:
             raise Violation(
                 Property.HANDS_OFF, f"the metadata slot of {self.script.id} is filled after it was freed"
             )
-        self.slot_token = token and token.id
+        self.slot_token = None if token is None else token.id
 
     def free(self) -> None:
         if not self.holds_slot:
@@ -146,7 +146,7 @@ class Host:
                     raise Violation(
                         Property.DONE_MEANS_RIGHT,
                         f"{script.id} is done, but layer {wanted.layer}, token {wanted.token}, "
-                        f"head {wanted.head} holds {found or 'junk'}, and not the value of {' or '.join(meant)}",
+                        f"head {wanted.head} holds {found or 'junk'}, not the value of {' or '.join(meant)}",
                     )
                 meant = [found.request]
             origins.append(meant[0])

@@ -143,8 +143,8 @@ class Rank:
             yield Step(_EARLY.get(clock, Fault.TIMEOUT), label, ("ring", index))
             if clock != "hushed":
                 # Pings keep a sound link alive for ever, so its lease rescues nobody.
-                needs = ("broken_link", _mirror(record)) if clock == "silent" else ()
-                yield Step(Free.DEADLINE, label, ("ring", index), needs)
+                only_if = ("broken_link", _mirror(record)) if clock == "silent" else ()
+                yield Step(Free.DEADLINE, label, ("ring", index), only_if)
         for link in self.node.peers:
             yield Step(
                 Free.POSSIBLE, "notices that its connection broke", ("disconnected", link), ("cut", link)
@@ -390,7 +390,7 @@ class Rank:
         held = {
             "a request": node.driver.voters,
             "votes": node.driver.tally.entries,
-            "a room": node.rooms,
+            "a room": node.rooms or node.collisions,
             "a claim": any(peer.legs for peer in node.peers.values()),
         }
         if node.IS_SENDER:

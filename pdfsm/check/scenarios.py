@@ -32,7 +32,7 @@ class Fault(enum.StrEnum):
     RESTART = "restart"
     CLOSE = "close"
     LAG = "lag"
-    """A rank casts votes between handing in its ballot and counting."""
+    """A rank casts votes, or its host aborts, between handing in its ballot and counting."""
 
 
 @attrs.frozen
@@ -180,13 +180,12 @@ def _deeper(quick: Scenario, suffix: str, budget: int, faults: str, **changes: A
 
 _DEEP = (
     _deeper(_FIRST_CONTACT, "twice", 2, "abort ping cut repeat fail restart"),
-    _deeper(_DIRECT_WRITE, "twice", 2, "abort timeout cut fail hang crash close"),
+    _deeper(_DIRECT_WRITE, "twice", 2, "abort timeout cut lose repeat fail hang crash restart close"),
     _deeper(_LATE_POLLS, "more", 1, "abort timeout cut fail hang crash close"),
-    _deeper(_IN_PLACE, "twice", 2, "abort timeout fail crash close"),
+    _deeper(_IN_PLACE, "twice", 2, "abort timeout cut fail hang crash restart close"),
     _deeper(_LAYERWISE, "more", 1, "abort hang"),
     _deeper(_TWO_SENDERS, "more", 1, "fail crash close"),
     _deeper(_TWO_RECEIVERS, "more", 1, "fail crash close"),
-    _deeper(_TWO_RECEIVERS, "late", 1, "abort lag", late_polls=("receiver",)),
     _deeper(_REUSED_ROOM, "twice", 2, "abort fail hang restart"),
     _deeper(_COLLISION, "more", 1, "abort"),
     _deeper(_ROW_SHARDS, "more", 1, "abort crash"),
@@ -198,6 +197,7 @@ _DEEP = (
         "empty-shard", "one row for two ranks", 1, "abort", deep=True,
         cargo="embedding", receives=(_REGISTER,), receivers=2, sharded=True,
     ),
+    _deeper(_TWO_RECEIVERS, "late", 1, "lag", late_polls=("receiver",)),
 )  # fmt: skip
 
 SCENARIOS = {scenario.name: scenario for scenario in (*_QUICK, *_DEEP)}

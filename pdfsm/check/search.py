@@ -141,7 +141,8 @@ class _Search:
 
     def _tell(self, state: State, move: Move) -> str:
         kind, index, label, *_ = move
-        self.system.transcript = caused = []
+        caused: list[str] = []
+        self.system.transcript = caused
         with contextlib.suppress(Violation):
             self.system.make(state, move)
         fault = f" [fault: {kind}]" if isinstance(kind, Fault) else ""

@@ -49,14 +49,14 @@ class Snapshots:
     def save(self, root: object) -> bytes:
         file = io.BytesIO()
         pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = self._reference  # type: ignore[method-assign,assignment]
+        pickler.persistent_id = self._reference  # type: ignore[method-assign]
         pickler.dump(root)
         return file.getvalue()
 
     def load(self, saved: bytes) -> Any:
         """Only ever given what `save` returned in this process."""
         unpickler = pickle.Unpickler(io.BytesIO(saved))
-        unpickler.persistent_load = self._shared.__getitem__  # type: ignore[method-assign,assignment]
+        unpickler.persistent_load = self._shared.__getitem__  # type: ignore[method-assign]
         return unpickler.load()
 
     def key(self, root: object) -> Hashable:

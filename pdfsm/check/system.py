@@ -40,6 +40,7 @@ class Local:
         self.free = [step for step in steps if isinstance(step.kind, Free) and step.kind is not Free.DEADLINE]
         self.deadlines = [step for step in steps if step.kind is Free.DEADLINE]
         self.faults = [step for step in steps if step.kind in host.scenario.faults]
+        self.aborts = [step for step in steps if step.kind is Fault.ABORT]
         self.alive, self.in_group, self.start = rank.alive, rank.in_group, rank.start
         self.serving, self.card, self.has_failed = rank.alive and not node.closed, node.card, host.has_failed
         self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
@@ -159,6 +160,10 @@ class System:
                 for held in itertools.product(*(range(len(state.ranks[index].ballots)) for index in side)):
                     label = f"polls with its group, whose last {list(held)} votes came too late"
                     moves.append((Fault.LAG, side[0], label, self._poll, (side, held)))
+                for index in side:
+                    for step in state.ranks[index].aborts:
+                        label = f"{step.label} between its ballot and the group's count"
+                        moves.append((Fault.LAG, index, label, self._poll_around, (side, index, step)))
         return [move for move in moves if move[0] in self.scenario.faults]
 
     def check_at_rest(self, state: State) -> None:
@@ -264,6 +269,11 @@ class System:
     def _can_poll(self, state: State, side: range) -> bool:
         group = state.ranks[side.start : side.stop]
         return any(local.urgent for local in group) and all(local.in_group for local in group)
+
+    def _poll_around(self, state: State, side: range, index: int, step: Step) -> State:
+        after = self._run(state, index, step.call)
+        cast = len(after.ranks[index].ballots) - len(state.ranks[index].ballots)
+        return self._poll(after, side, tuple(cast if each == index else 0 for each in side))
 
     def _poll(self, state: State, side: range, held_back: tuple[int, ...]) -> State:
         ballots = tuple(state.ranks[index].ballots[held] for index, held in zip(side, held_back, strict=True))
