@@ -24,11 +24,15 @@ def spread(series: Series, unit: str) -> str:
 
 def ratio(result: Result) -> str:
     """In the direction that its target is stated in."""
-    if result.ratio is None:
+    if not result.ratio:
         return ""
-    if result.unit != "s" or (result.target is not None and result.target.kind == "cost"):
-        return f"{_digits(1 / result.ratio)}x the cost" if result.ratio > 0 else ""
-    return f"{_digits(result.ratio)}x the speed"
+    if result.target is None:
+        return (
+            f"{_digits(result.ratio)}x better" if result.ratio >= 1 else f"{_digits(1 / result.ratio)}x worse"
+        )
+    if result.target.kind == "speed":
+        return f"{_digits(result.ratio)}x the speed"
+    return f"{_digits(1 / result.ratio)}x the cost"
 
 
 def target(result: Result) -> str:

@@ -90,7 +90,7 @@ class Session:
         return under(self.mooncake_link(label, load, kind, **options), load)
 
     def descriptors(self, load: Load, **options: Any) -> Link | None:
-        return self.mooncake_link("stated: one Mooncake descriptor per page and buffer", load, **options)
+        return self.mooncake_link("one Mooncake descriptor per page and buffer (stated)", load, **options)
 
     def tokenspeed(self, load: Load, **options: Any) -> Link | None:
         return (

@@ -54,7 +54,7 @@ class KVEnd(End):
         self.port, self.bare_poll = self.endpoint.port if is_sender else 0, self.endpoint.poll
         self._arrived: dict[str, torch.Tensor] = {}
 
-    def _open(self, config: pdfsm.Config, group: Any) -> object:
+    def _open(self, config: pdfsm.Config, group: Any) -> Any:
         buffers = self._pool.words.view(torch.bfloat16).unbind()
         cache = pdfsm.KVCache.from_layers(buffers[::2], buffers[1::2], total_heads=self._pool.shape.heads)
         return (KVSender if self._is_sender else KVReceiver)(cache, config, group)
@@ -85,7 +85,7 @@ class KVEnd(End):
 class EmbeddingEnd(KVEnd):
     """The embedding is a stretch of neighbouring pages in a pool of one buffer."""
 
-    def _open(self, config: pdfsm.Config, group: Any) -> object:
+    def _open(self, config: pdfsm.Config, group: Any) -> Any:
         return (EmbeddingSender if self._is_sender else EmbeddingReceiver)(
             config, group, device=self._pool.device
         )

@@ -22,7 +22,7 @@ class Replay(Host):
     def _cache(self) -> PrefixCache:
         return PrefixCache(self._setup.pool_pages, self._setup.shape.page_tokens)
 
-    def replay(self, arrivals: list[Arrival], first_room: int, start_s: float, token_s: float) -> Run:
+    def serve(self, arrivals: list[Arrival], first_room: int, start_s: float, token_s: float) -> Run:
         """A receiver checks each request whole, prefix included, then holds it `token_s` per output token."""
         run, waiting, cpu_s = Run(), deque(enumerate(arrivals, first_room)), time.process_time()
         live: dict[int, tuple[Job, Lease | None]] = {}

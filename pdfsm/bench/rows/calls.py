@@ -25,7 +25,7 @@ def poll(bench: Session) -> Iterator[Result]:
             peer.label += ", poll_and_all_reduce"
             theirs.append(_idle(peer, load, calls))
         else:
-            theirs.append(_polling(bench, "stated: poll each and all-reduce", count, calls))
+            theirs.append(_polling(bench, "poll each and all-reduce (stated)", count, calls))
     bench.interleave(*ours, *theirs, rounds=21)
     for count, mine, other, target in zip(
         counts, ours, theirs, (None, Target("speed", 50), None), strict=True
@@ -47,7 +47,7 @@ def poll_ranks(bench: Session) -> Iterator[Result]:
 
 
 def register(bench: Session) -> Iterator[Result]:
-    """`register` on decode, for a sender that it knows and for one that it has never seen."""
+    """The time that `register` holds the decode host, for a known sender and for a new one."""
     load = Load([1] * bench.sized(_REGISTERS, 2))
 
     def registering(link: Link, new: bool = False) -> Contender:

@@ -35,7 +35,7 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     ours = bench.pdfsm(load, transport="local", device=device).under(load)
     limit, peer = bench.copy("one contiguous copy", load, device), bench.attempt(label, nvlink)
     baseline = peer or bench.copy(
-        "stated: torch indexing per buffer, in one process", load, device, by_index=True
+        "torch indexing per buffer, in one process (stated)", load, device, by_index=True
     )
     bench.interleave(ours, baseline, limit, rounds=31)
     name, size_bytes = "standard request on the card, local", bench.pages * bench.shape.page_bytes

@@ -69,7 +69,7 @@ def _stretch(link: Link, arrivals: list[Arrival], first: int, speed: float) -> t
     start_s = time.monotonic() + _LEAD_S
     for rank in link.senders + link.receivers:
         rank.submit(
-            "replay",
+            "serve",
             arrivals=scaled,
             first_room=_FIRST_ROOM + first,
             start_s=start_s + rank.ahead_s,

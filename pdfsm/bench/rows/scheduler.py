@@ -51,7 +51,7 @@ def overtake(bench: Session) -> Iterator[Result]:
     link = bench.pdfsm(load)
     ours, limit, queued = link.under(load), link.under(Load([1]), "pdfsm, alone"), bench.contiguous(load)
     if queued is not None:
-        queued.label = "stated: contiguous writes in order of arrival"
+        queued.label = "contiguous writes in order of arrival (stated)"
     bench.interleave(ours, queued, limit, rounds=5)
     yield compare(f"one page behind {size}, {bench.via}", ours, queued, key="last_request_s", limit=limit)
     name = f"peak memory beyond the pool, worst rank, with {size} moving"
