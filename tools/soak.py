@@ -52,7 +52,9 @@ class Request:
         dice = random.Random(options.seed << 40 | number)
         tokens = dice.randint(1, MAX_PAGES_PER_REQUEST * PAGE_SIZE)
         prefix, first_chunk = (dice.randint(0, tokens) * (dice.random() < 0.25) for _ in range(2))
-        aborts = {side: dice.randrange(6) for side in ("prefill", "decode") if dice.random() < options.aborts}
+        aborts = {
+            side: dice.randrange(12) for side in ("prefill", "decode") if dice.random() < options.aborts
+        }
         return cls(number, tokens, prefix, first_chunk, aborts)
 
 
@@ -68,7 +70,11 @@ class Sample:
         gc.collect()
         with open("/proc/self/statm") as statm:
             rss_bytes = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return cls(finished, rss_bytes, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")))
+        readings = []
+        for _ in range(5):
+            time.sleep(0.01)
+            readings.append([len(os.listdir(f"/proc/self/{folder}")) for folder in ("task", "fd")])
+        return cls(finished, rss_bytes, *map(min, zip(*readings, strict=True)))
 
 
 class Scheduler:
@@ -123,14 +129,14 @@ class Scheduler:
             if self.turn % 256 == 0 and not multiprocessing.parent_process().is_alive():
                 sys.exit(1)
             oldest = next(iter(self.live), None)
-            if oldest and (time.monotonic() - progress > HANG_S or self.admitted - int(oldest) >= ROOMS // 2):
+            if oldest and time.monotonic() - progress > HANG_S:
                 self.problems.append(f"request {oldest} hangs: {self.endpoint.story(oldest)}")
 
     def _admit(self):
+        """Stops short of reusing a live request's room, so a single one that hangs stops the run."""
+        limit = min(self.options.requests, int(next(iter(self.live), self.admitted)) + ROOMS // 2)
         while (
-            len(self.live) < IN_FLIGHT
-            and len(self.free) >= MAX_PAGES_PER_REQUEST
-            and self.admitted < self.options.requests
+            len(self.live) < IN_FLIGHT and len(self.free) >= MAX_PAGES_PER_REQUEST and self.admitted < limit
         ):
             request, name = Request.draw(self.admitted, self.options), str(self.admitted)
             request.pages = [self.free.pop() for _ in range(-(-request.tokens // PAGE_SIZE))]
@@ -143,6 +149,7 @@ class Scheduler:
         request = self.live.pop(event.request_id)
         if not isinstance(event, pdfsm.Failed):
             self.counts["succeeded"] += 1
+            self.counts["despite an abort"] += bool(request.abort_steps)
             self.check(event, request)
         elif event.reason in ABORTS and request.abort_steps:
             self.counts["aborted"] += 1
@@ -207,15 +214,18 @@ def wrong_bytes(found, expected):
 
 
 def growth(samples):
-    """What has grown between the first sample after the warm-up and the last one."""
+    """What has grown since the warm-up."""
     warm = [sample for sample in samples if sample.finished >= WARM_UP_REQUESTS]
-    first, last = warm[0], warm[-1]
-    slack = {"rss_bytes": SLACK_BYTES + SLACK_BYTES_PER_REQUEST * (last.finished - first.finished)}
-    return [
-        f"{name} grew from {getattr(first, name):,} to {getattr(last, name):,}"
-        for name in ("rss_bytes", "threads", "descriptors")
-        if getattr(last, name) > getattr(first, name) + slack.get(name, 0)
-    ]
+    first, last, problems = warm[0], warm[-1], []
+    slack_bytes = SLACK_BYTES + SLACK_BYTES_PER_REQUEST * (last.finished - first.finished)
+    if last.rss_bytes > first.rss_bytes + slack_bytes:
+        problems.append(f"rss grew from {first.rss_bytes:,} to {last.rss_bytes:,} bytes")
+    # A bootstrap request takes a thread and two descriptors for a moment, so one sample proves nothing.
+    for name in ("threads", "descriptors"):
+        counts = [getattr(sample, name) for sample in warm]
+        if min(counts[-2:]) > min(counts[:2]):
+            problems.append(f"{name} grew: {counts}")
+    return problems
 
 
 def run_side(kind, options, peer, parent):
@@ -258,8 +268,9 @@ def soak(options, sides=(Prefill, Decode)):
 
 def summarize(side, counts, paths, problems):
     print(
-        f"{side}: {counts['succeeded']:,} succeeded and were checked, {counts['aborted']:,} aborted, "
-        f"{counts['wrong bytes']:,} wrong bytes; path: {', '.join(paths)}"
+        f"{side}: {counts['succeeded']:,} succeeded and were checked ({counts['despite an abort']:,} ahead "
+        f"of their abort), {counts['aborted']:,} aborted, {counts['wrong bytes']:,} wrong bytes; "
+        f"path: {', '.join(paths)}"
     )
     wrong = [f"{counts['wrong bytes']:,} wrong bytes"] if counts["wrong bytes"] else []
     return [f"{side}: {problem}" for problem in wrong + problems]
@@ -280,8 +291,8 @@ def parse(arguments=None):
         parser.error(
             f"--requests must be at least {1.5 * WARM_UP_REQUESTS:.0f}, so that growth can be judged"
         )
-    if not 0 <= options.aborts <= 1:
-        parser.error("--aborts must be from 0 to 1")
+    if not 0 <= options.aborts <= 0.9:
+        parser.error("--aborts must be from 0 to 0.9")
     if options.path == "direct" and options.transport == "local":
         parser.error("--path direct needs --transport mooncake")
     if options.path == "direct":

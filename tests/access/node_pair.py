@@ -199,7 +199,9 @@ class NodePair:
         if not direct:
             _check(plan, "dst", [(0, write.size_bytes)])
             low, size_bytes = write.landing.base, write.landing.size_bytes
-            assert all(low <= address <= low + size_bytes - size for address, size in write.spans)
+            assert all(low <= address <= low + size_bytes - size for address, size in write.spans), (
+                "outside the ring"
+            )
 
     def _copy(self, copy):
         if copy.source is None:

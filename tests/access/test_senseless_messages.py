@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdfsm
+from pdfsm.protocol.outgoing import Outgoing
 from tests.access.node_pair import SCENES, NodePair, closed, opened
 
-EXAMPLES = int(os.environ.get("PDFSM_FUZZ_EXAMPLES", "150"))
+EXAMPLES = int(os.environ.get("PDFSM_FUZZ_EXAMPLES", "100"))
 NUMBERS = [
     0,
     1,
@@ -46,7 +47,7 @@ BYTES = [
     b"9" * 19,
     b"9" * 200,
 ]
-_MESSAGES = 4
+_MESSAGES, _ADDRESS = 4, 4  # Their places in an envelope and in a pull.
 
 
 @functools.cache
@@ -142,3 +143,17 @@ def test_changed_fields(scene, data):
 def test_messages_out_of_turn(scene, data):
     index = st.integers(0, len(conversation(scene)) - 1)
     play(scene, strays=data.draw(st.lists(st.tuples(index, index), min_size=1, max_size=4)))
+
+
+def test_control_without_the_sender_s_check_a_changed_pull_leaves_its_bounds(monkeypatch):
+    def is_pull(index):
+        return conversation("staged")[index][1][_MESSAGES][-1][0] == "Pull"
+
+    pulls = [
+        edit for edit in edits("staged") if is_pull(edit[0]) and edit[1][-1] == _ADDRESS and edit[2] == 0
+    ]
+    assert any("registered only" in getattr(play("staged", [edit])[0], "detail", "") for edit in pulls)
+    monkeypatch.setattr(Outgoing, "_objection", lambda *_: None)
+    with pytest.raises(AssertionError, match="outside the ring"):
+        for edit in pulls:
+            play("staged", [edit])

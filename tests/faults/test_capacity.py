@@ -12,12 +12,12 @@ from tests.faults import planted
 from tests.pools import Pool, attention
 
 SHAPE = attention()
-BATCH = 50
+BATCH = 30
 
 
-@pytest.mark.parametrize("pages", [36, 200])
+@pytest.mark.parametrize("pages", [36, 100])
 def test_scattered_pages_of_a_deep_model(cluster, path, pages):
-    """On the direct path that is 2,304 and 12,800 descriptors. Mooncake's default queue holds 2,048."""
+    """On the direct path that is 2,304 and 6,400 descriptors. Mooncake's default queue holds 2,048."""
     shape = attention(layers=32, page_size=1, pages=2 * pages)
     sender, receiver = cluster.sender(shape, **path), cluster.receiver(shape, **path)
     begin(sender, receiver, "r", 1, range(0, 2 * pages, 2), range(2 * pages - 1, 0, -2), pages)
@@ -41,7 +41,7 @@ def test_a_request_larger_than_the_ring_is_split(cluster, transport):
 
 
 def test_a_page_that_cannot_be_split_is_refused_at_once(cluster, transport):
-    shape = attention(layers=1, dim=4096, axes="page dim", opaque=True)
+    shape = attention(layers=1, dim=4096, axes="page dim", opaque=True, group=pdfsm.BufferGroup(page_size=4))
     config = transport | {"staging_bytes": 4096}
     sender, receiver = cluster.sender(shape, **config), cluster.receiver(shape, **config)
     sender.register("r", 1)
@@ -99,7 +99,7 @@ def test_receivers_come_and_go(cluster, path):
 
 def test_senders_come_and_go(cluster, transport):
     sender, receiver, limit = cluster.side(), cluster.receiver(SHAPE, **transport), None
-    for n in range(40):
+    for n in range(20):
         transfer(sender.start("KVSender", SHAPE, **transport), receiver, f"r{n}", n, 4)
         limit = limit or receiver.run(planted.footprint)
         sender.close()

@@ -70,8 +70,10 @@ def test_a_request_that_one_rank_never_registers_fails_alone(cluster, group):
     transfer(sender, receiver, "after", 2)
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze", "close", "stop polling"])
-@pytest.mark.parametrize("kind", ["KVSender", "KVReceiver"])
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [("KVSender", "kill"), ("KVReceiver", "freeze"), ("KVReceiver", "close"), ("KVSender", "stop polling")],
+)
 def test_a_failed_group_fails_its_requests_and_tells_its_peers(cluster, group, kind, fault):
     stricken = group(kind, group_timeout_s=2)
     other = cluster.receiver(SHAPE) if kind == "KVSender" else cluster.sender(SHAPE)

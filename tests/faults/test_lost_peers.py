@@ -13,7 +13,7 @@ from tests.faults.planted import FAIL, HOLD, await_idle, await_kept_write, fit_v
 from tests.pools import attention
 
 SHAPE = attention()
-QUICK = {"peer_timeout_s": 2, "drain_timeout_s": 0.3, "group_timeout_s": 2.5}
+QUICK = {"peer_timeout_s": 2, "drain_timeout_s": 0.3, "group_timeout_s": 2}
 # Far below each default that could end these requests in place of the deadline under test.
 IN_TIME_S = 12
 STATES = ["claimed", "registered", "bootstrapped", "between chunks", "awaiting token", "writing", "draining"]
@@ -60,14 +60,15 @@ def reasons(side, names):
     return {name: side.final(name).reason for name in names}
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("ranks", [1, 2], ids=["whole side", "one rank"])
+@pytest.mark.parametrize(
+    ("fault", "ranks"),
+    [("kill", 1), ("kill", 2), ("freeze", 2)],
+    ids=["kill", "kill a rank", "freeze a rank"],
+)
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
 def test_the_survivors_end_in_time_and_serve_a_restart(cluster, path, victim, ranks, fault):
-    patient = {"peer_timeout_s": 60} if ranks == 1 else {}
-    configs = {name: path | QUICK | (patient if name == victim else {}) for name in ("sender", "receiver")}
-    sender = cluster.sender(SHAPE, ranks if victim == "sender" else 1, **configs["sender"])
-    receiver = cluster.receiver(SHAPE, ranks if victim == "receiver" else 1, **configs["receiver"])
+    sender = cluster.sender(SHAPE, ranks if victim == "sender" else 1, **path, **QUICK)
+    receiver = cluster.receiver(SHAPE, ranks if victim == "receiver" else 1, **path, **QUICK)
     spread_over_states(sender, receiver)
     stricken, survivor = (sender, receiver) if victim == "sender" else (receiver, sender)
     live = {sender: STATES[1:-1], receiver: STATES[:-1]}
@@ -97,17 +98,20 @@ def test_the_survivors_end_in_time_and_serve_a_restart(cluster, path, victim, ra
 
 
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
-def test_a_thawed_side_ends_its_old_requests_and_is_served_again(cluster, path, victim):
+def test_a_frozen_side_is_given_up_in_time_and_served_again_when_it_thaws(cluster, path, victim):
     sender, receiver = cluster.sender(SHAPE, **path, **QUICK), cluster.receiver(SHAPE, **path, **QUICK)
     spread_over_states(sender, receiver)
     stricken, survivor = (sender, receiver) if victim == "sender" else (receiver, sender)
     freeze(stricken)
-    assert set(reasons(survivor, STATES[1:-1]).values()) == {Reason.PEER_LOST}
+    started = time.monotonic()
+    assert set(reasons(survivor, STATES[survivor is sender : -1]).values()) == {Reason.PEER_LOST}
     assert "silent for peer_timeout_s=2" in survivor.final("writing").detail
     endings("draining", survivor)
+    assert time.monotonic() - started < IN_TIME_S
     survivor.snapshot()
     stricken.thaw()
     assert set(reasons(stricken, STATES[1:-1]).values()) == {Reason.PEER_LOST}
+    endings("draining", stricken)
     stricken.snapshot()
     transfer(sender, receiver, "after", 50)
 

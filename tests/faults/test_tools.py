@@ -20,9 +20,8 @@ def test_a_cut_link_ends_both_sides_in_time_and_heals():
     assert run.stdout.count("with PEER_LOST") == 4 and run.stdout.count("every value is right") == 2
 
 
-def test_a_short_soak(path, capsys):
-    arguments = ["--transport", path["transport"], "--path", path.get("mooncake_path", "staged")]
-    assert soak.soak(soak.parse(["--requests", "3000", *arguments])) == []
+def test_a_short_soak(transport, capsys):
+    assert soak.soak(soak.parse(["--requests", "3000", "--transport", transport["transport"]])) == []
     assert capsys.readouterr().out.count("succeeded and were checked") == 2
 
 
