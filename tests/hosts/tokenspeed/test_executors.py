@@ -222,3 +222,14 @@ def test_mistakes(start, monkeypatch):
         ts.DisaggDecodeExecutor("mooncake", manager_args(1, ranks=2), kv_args, None, PAGE)
     with pytest.raises(ValueError, match=r"256 bytes in units of 16, which is not the shape \(4, 2\)"):
         ts.DisaggDecodeExecutor("mooncake", manager_args(1), kv_args, None, PAGE)
+
+
+def test_cache_groups_that_are_not_described_are_refused(start):
+    def execute(host):
+        batch = op(None, block_tables={"full": [DESTINATION], "window": [DESTINATION]})
+        del batch.occupied_pages
+        host.executor.execute(batch)
+
+    _, decode = start()
+    with pytest.raises(ValueError, match=r"groups \['full', 'window'\], and KVArgs describes \['kv'\]"):
+        decode.run(execute)

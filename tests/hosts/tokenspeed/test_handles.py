@@ -185,3 +185,11 @@ def test_clearing_a_live_handle_tells_the_other_side(cluster, port):
     reach(Poll.Failed, sender, receiver)
     with pytest.raises(ts.KVTransferError, match="its handle was cleared"):
         receiver.run(lambda host: host.handle.failure_exception())
+
+
+def test_bare_addresses_move_whole_pages(cluster, port):
+    options = {"known": {"page_size": None, "dtype": None}, "config": LOCAL}
+    sender, receiver = (start(cluster.side(), mode, port, **options) for mode in ("prefill", "decode"))
+    whole_transfer(sender, receiver)
+    reach(Poll.Success, sender, receiver)
+    assert receiver.run(lambda host: host.pool.wrong_rows(TOKENS, [3, 8, 7, 4])) == [0]
