@@ -102,7 +102,7 @@ class SchedulerHalf:
         params = request.kv_transfer_params
         asks = isinstance(params, dict) and bool(params.get(flag))
         if asks and not has_role:
-            _log.warning("request %.200r sets %s, which needs kv_role=%s", request.request_id, flag, role)
+            _log.warning("pdfsm: %.200r sets %s, which needs kv_role=%s", request.request_id, flag, role)
         return asks and has_role
 
     def _name_transfer(self, request: Any) -> str:
@@ -132,7 +132,7 @@ def _source(request: Any) -> BootstrapInfo | None:
         return BootstrapInfo(params.get("remote_host"), params.get("remote_port"), room)
     except ValueError as error:
         _log.warning(
-            "request %.200r has bad kv_transfer_params: %.300s. Pass on those of prefill's response.",
+            "pdfsm: %.200r has bad kv_transfer_params: %.300s. Pass on those of prefill's response.",
             request.request_id,
             error,
         )

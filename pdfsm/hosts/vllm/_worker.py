@@ -103,6 +103,6 @@ def _endings(endpoint: KVSender | KVReceiver | None) -> Iterator[Event]:
     for event in endpoint.poll() if endpoint else ():
         if isinstance(event, Failed):
             level = logging.DEBUG if event.reason in _ROUTINE else logging.WARNING
-            _log.log(level, "transfer %r failed (%s): %s", event.request_id, event.reason.value, event.detail)
+            _log.log(level, "pdfsm: %r failed (%s): %s", event.request_id, event.reason.value, event.detail)
         if not isinstance(event, Bootstrapped):
             yield event

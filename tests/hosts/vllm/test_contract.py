@@ -75,10 +75,13 @@ def test_a_cache_that_means_something_else_is_never_loaded(cluster, other):
 
 
 def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(cluster, decode):
-    prefill = Engine(cluster, "kv_producer", claim_timeout_s=1.5)
-    assert is_served(prefill, decode, "warm")
+    def state(worker):
+        story = worker.connector._worker.receiver.story("queued/0")
+        return story and story.state
+
+    prefill = Engine(cluster, "kv_producer", claim_timeout_s=0.2)
     request = decode.add("queued", PROMPT, prefill.prefill("queued", PROMPT))
-    decode.poll()
+    until(lambda: decode.on_workers(state) == ["Bootstrapped"], decode)
     prefill.prefill("abandoned", PROMPT)
     until(lambda: "abandoned" not in prefill.sending, prefill, decode)
     assert prefill.sending == {"queued"}

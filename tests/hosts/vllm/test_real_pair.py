@@ -17,6 +17,13 @@ pytestmark = [pytest.mark.opt_in, pytest.mark.hub, pytest.mark.timeout(1800)]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Far above the tests' patience, so that blocks come back because decode said so, not because time ran out.
 SETTINGS = {"claim_timeout_s": 3600, "bootstrap_timeout_s": 20, "verify": True}
+FEW_BLOCKS = "--num-gpu-blocks-override 13"
+# Prefill's options, the transport, and what decode does about a failed load.
+PAIRS = {
+    "plain": ("", "local", "fail"),
+    "tp3": ("--tensor-parallel-size 3", "mooncake", "fail"),
+    "dp2": ("--data-parallel-size 2", "mooncake", "recompute"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +49,15 @@ def prompt(model):
     return make
 
 
-@pytest.fixture(scope="module", params=[(1, "local"), (3, "mooncake")], ids=["tp1-local", "tp3-mooncake"])
+@pytest.fixture(scope="module", params=PAIRS)
 def pair(request, model, tmp_path_factory):
-    ranks, transport = request.param
+    prefill_options, transport, policy = PAIRS[request.param]
     logs, python = tmp_path_factory.mktemp("vllm"), os.environ["PDFSM_VLLM_PYTHON"]
     with contextlib.ExitStack() as stack:
         servers = []
-        for role, size in ("kv_producer", ranks), ("kv_consumer", 1):
+        for role, options in ("kv_producer", prefill_options), ("kv_consumer", FEW_BLOCKS):
             log = logs / f"{role}.log"
-            servers.append(Server(python, model, role, size, log, transport=transport, **SETTINGS))
+            servers.append(Server(python, model, role, options, log, policy, transport=transport, **SETTINGS))
             stack.callback(servers[-1].kill)
         for server in servers:
             server.await_start()
@@ -58,9 +65,9 @@ def pair(request, model, tmp_path_factory):
         yield servers
 
 
-def alone(server, prompt):
+def alone(server, prompt, **fields):
     """One engine's answer. The salt keeps it from reading or feeding the prefix cache."""
-    return server.generate(prompt, cache_salt=uuid.uuid4().hex)
+    return server.generate(prompt, cache_salt=uuid.uuid4().hex, **fields)
 
 
 def await_free_blocks(*servers):
@@ -70,18 +77,33 @@ def await_free_blocks(*servers):
         time.sleep(0.2)
 
 
-def check(pair, prompts, loaded_tokens):
+def check_failed_load(decode, prompt, params):
+    expected = alone(decode, prompt)
+    status, body = decode.post(prompt, kv_transfer_params=params)
+    if decode.policy == "fail":
+        assert status == 500, body
+    else:
+        assert body["choices"][0]["token_ids"] == expected
+
+
+def check(pair, prompts, loaded_tokens, **fields):
+    """Serves the prompts at once, and returns how often decode preempted one."""
     prefill, decode = pair
-    before = decode.loaded_tokens()
+    before, preempted = decode.loaded_tokens(), decode.metric("num_preemptions_total")
     with concurrent.futures.ThreadPoolExecutor(len(prompts)) as pool:
-        expected = list(pool.map(lambda each: alone(decode, each), prompts))
-        got = list(
-            pool.map(lambda each: decode.generate(each, kv_transfer_params=prefill.prefill(each)), prompts)
-        )
+        handed = list(pool.map(prefill.prefill, prompts))
+        answers = [
+            pool.submit(decode.generate, prompt, kv_transfer_params=params, **fields)
+            for prompt, params in zip(prompts, handed, strict=True)
+        ]
+        got = [answer.result() for answer in answers]
+        preemptions = decode.metric("num_preemptions_total") - preempted
+        expected = list(pool.map(lambda prompt: alone(decode, prompt, **fields), prompts))
     assert got == expected
     assert len({tuple(tokens) for tokens in got}) == len(prompts), "the answers do not depend on the prompts"
     assert decode.loaded_tokens() - before == loaded_tokens
     await_free_blocks(prefill, decode)
+    return preemptions
 
 
 def test_greedy_tokens_match_one_engine_after_a_chunked_prefill(pair, prompt):
@@ -97,6 +119,10 @@ def test_prefix_hits_load_only_what_decode_lacks(pair, prompt):
 def test_concurrent_requests(pair, prompt):
     lengths = [7, BLOCK_SIZE, BLOCK_SIZE + 1, 50, 2 * BLOCK_SIZE, 150]
     check(pair, [prompt(10 + seed, length) for seed, length in enumerate(lengths)], sum(lengths))
+
+
+def test_preempted_requests_still_match(pair, prompt):
+    assert check(pair, [prompt(40 + seed, 50) for seed in range(6)], 300, max_tokens=24) > 0
 
 
 def test_several_samples_share_one_prefill(pair, prompt):
@@ -120,20 +146,17 @@ def test_a_request_that_decode_rejects_frees_the_blocks_of_prefill(pair, prompt)
 
 def test_another_prompt_or_bad_parameters_fail_alone(pair, prompt):
     prefill, decode = pair
-    assert decode.post(prompt(23, 40), kv_transfer_params=prefill.prefill(prompt(22, 40)))[0] == 500
-    assert decode.post(prompt(23, 40), kv_transfer_params={"do_remote_prefill": True})[0] == 500
+    check_failed_load(decode, prompt(23, 40), prefill.prefill(prompt(22, 40)))
+    check_failed_load(decode, prompt(24, 40), {"do_remote_prefill": True})
     log = decode.log.read_text()
     assert "request_mismatch" in log and "bad kv_transfer_params" in log
-    check(pair, [prompt(23, 40)], 40)
+    check(pair, [prompt(25, 40)], 40)
 
 
-def test_killing_prefill_gives_an_error_and_decode_lives_on(pair, prompt):
+def test_killing_prefill_fails_the_load_and_decode_lives_on(pair, prompt):
     prefill, decode = pair
-    tokens = prompt(30, 70)
-    expected, params = alone(decode, tokens), prefill.prefill(tokens)
+    params = prefill.prefill(prompt(30, 70))
     prefill.kill()
-    started = time.monotonic()
-    assert decode.post(tokens, kv_transfer_params=params)[0] == 500
-    print(f"the error took {time.monotonic() - started:.1f} s")
+    check_failed_load(decode, prompt(30, 70), params)
     await_free_blocks(decode)
-    assert decode.generate(tokens) == expected
+    assert decode.generate(prompt(31, 20)) == alone(decode, prompt(31, 20))
