@@ -36,6 +36,7 @@ from pdfsm.wire.routes import SenderGroup
 
 _PATHS = {path: "" if path is Path.STAGED else "TokenSpeed knows only Mooncake" for path in Path}
 _ALL_MEMORY = (1 << 62) - 1
+_NO_TICKET = -1
 
 
 @attrs.define(eq=False)
@@ -155,7 +156,7 @@ class EncoderNode(_Bridge, SenderNode):
             link.claims[message.ticket].failed = True
             self._conclude(link, message.ticket, out)
         elif isinstance(message, wire.Landed | wire.Dropped):
-            ticket = self._tickets.pop(message.number, None)
+            ticket = self._tickets.pop(message.number, _NO_TICKET)
             if ticket in link.claims:
                 link.claims[ticket].unanswered.discard(message.number)
                 if isinstance(message, wire.Dropped):
