@@ -7,11 +7,12 @@ import contextlib
 import math
 import threading
 import weakref
+from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import torch
 
 from pdfsm.kernels import copy_table
-from pdfsm.kernels.cuda_driver import new_stream
+from pdfsm.kernels.cuda_driver import call, new_stream, primary_context
 from pdfsm.kernels.launch import triton_installed
 from pdfsm.kernels.raw_memory import indexed, tensor_at
 from pdfsm.layout.plan import Indices, Plan, Rect, contiguous
@@ -34,7 +35,7 @@ class DeviceCopier:
         on_card = self.device.type == "cuda"
         self.uses_triton = (on_card and triton_installed()) if use_triton is None else use_triton
         self.stream = self._borrow_stream() if on_card else None
-        self._lock = threading.Lock()
+        self._lock, self._is_warm = threading.Lock(), False
         if self.uses_triton:
             from pdfsm.kernels.copy_kernel import launch
 
@@ -43,16 +44,43 @@ class DeviceCopier:
                 self._allocate_table(_FIRST_TABLE_ENTRIES)
             spare = self._table[-2:].data_ptr()
             self.copy([contiguous(spare, spare + 8, 8)])
+            self._is_warm = on_card
 
     def copy(self, plan: Plan) -> None:
         """Returns when the bytes are in place, having blocked no other thread and waited for no other stream.
 
         So whatever wrote the source, or still reads the destination, must be done, or awaited by `stream`.
         """
-        with self._lock, self._on_own_stream():
+        table = copy_table.encode(plan) if self.uses_triton else None
+        with self._lock:
+            if table is not None and self._is_warm and len(table.entries) <= len(self._table):
+                self._run_bare(table)
+            else:
+                self._run_through_torch(plan, table)
+
+    def _run_bare(self, table: copy_table.CopyTable) -> None:
+        """Through the driver alone: torch's contexts and copies would cost more than the kernel does."""
+        assert self.stream is not None
+        if not table.num_tiles:
+            return
+        self._staged_entries[: len(table.entries)] = table.entries
+        stream = c_void_p(self.stream.cuda_stream)
+        target, source = c_uint64(self._table.data_ptr()), c_void_p(self._staged_table.data_ptr())
+        call("cuCtxPushCurrent_v2", primary_context(self.device.index))
+        try:
+            call("cuMemcpyHtoDAsync_v2", target, source, c_size_t(table.entries.nbytes), stream)
+            self._launch.on_stream(
+                self.stream.cuda_stream, (table.num_tiles, 1), self._table, table.num_rects
+            )
+        finally:
+            call("cuStreamSynchronize", stream)
+            call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _run_through_torch(self, plan: Plan, table: copy_table.CopyTable | None) -> None:
+        with self._on_own_stream():
             try:
-                if self.uses_triton:
-                    self._queue(copy_table.encode(plan))
+                if table is not None:
+                    self._queue(table)
                 else:
                     copy_with_torch(plan, self.device)
             finally:
@@ -75,6 +103,7 @@ class DeviceCopier:
             pinned = self.stream is not None
             self._staged_table = torch.empty(entries, dtype=torch.int64, device="cpu", pin_memory=pinned)
             self._table = torch.empty(entries, dtype=torch.int64, device=self.device)
+        self._staged_entries = self._staged_table.numpy()
 
     def _borrow_stream(self) -> torch.cuda.Stream:
         idle = _idle_streams.setdefault(self.device, collections.deque())

@@ -43,6 +43,11 @@ class Launcher:
         addresses = [tensor.data_ptr() for tensor in tensors]
         compiled[(*grid, 1)](*addresses, *integers, stream=torch._C._cuda_getCurrentRawStream(index))
 
+    def on_stream(self, stream: int, grid: tuple[int, int], tensor: torch.Tensor, *integers: int) -> None:
+        """For a kernel of one tensor that has run on its card before. The card's context must be current."""
+        compiled = self._compiled[tensor.get_device(), tensor.dtype]
+        compiled[(*grid, 1)](tensor.data_ptr(), *integers, stream=stream)
+
 
 def unspecialised(num_warps: int = 4) -> Callable[[Callable[..., None]], Launcher]:
     """A kernel that compiles once per card and set of dtypes. It takes tensors, then annotated integers."""

@@ -1,9 +1,10 @@
-"""The control plane's sockets: one to listen on, and one for each link. All belong to one thread."""
+"""The control plane's sockets: one to listen on, and one for each link."""
 
 from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from typing import cast
 
 import zmq
 
@@ -15,6 +16,7 @@ _LINGER_MS = 500
 _MAX_UNREAD = 65536
 _MAX_RECEIVED_AT_ONCE = 256
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 def resolve(host: str) -> str:
@@ -46,15 +48,12 @@ class Channel:
         self.port = int(self.listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def receive(self) -> list[list[bytes]]:
-        messages = []
-        try:
-            while len(messages) < _MAX_RECEIVED_AT_ONCE:
-                parts = [self.listener.recv(_NOBLOCK, copy=False)]
-                while parts[-1].more:
-                    parts.append(self.listener.recv(_NOBLOCK, copy=False))
-                messages.append([part.bytes for part in parts])
-        except zmq.Again:
-            pass
+        messages: list[list[bytes]] = []
+        while len(messages) < _MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
+            parts = [self.listener.recv(_NOBLOCK, copy=False)]
+            while parts[-1].more:
+                parts.append(self.listener.recv(_NOBLOCK, copy=False))
+            messages.append([part.bytes for part in parts])
         return messages
 
     def send(self, link: int, address: Address, parts: Sequence[bytes]) -> bool:

@@ -64,6 +64,7 @@ class InLeg:
     tables: tuple[Indices, ...] = ()
     todo: deque[Cut] = attrs.Factory(deque)
     pieces: dict[Piece, None] = attrs.Factory(dict)
+    unasked_bytes: int = 0
     finished: bool = False
     failure: Failure | None = None
 

@@ -115,6 +115,8 @@ class Copy:
 
     `source` is an address in the ring of `handle`, the sender's cache as exported in `ipc`, or `None`
     when the bytes are in place already. With `verify`, take the checksum of the destination.
+
+    After a read in place, set `held` if the sender's published `halts` are still no more than these.
     """
 
     link: int
@@ -127,10 +129,12 @@ class Copy:
     handle: Any
     ipc: bytes
     verify: bool
+    halts: int = 0
     revoked: bool = False
 
     error: str | None = None
     checksum: int | None = None
+    held: bool = False
 
 
 Command: TypeAlias = Post | HangUp | LookUp | Watch | OpenInlet | DestroyInlet | Write | Copy

@@ -187,7 +187,8 @@ class Incoming(Request):
 
     @guard
     def is_confirmed(self, copy: Copy) -> bool:
-        return copy.piece.landed is not None
+        """If no request has halted on the sender since its offer, then neither has this one."""
+        return copy.piece.landed is not None or (copy.held and not copy.piece.leg.peer.terms.verify)
 
     @guard
     def checksums_differ(self, copy: Copy) -> bool:
@@ -281,12 +282,14 @@ class Incoming(Request):
             handle=opened and opened.handle,
             ipc=leg.peer.card.ipc,
             verify=piece.landed is not None and leg.peer.terms.verify,
+            halts=leg.offer.halts,
         )
         self.node.commands.append(piece.copy)
 
     @action
     def count_piece(self, fact: Piece | Copy) -> None:
         piece = fact.piece if isinstance(fact, Copy) else fact
+        piece.leg.unasked_bytes += 0 if piece.landed else piece.size_bytes
         self.moved_bytes += piece.size_bytes
         self.node.moved_bytes += piece.size_bytes
         self.node.intake.release(piece)
@@ -307,7 +310,7 @@ class Incoming(Request):
         for leg in self.legs:
             if leg.offer.sealed and not (leg.todo or leg.pieces or leg.finished or self.failure):
                 leg.finished = True
-                leg.peer.send(Finished(leg.ticket))
+                leg.peer.send(Finished(leg.ticket, leg.unasked_bytes))
 
     @action
     def halt(self) -> None:

@@ -188,10 +188,8 @@ class Outgoing(Request):
             return
         for leg in self.legs:
             tables = None if self.shown is self.memory else self.tables_for(leg)
-            leg.peer.send(
-                Offer(leg.claim.ticket, *offered, token, tables),
-                bulky=bool(tables or (token and token.top_logprobs)),
-            )
+            offer = Offer(leg.claim.ticket, *offered, token, tables, self.node.halts)
+            leg.peer.send(offer, bulky=bool(tables or (token and token.top_logprobs)))
         self.offered, self.shown = offered, self.memory
 
     @action
@@ -243,6 +241,8 @@ class Outgoing(Request):
     def halt(self) -> None:
         for job in (*self.writes, *filter(None, [self.watch])):
             job.revoked = True
+        if self.chunks and self.has_offered():
+            self.node.halts += any(Path.CUDA_IPC in leg.peer.terms.paths for leg in self.legs)
         self.chunks.clear()
         self.leave_room()
 

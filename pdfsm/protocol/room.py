@@ -67,11 +67,6 @@ class Room(Record):
         return leg.peer.terms.refusal is not None
 
     @guard
-    def is_echo(self, leg: OutLeg) -> bool:
-        """The cause arose on another rank of this side, which tells the host."""
-        return leg.failure is not None and leg.failure.by_sender
-
-    @guard
     def host_was_told(self) -> bool:
         return self.host_knows
 
@@ -127,10 +122,6 @@ class Room(Record):
     @action
     def note_withdrawal(self, leg: OutLeg) -> None:
         self.ending = leg.failure
-
-    @action
-    def count_host_as_told(self) -> None:
-        self.host_knows = True
 
     @action
     def note_ending(self, failure: Failure | None) -> None:

@@ -39,6 +39,8 @@ class SenderNode(Node):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.rooms: dict[int, Room] = {}
+        self.halts = 0
+        """Requests halted while read in place. The world publishes it before the host sees any event."""
         self.parked: set[int] = set()
         self.endings: OrderedDict[int, Room] = OrderedDict()
 
@@ -123,6 +125,8 @@ class SenderNode(Node):
             self.signal(request, request.PULL_SIGNAL, Order(leg, message, frame))
         else:
             leg.finished = True
+            request.moved_bytes += message.unasked_bytes
+            self.moved_bytes += message.unasked_bytes
             self.signal(request, "finished")
 
     def _end_claim(self, leg: OutLeg, signal: str, failure: Failure) -> None:

@@ -27,6 +27,7 @@ from pdfsm.net.group import Group, GroupError
 from pdfsm.net.registrar import Registrar
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.request import Request
+from pdfsm.protocol.sender import SenderNode
 from pdfsm.runtime.assembly import Assembly, report_failed_start
 from pdfsm.runtime.loop import Loop
 from pdfsm.runtime.monitor import Monitor
@@ -219,6 +220,8 @@ class Endpoint(Generic[_NodeT, _RequestT]):
 
     def _take_events(self) -> list[Event]:
         events, self._driver.events = self._driver.events, []
+        if self._export is not None and isinstance(self._node, SenderNode):
+            self._export.publish(self._node.halts)  # Before the host can reuse any page.
         for event in events:
             if type(event) is not Bootstrapped:
                 del self._live[event.request_id]
@@ -270,6 +273,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
                 ip = resolve(config.host)
                 host = config.advertise_host or ip
                 mover = Mover(config, host, held.device, held.tensors, is_sender)
+                self._export = mover.export
                 spec = f"{self._CARGO}_{'send' if is_sender else 'receive'}"
                 self._monitor = Monitor(config, ip, spec, group.rank, group.size)
                 until_looping.callback(self._monitor.close)
@@ -325,7 +329,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             verify=bool(self.config.verify),
             layout=held.layout,
             bases=() if mover.paths[exposing] else tuple(tensor.data_ptr() for tensor in held.tensors),
-            ipc=mover.ipc,
+            ipc=mover.export.encoded if mover.export else b"",
         )
 
     def _stay_listed(self, server: Address) -> None:

@@ -8,18 +8,19 @@ import torch
 
 
 class StreamGate:
-    """Opens once all that is now queued on the current stream has run."""
+    """Opens once all that is now queued on the stream has run."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
         self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self._event.record(torch.cuda.current_stream(device))
+        self._event.record(stream)
 
     def stages_passed(self) -> int:
         return sys.maxsize if self._event.query() else 0
 
 
 def stream_gate(device: torch.device) -> StreamGate | None:
+    """`None` if there is nothing to wait for."""
     if device.type != "cuda":
         return None
-    gate = StreamGate(device)
-    return None if gate.stages_passed() else gate
+    stream = torch.cuda.current_stream(device)
+    return None if stream.query() else StreamGate(stream)

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import zmq
@@ -27,13 +27,13 @@ from pdfsm.wire.messages import Address, Envelope, Nudge
 from pdfsm.wire.routes import Cargo
 
 _log = logging.getLogger("pdfsm")
-_WATCH_INTERVAL_MS = 1
-_LONGEST_SLEEP_MS = 60_000
+_WATCH_INTERVAL_S = 0.001
+_LONGEST_SLEEP_S = 60.0
 _PAUSE_AFTER_ERROR_S = 0.01
 
 
 class Loop:
-    """Other threads never touch the node. They `submit` facts, which whoever holds `lock` feeds to it."""
+    """Facts wait in `inbox`, and whoever holds `lock` feeds them to the node. Nothing else touches it."""
 
     def __init__(self, node: Node, cargo: Cargo, channel: Channel, mover: Mover) -> None:
         self.node, self.lock = node, threading.Lock()
@@ -45,12 +45,14 @@ class Loop:
         self.on_ailment: Callable[[], None] = lambda: None
         self.threads = Threads(self._note_death)
         self._channel, self._secret = channel, secret_key(node.config)
-        self._world = World(node, cargo, self._secret, channel, mover, self.threads, self.submit)
+        self._world = World(node, cargo, self._secret, channel, mover, self.threads, self._report)
         self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Not closed with the loop: a thread that outlives it could write to whatever got the number next.
         weakref.finalize(self, os.close, self._alarm)
-        self._woken = self._stopping = False
-        self._timeout_ms, self._sleeps_until = 0, 0.0
+        self._woken = self._stopping = self._stopped = False
+        self._sleeps_until = 0.0
+        self._turns = threading.Lock()
+        """Keeps commands in order, and the sending sockets with one thread at a time."""
         self._poller = zmq.Poller()
         self._poller.register(channel.listener, zmq.POLLIN)
         self._poller.register(self._alarm, zmq.POLLIN)
@@ -95,42 +97,63 @@ class Loop:
     def _run(self) -> None:
         while not self._stopping:
             if not self.threads.guard("loop", self._step):
-                self._timeout_ms = 0
+                self._sleeps_until = 0.0
                 time.sleep(_PAUSE_AFTER_ERROR_S)
-        self._timeout_ms = 0
+        self._sleeps_until = 0.0
         self.threads.guard("loop", self._step)
-        self._world.stop()
-        self._channel.close()
+        with self._turns:
+            self._stopped = True
+            self._world.stop()
+            self._channel.close()
 
     def _step(self) -> None:
-        ready = dict(self._poller.poll(self._timeout_ms))
+        sleep_s = min(max(0.0, self._sleeps_until - time.monotonic()), _LONGEST_SLEEP_S)
+        ready = dict(self._poller.poll(math.ceil(sleep_s * 1000)))
         if self._alarm in ready:
             os.eventfd_read(self._alarm)
         messages = self._channel.receive() if self._channel.listener in ready else ()
-        node, driver = self.node, self.node.driver
-        with self.lock:
+        with self._turns:
             self._woken = False
+            self._sleeps_until = self._take_turn(messages, with_clocks=True)
+
+    def _report(self, function: Callable[..., None], *arguments: Any) -> None:
+        """A worker takes a turn itself if it can, which spares the next piece a hop between threads."""
+        self.inbox.append((function, arguments))
+        if not self._turns.acquire(blocking=False):
+            self.wake()
+            return
+        try:
+            if not self._stopped and self._take_turn((), with_clocks=False) < self._sleeps_until:
+                self.wake()
+        except Exception as error:
+            self._note_death("loop", error)
+        finally:
+            self._turns.release()
+
+    def _take_turn(self, messages: Sequence[list[bytes]], with_clocks: bool) -> float:
+        """Feeds the node and carries out its commands. Returns when the next turn is due."""
+        node, driver, world = self.node, self.node.driver, self._world
+        with self.lock:
             self.feed()
             for parts in messages:
                 self._deliver(parts)
-            self._world.check_watches()
-            driver.expire()
-            commands = node.flush()
-            self._sleeps_until = driver.next_deadline()
-            sleep_s = self._sleeps_until - driver.now
-            if driver.urgent:
-                self.news.set()
-        watched = len(self._world.watches)
+            if with_clocks:  # Only after reading the messages, or a busy process would take peers for silent.
+                world.check_watches()
+                driver.expire()
+            commands, due = node.flush(), driver.next_deadline()
+            if with_clocks:  # Under the lock, where `wake_if_owed` compares with it.
+                self._sleeps_until = due
+        watched = len(world.watches)
         for command in commands:
             try:
-                self._world.execute(command)
+                world.execute(command)
             except Exception as error:  # Requests wait for the commands behind it.
                 self._note_death("loop", error)
-        self._timeout_ms = max(0, math.ceil(min(sleep_s * 1000, _LONGEST_SLEEP_MS)))
-        if self._world.watches:
-            self._timeout_ms = min(
-                self._timeout_ms, _WATCH_INTERVAL_MS if len(self._world.watches) == watched else 0
-            )
+        if driver.urgent:
+            self.news.set()
+        if len(world.watches) > watched:
+            return 0.0
+        return min(due, driver.now + _WATCH_INTERVAL_S) if world.watches else due
 
     def _deliver(self, parts: list[bytes]) -> None:
         try:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import attrs
-import numpy as np
 import torch
 
 from pdfsm._config import Config
 from pdfsm.layout import planner
-from pdfsm.layout.plan import Plan
 from pdfsm.layout.planner import Memory
 from pdfsm.protocol.commands import Copy
 from pdfsm.transport import mooncake_engine
 from pdfsm.transport.base import Landing, Transport
-from pdfsm.transport.cuda_ipc import ImportedMemory, IpcUnavailable, export_memory
+from pdfsm.transport.cuda_ipc import IpcUnavailable
+from pdfsm.transport.in_place import Export, Import
 from pdfsm.transport.local import LocalTransport
 from pdfsm.transport.memory import Copier, TransportError
 from pdfsm.transport.mooncake import MooncakeTransport
@@ -32,8 +30,8 @@ class Mover:
             "local": LocalTransport(self.copier, config.staging_bytes),
             "mooncake": MooncakeTransport(config, host, self.copier, _extents(cache)),
         }
-        self.ipc = b""
-        self._imports: dict[int, ImportedMemory] = {}
+        self.export: Export | None = None
+        self._imports: dict[int, Import] = {}
         local = "" if config.transport != "mooncake" else "transport is 'mooncake'"
         remote = _mooncake_obstacle(config, host)
         self.paths = {
@@ -51,7 +49,9 @@ class Mover:
             if copy.revoked:
                 return
             if isinstance(copy.source, Memory):
-                self.copier.copy(self._plan_in_place(copy, copy.source))
+                if copy.link not in self._imports:
+                    self._imports[copy.link] = Import(copy.ipc, self.copier)
+                self._imports[copy.link].read(copy, copy.source)
             elif copy.source is not None:
                 source = copy.handle.ring.copy_address + copy.source - copy.handle.register.base
                 self.copier.copy(planner.plan(copy.parts, copy.cuts, source, copy.destination))
@@ -64,25 +64,13 @@ class Mover:
         if link in self._imports:
             self._imports.pop(link).close()
 
-    def _plan_in_place(self, copy: Copy, source: Memory) -> Plan:
-        if copy.link not in self._imports:
-            self._imports[copy.link] = ImportedMemory(copy.ipc, self.copier.device)
-        mapped = self._imports[copy.link]
-        room_bytes = np.array(mapped.room_bytes)
-        if len(room_bytes) != len(source.bases) or any(
-            part.source_extent_bytes > room_bytes[part.src.buffers].min() for part in copy.parts
-        ):
-            raise IpcUnavailable("the sender exported other buffers than it described")
-        source = attrs.evolve(source, bases=np.array(mapped.addresses, np.int64))
-        return planner.plan(copy.parts, copy.cuts, source, copy.destination)
-
     def _export(self, device: torch.device, cache: Sequence[torch.Tensor], is_sender: bool) -> str:
         if device.type != "cuda":
             return "the data is in host memory"
         if not cache:
             return "embeddings have no pool to share"
         try:
-            self.ipc = export_memory(device, [tensor.data_ptr() for tensor in cache]) if is_sender else b""
+            self.export = Export(device, cache) if is_sender else None
         except IpcUnavailable as error:
             return str(error)
         return ""

@@ -194,6 +194,8 @@ class Offer(_Tagged, frozen=True):
     token: Token | None = None
     tables: tuple[bytes, ...] | None = None
     """The sender's page tables, where the receiver needs them and they have changed."""
+    halts: Number = 0
+    """For a read in place: how many requests the sender has halted so far, not counting this one."""
 
 
 class Pull(_Tagged, frozen=True):
@@ -223,6 +225,8 @@ class Dropped(_Tagged, frozen=True):
 
 class Finished(_Tagged, frozen=True):
     ticket: Number
+    unasked_bytes: Number = 0
+    """What was read in place without a pull, so that the sender can count it."""
 
 
 class Cancel(_Tagged, frozen=True):

@@ -67,7 +67,7 @@ def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
         raise sys.modules["pdfsm.transport.cuda_ipc"].IpcUnavailable("no peer access")
 
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
-    receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.mover"], "ImportedMemory", refuse))
+    receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.in_place"], "ImportedMemory", refuse))
     transfer(sender, receiver)
     [choice] = receiver.transports()[0].values()
     assert choice.path == "shared_memory" and "no peer access" in choice.why
@@ -198,6 +198,44 @@ def test_a_read_in_place_counts_only_if_the_source_was_held(cluster, fault):
     assert endings("r", receiver)[0].reason in (FailureReason.PEER_ABORTED, FailureReason.PEER_LOST)
     receiver.snapshot()
     transfer(cluster.sender(SHAPE), receiver, "next", 3)
+
+
+@pytest.mark.parametrize("aborted", ["r", "other"])
+def test_a_halt_during_a_read_is_noticed_before_any_message_says_so(cluster, aborted):
+    def hold_copies_and_messages(host):
+        copier, node = host.endpoint._loop._world._mover.copier, host.endpoint._node
+        copy, host.reached, host.go, host.unheard = copier.copy, threading.Event(), threading.Event(), []
+
+        def held(plan):
+            if not host.reached.is_set():
+                node.deliver = lambda *message: host.unheard.append(message)
+                host.reached.set()
+                host.go.wait()
+            copy(plan)
+
+        copier.copy = held
+
+    def hear_again(host):
+        def deliver(node):
+            del node.deliver
+            for message in host.unheard:
+                node.deliver(*message)
+
+        host.endpoint._loop.submit(deliver, host.endpoint._node)
+
+    sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
+    begin(sender, receiver, "other", 2, [60], [60], 4, last=False)
+    until(receiver.is_intact)
+    receiver.run(hold_copies_and_messages)
+    begin(sender, receiver, "r", 1, [1, 2], [3, 4], 8)
+    assert receiver.run(lambda host: host.reached.wait(30)) == [True]
+    sender.abort(aborted)
+    endings(aborted, sender)
+    receiver.run(lambda host: host.go.set())
+    until(lambda: any(step.signal == "copied" for step in receiver.story("r")[0].steps), receiver)
+    assert receiver.poll() == [] and receiver.final("r") is None
+    receiver.run(hear_again)
+    assert isinstance(endings("r", receiver)[0], pdfsm.Failed if aborted == "r" else pdfsm.RemotePrefillDone)
 
 
 def test_pools_larger_than_4_gib(cluster, transport):
