@@ -36,17 +36,20 @@ class Outlet:
         self._inbox.put(None)
 
     def run(self) -> None:
-        pause_s = _SHORTEST_PAUSE_S
+        pause_s, why = _SHORTEST_PAUSE_S, "the link has ended"
         try:
             while self._fetch(pause_s if self._flying or self._queued else None):
                 moved = False
                 while self._reap() | self._start_next():
                     moved = True
                 pause_s = _SHORTEST_PAUSE_S if moved else min(pause_s * 1.5, _LONGEST_PAUSE_S)
+        except BaseException as error:
+            why = f"its outlet thread failed with {error!r}"
+            raise
         finally:
-            self._drop_writer("the link has ended")
+            self._drop_writer(why)
             while self._queued:
-                self._end(self._queued.popleft(), "the link has ended")
+                self._end(self._queued.popleft(), why)
 
     def _fetch(self, timeout_s: float | None) -> bool:
         try:
