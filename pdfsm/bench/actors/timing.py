@@ -16,6 +16,7 @@ import torch.distributed as dist
 from pdfsm.bench.work import Place
 
 _STEP_ITERATIONS = 20_000
+_BATCHES = 20
 
 
 def join_group(place: Place, name: str, rank: int, ranks: int) -> Any:
@@ -40,18 +41,16 @@ def host_step() -> None:
 
 
 def poll_time_s(poll: Callable[[], object], calls: int, work_s: float) -> float:
-    """The mean of calls made back to back, or with work between them, the median."""
-    if not work_s:
-        start_s = time.perf_counter()
-        for _ in range(calls):
-            poll()
-        return (time.perf_counter() - start_s) / calls
-    times_s = []
-    for _ in range(calls):
+    """The median call. With no work between them, calls are timed in batches, since one can be too quick."""
+    batch, times_s = 1 if work_s else max(1, calls // _BATCHES), []
+    for _ in range(calls // batch):
         until_s = time.perf_counter() + work_s
         while time.perf_counter() < until_s:
             pass
-        times_s.append(time_s(poll))
+        start_s = time.perf_counter()
+        for _ in range(batch):
+            poll()
+        times_s.append((time.perf_counter() - start_s) / batch)
     return statistics.median(times_s)
 
 

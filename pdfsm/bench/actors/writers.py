@@ -37,6 +37,8 @@ class MooncakeWriter:
         module = load_mooncake(place, setup.kind)
         if pool.device.type == "cuda" and not getattr(module, "SUPPORT_CUDA", False):
             raise BenchError("this Mooncake wheel has no CUDA: install the cuda12 or cuda13 extra")
+        if setup.kind == "nvlink_intra" and not getattr(module, "SUPPORT_INTRA_NVLINK", False):
+            raise BenchError("this Mooncake wheel has no nvlink_intra, and would use TCP instead")
         self._engine = module.TransferEngine()
         protocol = setup.kind if setup.kind == "nvlink_intra" else "rdma" if place.rdma_device else "tcp"
         _require(not self._engine.initialize(place.host, "P2PHANDSHAKE", protocol, place.rdma_device or ""))
