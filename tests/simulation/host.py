@@ -139,6 +139,8 @@ class Host:
 
     def _hand_out(self, rank):
         events, rank.driver.events = rank.driver.events, []
+        if events and self.instance.is_sender:
+            rank.published_halts = rank.node.halts
         for event in events:
             if self.clock.transcript:
                 self.clock.say(rank.name, f"EVENT {event}")

@@ -65,6 +65,10 @@ def _skip_a_state(self, ballots, count=Driver.count):
         record.state = record.state.replace("Bootstrapped", "Transferring")
 
 
+def _trust_every_read(self, copy):
+    return copy.piece.landed is not None or not copy.piece.leg.peer.terms.verify
+
+
 def _rush_the_layers(self):
     return self.stages
 
@@ -77,6 +81,9 @@ BUGS = {
     ),
     "the host's stream is not awaited": Bug(
         "done means right", replace(Incoming, "await_gate", lambda self, gate: None)
+    ),
+    "a read in place is not confirmed": Bug(
+        "done means right", replace(Incoming, "is_confirmed", _trust_every_read)
     ),
     "there is no drain": Bug(
         "final means hands off", replace(Incoming, "is_quiet", lambda self: self.failure is not None)
@@ -95,7 +102,7 @@ BUGS = {
         "nothing leaks", replace(Ring, "give_back", lambda self, offset: None)
     ),
     "a failed request keeps its slot": Bug(
-        "nothing leaks", edit("kv_receive", 'to = "Failed", do = ["free_slot"]', 'to = "Failed"')
+        "nothing leaks", edit("kv_receive", 'to = "Failed", do = ["free_slot", ', 'to = "Failed", do = [')
     ),
     "the late side is not told": Bug(
         "a bad request fails alone", replace(Room, "all_were_told", lambda self: True)

@@ -118,6 +118,8 @@ def unfinished_business(rank):
         return "an inlet that was never destroyed"
     if rank.driver.tally.entries or rank.driver.voters:
         return f"votes on {[*rank.driver.tally.entries, *rank.driver.voters]}"
+    if rank.node.has_work():
+        return "work that nobody woke it for"
     return "writes that were never reported" if rank.transport.flying else None
 
 
@@ -135,7 +137,7 @@ def check_tables(rank):
             if id(other) not in seen and _is_ours(other) and not isinstance(other, opaque):
                 seen.add(id(other))
                 todo.append((other, f"{path} > {type(other).__name__}"))
-    for table in ("rooms", "parked", "endings", "routes", "commands", "unflushed"):
+    for table in ("rooms", "parked", "endings", "routes", "collisions"):
         if getattr(rank.node, table, None):
             raise Violation("nothing leaks", f"{rank.name} still has {table}: {getattr(rank.node, table)}")
 

@@ -33,6 +33,7 @@ class Rank:
             verify=instance.config.verify,
             layout=self.pool and self.pool.layout,
             bases=tuple(self.pool.bases.tolist()) if self.pool else (),
+            ipc=self.name.encode(),
         )
         self.witness = Witness(run, self.name)
         self.node = _NODES[run.scenario.cargo][instance.is_sender](
@@ -43,6 +44,7 @@ class Rank:
         self.is_alone = instance.ranks == 1
         self.is_closing = self.vanished = False
         self.thaws_s = 0.0
+        self.published_halts = 0
         self.connections, self.watches, self.gathers = {}, [], []
         self.live = {}
         """By request id: the host's share of each live request."""

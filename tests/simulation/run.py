@@ -234,12 +234,20 @@ class Run:
                 self._pending += 1
                 self.clock.after(self.clock.jitter(0.002), self._strike, fault)
 
-    def abort_now(self, rank, request):
+    def abort_now(self, rank, request, at_sender=False):
         """Aborts a request while one of its pieces is under way, on either side."""
         share = rank.live.get(request.id)
         if share is not None and share.request is request:
             self.troubled.update((item.room,) for item in share.ticket.job.items)
-            self.clock.random.choice(self.tickets[share.ticket.job]).abort()
+            tickets = self.tickets[share.ticket.job]
+            self.clock.random.choice(tickets[:-1] if at_sender else tickets).abort()
+
+    def delay_news(self, sender, receiver):
+        self.troubled.add((sender.host.instance, receiver.host.instance))
+        for rank in sender.host.ranks:
+            for connection in rank.connections.values():
+                if connection.target in receiver.host.ranks:
+                    connection.last_arrival_s = max(connection.last_arrival_s, self.clock.now + _QUIET_S)
 
     def _strike(self, fault):
         self._pending -= 1

@@ -158,8 +158,8 @@ def _vary(dice, scenario, job, flawed):
 
 def _deploy(dice, scenario, large, is_stormy):
     is_kv, wide = scenario.cargo == "kv", dice.random() < 0.25
-    # Wide units fill the smallest ring with a few pieces.
-    scenario.width = (192 // scenario.heads if wide else 2) if is_kv else (300 if wide else 8)
+    # Wide units fill the smallest ring with two to five pieces.
+    scenario.width = dice.choice((200, 600)) // (scenario.heads if is_kv else 1) if wide else 2
     scenario.max_size = 3 if wide else 8
     if wide:
         scenario.layers = 1

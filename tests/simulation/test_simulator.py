@@ -13,7 +13,15 @@ from tests.simulation import fleet
 from tests.simulation.clock import Violation
 from tests.simulation.planted import BUGS, machines_with
 from tests.simulation.run import Run, simulate
-from tests.simulation.scenario import FLAWS, LINK_FAULTS, PROCESS_FAULTS, Instance, Scenario
+from tests.simulation.scenario import (
+    FLAWS,
+    LARGE_EVERY,
+    LINK_FAULTS,
+    PROCESS_FAULTS,
+    Instance,
+    Scenario,
+    draw,
+)
 
 TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"
 
@@ -78,10 +86,11 @@ def test_work_per_request_does_not_grow_with_the_fleet():
 
 def test_one_number_replays_a_run_in_any_process():
     lines = []
-    simulate(499, lines.append)  # A large one.
+    seed = next(seed for seed in range(LARGE_EVERY - 1, 100 * LARGE_EVERY, LARGE_EVERY) if draw(seed).faults)
+    simulate(seed, lines.append)
     assert sum("FAULT" in line for line in lines) and sum("EVENT" in line for line in lines) > 100
     for hash_seed in (1, 2):
-        assert run_tool("--seed", "499", hash_seed=hash_seed).stdout.splitlines()[:-1] == lines
+        assert run_tool("--seed", str(seed), hash_seed=hash_seed).stdout.splitlines()[:-1] == lines
 
 
 def test_a_transcript_does_not_change_the_run():

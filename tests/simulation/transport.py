@@ -74,15 +74,18 @@ class Transport:
         self.rank.later(self.clock.jitter(_WORK_S / 2), self._start_copy, copy, self.clock.tick)
 
     def _start_copy(self, copy, asked_at):
+        is_in_place = isinstance(copy.source, Memory)
         if copy.revoked:
             self.rank.submit(self.node.copied, copy)
-        elif isinstance(copy.source, Memory) and self.clock.chance(self.run.scenario.write_fault_rate / 2):
+        elif is_in_place and self.clock.chance(self.run.scenario.write_fault_rate / 2):
             self.clock.fault("failed_import", self.rank.name)
             copy.error = "the sender's memory cannot be mapped"
             self.rank.submit(self.node.copied, copy)
-        elif self.clock.chance(self.run.scenario.write_fault_rate / 4):
+        elif self.clock.chance(self.run.scenario.write_fault_rate / (1 if is_in_place else 4)):
             self.clock.fault("held_copy", self.rank.name)
-            self.run.abort_now(self.rank, copy.piece.leg.item.request)
+            self.run.abort_now(self.rank, copy.piece.leg.item.request, at_sender=is_in_place)
+            if is_in_place:  # So that the read can end before the news comes.
+                self.run.delay_news(self._exporter(copy), self.rank)
             self.rank.later(self.clock.random.uniform(0, 0.3), self._end_copy, copy, asked_at)
         else:
             self.rank.later(self.clock.jitter(_WORK_S), self._end_copy, copy, asked_at)
@@ -99,12 +102,17 @@ class Transport:
                 host_copy.copy(plan)
             else:
                 raise Violation("final means hands off", f"a tensor of {self.rank.name} was written late")
+        if isinstance(source, Memory) and self.clock.chance(0.8):  # Else the word could not be mapped.
+            copy.held = self._exporter(copy).published_halts <= copy.halts
         if copy.verify:
             packed = np.empty(copy.size_bytes, np.uint8)
             plan = planner.plan(copy.parts, copy.cuts, address(packed), copy.destination)
             host_copy.copy([rect.reversed() for rect in plan])
             copy.checksum = zlib.crc32(packed)
         self.rank.submit(self.node.copied, copy)
+
+    def _exporter(self, copy):
+        return next(rank for rank in self.run.ranks if rank.name.encode() == copy.ipc)
 
     # The sending side.
 
