@@ -11,7 +11,8 @@ import numpy.typing as npt
 
 from pdfsm.layout.plan import Indices, Plan, Rect, Side
 
-_ADDRESS_SPACE = (ctypes.c_char * (1 << 57)).from_address(1)
+# numpy views need a buffer. This one spans all addresses from 1 on, and is read only where a plan points.
+_ADDRESS_SPACE: Any = (ctypes.c_char * (1 << 57)).from_address(1)
 # `take` needs no temporary, but costs a call per buffer and an index per run.
 _MIN_TAKE_BYTES = 256 << 10
 _MIN_TAKE_RUN_BYTES = 64

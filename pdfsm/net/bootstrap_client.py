@@ -10,11 +10,11 @@ import socket
 
 import msgspec
 
-from pdfsm.layout.buffers import MAX_RANKS
+from pdfsm.layout.buffers import MAX_RANKS, Name
 from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import foreign_group
 from pdfsm.wire.codec import PROTOCOL_VERSION, sign
-from pdfsm.wire.messages import Address, Name, Port
+from pdfsm.wire.messages import Address, Port
 from pdfsm.wire.routes import Cargo, NoRoute, Registration, RouteTable
 
 _TIMEOUT_S = 2.0

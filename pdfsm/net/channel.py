@@ -31,7 +31,7 @@ def resolve(host: str) -> str:
 class Channel:
     def __init__(self, ip: str, max_links: int) -> None:
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, min(4 * max_links + 1024, self._context.get(zmq.SOCKET_LIMIT)))  # type: ignore[arg-type,type-var]
+        self._context.set(zmq.MAX_SOCKETS, min(4 * max_links + 1024, self._context.get(zmq.SOCKET_LIMIT)))
         self._links: dict[int, zmq.Socket[bytes]] = {}
         self.listener = self._context.socket(zmq.PULL)
         self.listener.setsockopt(zmq.IPV6, ":" in ip)

@@ -66,7 +66,7 @@ class Registry:
 
     def address(self, dp_rank: int, rank: int) -> Address | None:
         entry = self._entries.get((dp_rank, rank))
-        return entry and (entry.registration.rank_ip, entry.registration.rank_port)
+        return None if entry is None else (entry.registration.rank_ip, entry.registration.rank_port)
 
     def table(self) -> RouteTable | None:
         if self.latest is None:

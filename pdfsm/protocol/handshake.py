@@ -22,7 +22,7 @@ class Terms:
     @property
     def why(self) -> str:
         local = self.paths[0].transport == "local"
-        return "; ".join([*self.passed_over, "both are on one machine" if local else "both have Mooncake"])
+        return "; ".join(["both are on one machine" if local else "both have Mooncake", *self.passed_over])
 
 
 def name(card: Card, sender: bool) -> str:
@@ -53,9 +53,8 @@ def conclude(sender: Card, receiver: Card) -> Terms:
         if problem := pairing.mismatch(sender.layout, receiver.layout):
             cure = "Load the same model and cache type on both sides."
             return refuse(FailureReason.LAYOUT_MISMATCH, f"cannot map their caches: {problem}. {cure}")
-        terms.parts = pairing.parts(
-            *(Ranked(each.layout, each.rank, each.ranks) for each in (sender, receiver))
-        )  # type: ignore[arg-type]
+        ours = Ranked(sender.layout, sender.rank, sender.ranks)
+        terms.parts = pairing.parts(ours, Ranked(receiver.layout, receiver.rank, receiver.ranks))
     if not terms.paths:
         return refuse(FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join(terms.passed_over)}")
     return terms

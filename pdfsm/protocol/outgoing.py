@@ -239,8 +239,10 @@ class Outgoing(Request):
 
     @action
     def halt(self) -> None:
-        for job in (*self.writes, *filter(None, [self.watch])):
-            job.revoked = True
+        for write in self.writes:
+            write.revoked = True
+        if self.watch is not None:
+            self.watch.revoked = True
         if self.chunks and self.has_offered():
             self.node.halts += any(Path.CUDA_IPC in leg.peer.terms.paths for leg in self.legs)
         self.chunks.clear()

@@ -23,4 +23,4 @@ def stream_gate(device: torch.device) -> StreamGate | None:
     if device.type != "cuda":
         return None
     stream = torch.cuda.current_stream(device)
-    return None if stream.query() else StreamGate(stream)
+    return None if stream.query() else StreamGate(stream)  # type: ignore[no-untyped-call]

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from pdfsm.layout.buffers import MAX_RANKS, Layout
-from pdfsm.wire.messages import Address, Name, Number, Port, Ranks, Text
+from pdfsm.layout.buffers import MAX_RANKS, Layout, Name
+from pdfsm.wire.messages import Address, Number, Port, Ranks, Text
 
 Cargo: TypeAlias = Literal["kv", "embedding"]
 _DpSize = Annotated[int, Meta(ge=1, le=65536)]
