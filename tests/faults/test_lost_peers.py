@@ -173,7 +173,7 @@ def test_a_frozen_sender_delays_no_other(cluster, path):
     healthy, receiver = cluster.sender(SHAPE, **config), cluster.receiver(SHAPE, **config)
     for n in range(8):
         begin(frozen, receiver, f"stuck{n}", n, SOURCE[4 * n :], DESTINATION[4 * n :], 16)
-    until(lambda: frozen.run(lambda host: len(host.valve.kept)) == [PIECES_PER_PEER])
+    until(lambda: frozen.run(lambda host: len(host.valve.kept))[0] >= PIECES_PER_PEER)
     freeze(frozen)
     receiver.register("late", frozen.info(20))
     receiver.snapshot()
