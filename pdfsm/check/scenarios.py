@@ -198,6 +198,11 @@ _DEEP = (
         cargo="embedding", receives=(_REGISTER,), receivers=2, sharded=True,
     ),
     _deeper(_TWO_RECEIVERS, "late", 1, "lag", late_polls=("receiver",)),
+    _deeper(_TWO_SENDERS, "timeout", 1, "timeout"),
+    _deeper(_TWO_RECEIVERS, "timeout", 1, "timeout"),
+    _deeper(_DIRECT_WRITE, "verified", 2, "abort cut fail corrupt", verify=True),
+    _deeper(_IN_PLACE, "verified", 2, "abort cut fail crash", verify=True),
+    _deeper(_EMBEDDING, "twice", 2, "abort cut fail hang crash close"),
 )  # fmt: skip
 
 SCENARIOS = {scenario.name: scenario for scenario in (*_QUICK, *_DEEP)}
