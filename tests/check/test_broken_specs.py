@@ -72,7 +72,7 @@ BREAKAGES = {
         "two endings": ("embedding_send", (HALT, HALT + ', emit = "Failed"'), "embedding", "abort"),
     },
     Property.NO_LEAK: {
-        "a slot is kept": ("kv_receive", ('do = ["free_slot"], emit', "emit"), "direct", "abort"),
+        "a slot is kept": ("kv_receive", ('do = ["free_slot", ', "do = ["), "direct", "abort"),
         "a room is kept": ("kv_send", ('"leave_room", "free_slot"', '"free_slot"'), "direct", ""),
     },
     Property.NO_NEEDLESS_FAILURE: {
@@ -104,7 +104,8 @@ CONFIRMS_AFTER_HALT = [
     )
 ]
 RELEASES_BEFORE_IT_CANCELS = [
-    ('do = ["free_slot"], emit = "Failed"', 'do = ["halt"]'),
+    ('do = ["free_slot", ', 'do = ["halt", '),
+    (', emit = "Failed"', ""),
     ('do = ["adopt_failure", "halt"]', 'do = ["adopt_failure", "free_slot"], emit = "Failed"'),
     ('["blame_abort", "halt"]', '["blame_abort"]'),
 ]
