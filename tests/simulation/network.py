@@ -40,6 +40,7 @@ class Network:
     def __init__(self, clock, scenario):
         self.clock, self.scenario = clock, scenario
         self.listeners = {}
+        self.delayed_until_s = 0.0
         self.listings = {}
         """By server and DP rank: the host that registered last."""
 
@@ -77,6 +78,7 @@ class Network:
             clock.fault(kind, connection.source.name, f"-> {connection.target.name}")
             if kind == "long_delay":
                 connection.last_arrival_s = max(connection.last_arrival_s, clock.now + delay_s)
+                self.delayed_until_s = max(self.delayed_until_s, connection.last_arrival_s)
             else:
                 connection.losses += 1 if kind == "lost_message" else math.inf
                 connection.lossy_until_s = math.inf

@@ -130,6 +130,8 @@ class Run:
 
     def _disturbance(self):
         """A dead peer that nobody has noticed yet is none: the next request must get past it."""
+        if self.clock.now < self.network.delayed_until_s:
+            return "messages are held up, and even a dead rank's renew its lease"
         for host in self.hosts.values():
             if host.is_doomed or host.is_blocked:
                 return f"{host.name} has not recovered"
