@@ -111,7 +111,8 @@ def unfinished_business(rank):
     for record, state in rank.witness.states.items():
         if rank.is_closing or (record.SPEC, state) not in (("peer", "Connected"), ("inlet", "Open")):
             return f"{_label(record)} in {state}"
-        if record.SPEC == "peer" and record.link not in rank.run.network.listeners[record.address].node.peers:
+        other = rank.run.network.listeners[record.address] if record.SPEC == "peer" else None
+        if other and not (other.is_listening and record.link in other.node.peers):
             return f"{_label(record)}, which the other side has left"
     open_landings = sum(not landing.destroyed for landing in rank.transport.landings)
     if open_landings > sum(record.SPEC == "inlet" for record in rank.witness.states):
