@@ -15,7 +15,7 @@ class StreamGate:
         self._event.record(stream)
 
     def stages_passed(self) -> int:
-        return sys.maxsize if self._event.query() else 0
+        return sys.maxsize if self._event.query() else 0  # type: ignore[no-untyped-call]
 
 
 def stream_gate(device: torch.device) -> StreamGate | None:
@@ -23,4 +23,4 @@ def stream_gate(device: torch.device) -> StreamGate | None:
     if device.type != "cuda":
         return None
     stream = torch.cuda.current_stream(device)
-    return None if stream.query() else StreamGate(stream)  # type: ignore[no-untyped-call]
+    return None if stream.query() else StreamGate(stream)
