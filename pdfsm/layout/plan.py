@@ -20,6 +20,8 @@ class Side:
     bases: Indices
     rows: Indices
     strides: tuple[int, ...]
+    packed: bool = False
+    """Known to be one contiguous stretch, in the order of bases, rows and shape."""
 
 
 @attrs.frozen(eq=False)

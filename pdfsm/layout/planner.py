@@ -38,21 +38,23 @@ def plan(parts: Sequence[Part], cuts: Sequence[Cut], src: Memory | int, dst: Mem
         for units, block in _blocks(cut.units, part.block):
             shape = (*part.shape[: part.token_axis], block, *part.shape[part.token_axis + 1 :])
             row_bytes = block * part.unit_bytes
+            buffer_bytes = len(units) * row_bytes
+            ends = (src, part.src), (dst, part.dst)
+            strides = [
+                at.strides if isinstance(end, Memory) else _packed(shape, part.item_bytes) for end, at in ends
+            ]
+            sizes, *merged, run_bytes = _merge(shape, strides[0], strides[1], part.item_bytes)
             sides = []
-            for end, placement in ((src, part.src), (dst, part.dst)):
+            for (end, at), steps in zip(ends, merged, strict=True):
                 if isinstance(end, Memory):
-                    bases = end.bases[placement.buffers[cut.first : cut.last]] + placement.first_head_bytes
-                    sides.append((bases, _rows(part, placement, end, units), placement.strides))
+                    bases = end.bases[at.buffers[cut.first : cut.last]] + at.first_head_bytes
+                    sides.append(Side(bases, _rows(part, at, end, units), steps))
                 else:
-                    bases = end + packed_bytes + np.arange(cut.last - cut.first) * (len(units) * row_bytes)
-                    sides.append((bases, np.arange(len(units)) * row_bytes, _packed(shape, part.item_bytes)))
-            sizes, src_strides, dst_strides, run_bytes = _merge(
-                shape, sides[0][2], sides[1][2], part.item_bytes
-            )
-            rects.append(
-                Rect(Side(*sides[0][:2], src_strides), Side(*sides[1][:2], dst_strides), sizes, run_bytes)
-            )
-            packed_bytes += (cut.last - cut.first) * len(units) * row_bytes
+                    start = end + packed_bytes
+                    bases = start + np.arange(0, (cut.last - cut.first) * buffer_bytes, buffer_bytes)
+                    sides.append(Side(bases, np.arange(0, buffer_bytes, row_bytes), steps, packed=True))
+            rects.append(Rect(sides[0], sides[1], sizes, run_bytes))
+            packed_bytes += (cut.last - cut.first) * buffer_bytes
     return rects
 
 

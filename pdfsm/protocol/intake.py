@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # A peer has a few pieces on their way, so that gather, write and scatter overlap. That is also the most
 # that a frozen peer can hold, and the most that a small request waits behind.
 PIECES_PER_PEER = 4
-PIECES_PER_RING = 32
+PIECES_PER_RING = 16
 _UNSTAGED_PIECE_BYTES = {Path.DIRECT: 16 << 20, Path.CUDA_IPC: 512 << 20}
 
 
@@ -180,7 +180,7 @@ class Intake:
 
     def _grant(self, peer: Peer, full: set[Path]) -> bool:
         lane, path, limit_bytes = self.lanes[peer], peer.terms.paths[0], self._piece_bytes(peer)
-        if not (lane.legs or lane.next_piece) or lane.used_bytes >= PIECES_PER_PEER * limit_bytes:
+        if not (lane.legs or lane.next_piece) or lane.used_bytes >= self._share_bytes(peer, limit_bytes):
             del self._turns[peer]
             return False
         piece = lane.next_piece = lane.next_piece or self._cut(lane, path, limit_bytes)
@@ -211,6 +211,14 @@ class Intake:
         piece = Piece(leg, cuts, size_bytes(leg.parts, cuts), path)
         leg.pieces[piece] = None
         return piece
+
+    def _share_bytes(self, peer: Peer, piece_bytes: int) -> int:
+        """It shrinks as the ring fills, down to one piece, so that a few frozen peers cannot hold it all."""
+        inlet = self.inlets.get(peer.terms.paths[0])
+        if inlet is None or inlet.ring is None or (peer.card is not None and peer.card.foreign):
+            return PIECES_PER_PEER * piece_bytes
+        free_bytes = inlet.ring.size_bytes - inlet.ring.used_bytes
+        return max(1, min(PIECES_PER_PEER * piece_bytes, free_bytes // PIECES_PER_PEER))
 
     def _piece_bytes(self, peer: Peer) -> int:
         assert peer.card is not None

@@ -11,8 +11,9 @@ from pdfsm.transport.base import Progress, Transport, Writer
 from pdfsm.transport.memory import Copier, TransportError
 from pdfsm.wire.messages import Path, Register
 
-# Mooncake has no call that sleeps until a write ends. The pause doubles while nothing happens.
-_SHORTEST_PAUSE_S = 0.0001
+# Mooncake has no call that sleeps until a write ends. We look again after a share of the time waited.
+_PAUSE_SHARE = 1 / 16
+_SHORTEST_PAUSE_S = 0.0002
 _LONGEST_PAUSE_S = 0.005
 
 
@@ -36,13 +37,13 @@ class Outlet:
         self._inbox.put(None)
 
     def run(self) -> None:
-        pause_s, why = _SHORTEST_PAUSE_S, "the link has ended"
+        pause_s, idle_s, why = _SHORTEST_PAUSE_S, 0.0, "the link has ended"
         try:
             while self._fetch(pause_s if self._flying or self._queued else None):
-                moved = False
+                idle_s += pause_s
                 while self._reap() | self._start_next():
-                    moved = True
-                pause_s = _SHORTEST_PAUSE_S if moved else min(pause_s * 1.5, _LONGEST_PAUSE_S)
+                    idle_s = 0.0
+                pause_s = min(max(idle_s * _PAUSE_SHARE, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
         except BaseException as error:
             why = f"its outlet thread failed with {error!r}"
             raise
