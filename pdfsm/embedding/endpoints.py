@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, BootstrapInfo, Event, integer
+from pdfsm.embedding.allocator import Allocator
 from pdfsm.embedding.bridge import EncoderNode, PrefillNode
 from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
 from pdfsm.embedding.rows import Shape
@@ -22,7 +22,6 @@ from pdfsm.runtime.gates import stream_gate
 
 MAX_ITEMS = 4096
 MAX_ITEM_BYTES = 64 << 30
-_ALIGNMENT_BYTES = 64
 
 
 @attrs.frozen
@@ -133,6 +132,7 @@ class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
         self._device, self._shard_rows = device, bool(shard_rows)
         self._gathers: list[EmbeddingIncoming] = []
         super().__init__(config, group)
+        self._allocator = Allocator(self._holdings.device, self.config.staging_bytes)
 
     def register(
         self, request_id: str, items: Iterable[EmbeddingItem], *, fingerprint: str | bytes | int | None = None
@@ -155,9 +155,8 @@ class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
         return Holdings(_device(self._device), options=self._shard_rows)
 
     def _allocate(self, item: EmbeddingItem, shape: Shape) -> Memory:
-        device = self._holdings.device
         pair = [
-            _empty(item.rows, width, item.dtype, device) if width else None
+            self._allocator.empty(item.rows, width, item.dtype) if width else None
             for width in (item.hidden, item.deepstack_width)
         ]
         return shape.memory([tensor.data_ptr() for tensor in pair if tensor is not None], pair)
@@ -190,14 +189,3 @@ def _device(device: torch.device | str) -> torch.device:
     if str(device).partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"device must be cpu or cuda, not {device!r}")
     return indexed(device) if str(device).startswith("cuda") else torch.device("cpu")
-
-
-def _empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        if device.type == "cuda":
-            return torch.empty(rows, width, dtype=dtype, device=device)
-        # Unlike torch, numpy asks for huge pages, which makes the first touch several times cheaper.
-        size_bytes = rows * width * dtype.itemsize
-        memory = np.empty(size_bytes + _ALIGNMENT_BYTES, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT_BYTES
-        return torch.from_numpy(memory[start : start + size_bytes]).view(dtype).view(rows, width)

@@ -200,9 +200,17 @@ class EmbeddingIncoming(Incoming):
     def note_all_rows(self) -> None:
         self.gathered = True
 
+    @action
+    def drop_tensors(self) -> None:
+        """A request refers to itself through its items, so they would otherwise wait for the collector."""
+        self.wanted = ()
+        for item in self.items:
+            item.demand = None
+
     @event
     def embeddings_ready(self) -> EmbeddingsReady:
         pairs: list[Any] = [each.memory.owner for each in self.wanted]
+        self.drop_tensors()
         return EmbeddingsReady(self.id, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
 
     def _shape(self, leg: InLeg) -> Shape:

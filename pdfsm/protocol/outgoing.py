@@ -119,7 +119,7 @@ class Outgoing(Request):
 
     @guard
     def has_offered(self) -> bool:
-        return self.shown is not None
+        return any(self.offered)
 
     @guard
     def is_under_way(self) -> bool:
@@ -245,14 +245,14 @@ class Outgoing(Request):
             self.watch.revoked = True
         if self.chunks and self.has_offered():
             self.node.halts += any(Path.CUDA_IPC in leg.peer.terms.paths for leg in self.legs)
-        self.chunks.clear()
         self.leave_room()
 
     @action
     def leave_room(self) -> None:
         if self.room is not None:
             self.node.signal(self.room, "left", self.failure)
-        self.room = self.memory = None
+        self.room = self.memory = self.shown = None
+        self.chunks.clear()
 
     @action
     def abandon_writes(self) -> None:
@@ -306,7 +306,7 @@ class Outgoing(Request):
 
     def _check_offered(self, leg: OutLeg, cuts: Sequence[Cut]) -> None:
         start, stop, stages, last, _ = self.offered
-        if not cuts or self.shown is None:
+        if not cuts or not self.has_offered():
             raise ValueError("asked for nothing, or before anything was offered")
         for cut in cuts:
             if cut.part >= len(leg.parts) or cut.last > len(leg.parts[cut.part].stages):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import os
 import queue
 import threading
 import time
@@ -22,9 +24,15 @@ class Threads:
         self._running: list[threading.Thread] = []
 
     def start(self, name: str, target: Callable[[], None]) -> None:
-        thread = threading.Thread(target=self.guard, args=(name, target), name=f"pdfsm-{name}", daemon=True)
+        thread = threading.Thread(target=self._run, args=(name, target), name=f"pdfsm-{name}", daemon=True)
         thread.start()
         self._running = [*filter(threading.Thread.is_alive, self._running), thread]
+
+    def _run(self, name: str, target: Callable[[], None]) -> None:
+        # The same share of the CPU, but waking up does not preempt the scheduler in the middle of its step.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        self.guard(name, target)
 
     def guard(self, name: str, target: Callable[[], None]) -> bool:
         try:

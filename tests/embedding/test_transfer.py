@@ -1,12 +1,15 @@
 """Embeddings between real processes."""
 
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
 
 import pdfsm
 from pdfsm import FailureReason
+from pdfsm.embedding.allocator import Allocator
 from tests.cluster import endings, until
 from tests.pools import attention
 
@@ -237,3 +240,44 @@ def test_the_wrong_kind_of_sender_is_named_at_once(cluster):
     receiver.register("r", [item(sender, 1, 4)])
     [event] = endings("r", receiver)
     assert event.reason is FailureReason.BOOTSTRAP_REFUSED and "moves kv" in event.detail
+
+
+def test_host_memory_is_reused_only_after_its_last_view_is_gone():
+    allocator = Allocator(torch.device("cpu"), 3 << 20)
+    tensor = allocator.empty(1024, 1024, torch.float16)
+    address, view = tensor.data_ptr(), tensor[5:].numpy()
+    del tensor
+    other = allocator.empty(1024, 1024, torch.float16)
+    assert other.data_ptr() != address
+    del view
+    again = allocator.empty(1000, 1024, torch.float16)
+    assert again.data_ptr() == address
+    del again, other
+    assert len(allocator._kept) == 1
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_no_tensor_is_kept_after_the_final_event(cluster, transport, aborted):
+    def track(host):
+        gc.disable()
+        memory, host.tensors = sys.modules["pdfsm.embedding.rows"].Shape.memory, []
+
+        def tracking(shape, addresses, owner):
+            host.tensors.append(weakref.ref(owner[0]))
+            return memory(shape, addresses, owner)
+
+        sys.modules["pdfsm.embedding.rows"].Shape.memory = tracking
+
+    sides = (
+        cluster.side().start("EmbeddingSender", **transport),
+        cluster.side().start("EmbeddingReceiver", **transport),
+    )
+    for side in sides:
+        side.run(track)
+    encode(sides[0], 1, 10)
+    if aborted:
+        sides[0].abort("item1")
+    sides[1].register("item1", [item(sides[0], 1, 10)])
+    endings("item1", *sides)
+    for side in sides:
+        until(lambda side=side: side.run(lambda host: [each() is None for each in host.tensors]) == [[True]])

@@ -81,7 +81,7 @@ def layerwise(bench: Session) -> Iterator[Result]:
 
 
 def embedding(bench: Session) -> Iterator[Result]:
-    """One embedding of 64 MiB. Only pdfsm receives into newly allocated memory."""
+    """One embedding of 64 MiB. Only pdfsm allocates its destination."""
     load = Load([bench.sized(512, 2)])
     size_bytes = load.pages[0] * _EMBEDDING.page_bytes
     ours = bench.pdfsm(load, (1, 1), kind="embedding", shape=_EMBEDDING).under(load)
