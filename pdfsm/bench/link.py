@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,6 +14,11 @@ from pdfsm.bench.work import Address, Job, Run, Setup
 from pdfsm.bench.workers import Worker, gather
 
 GIB = 1 << 30
+SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
+    "p50": np.median,
+    "p99": lambda times_s: np.percentile(times_s, 99),
+    "mean": np.mean,
+}
 
 
 class Load(NamedTuple):
@@ -114,12 +119,12 @@ class Link:
 
 
 def felt(sent: list[Run], received: list[Run]) -> Sample:
-    """Percentiles of the hosts' steps and polls, for each side."""
+    """Summaries of the hosts' steps and polls, for each side."""
     return {
-        f"{side}_{call}_p{percent}_s": float(
-            np.percentile([time_s for run in runs for time_s in getattr(run, f"{call}s_s")], percent)
+        f"{side}_{call}_{name}_s": float(
+            summary([each for run in runs for each in getattr(run, f"{call}s_s")])
         )
         for side, runs in (("prefill", sent), ("decode", received))
         for call in ("step", "poll")
-        for percent in (50, 99)
+        for name, summary in SUMMARIES.items()
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from pdfsm.bench.link import GIB, Link, Load, felt
+from pdfsm.bench.link import GIB, SUMMARIES, Link, Load, felt
 from pdfsm.bench.results import Contender, Result, Sample, Target, compare
 from pdfsm.bench.session import TINY, Session, under
 from pdfsm.bench.workers import gather
@@ -26,8 +26,10 @@ def host_step(bench: Session) -> Iterator[Result]:
     ours, limit = link.under(load), Contender("pdfsm with nothing to move", rest)
     stated, peer = under(bench.descriptors(load), load), under(bench.tokenspeed(load), load)
     bench.interleave(ours, stated, limit, peer, rounds=5)
-    for call, side, percent in itertools.product(("step", "poll"), ("prefill", "decode"), (50, 99)):
-        name, key = f"{side} host's {call} under load, p{percent}", f"{side}_{call}_p{percent}_s"
+    for call, side, summary in itertools.product(("step", "poll"), ("prefill", "decode"), SUMMARIES):
+        if (call, summary) == ("poll", "mean"):
+            continue
+        name, key = f"{side} host's {call} under load, {summary}", f"{side}_{call}_{summary}_s"
         yield compare(
             name, ours, stated, Target("cost", 1) if call == "step" else None, key=key, limit=limit, peer=peer
         )
