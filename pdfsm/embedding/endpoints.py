@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from pdfsm._config import Config
-from pdfsm._events import MAX_ROOM, BootstrapInfo, Event, integer
+from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
 from pdfsm.embedding.allocator import Allocator
 from pdfsm.embedding.bridge import EncoderNode, PrefillNode
 from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
@@ -17,8 +17,9 @@ from pdfsm.embedding.rows import Shape
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
-from pdfsm.runtime.endpoint import Endpoint, Holdings, spell_fingerprint
+from pdfsm.runtime.endpoint import Endpoint, spell_fingerprint
 from pdfsm.runtime.gates import stream_gate
+from pdfsm.runtime.startup import Holdings
 
 MAX_ITEMS = 4096
 MAX_ITEM_BYTES = 64 << 30
@@ -55,7 +56,7 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
     def __init__(
         self, config: Config | None = None, group: Any = None, *, device: torch.device | str = "cpu"
     ) -> None:
-        self._device, self._sent = device, set[str]()
+        self._device = device
         super().__init__(config, group)
 
     @property
@@ -72,7 +73,7 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
         """Hands over `[rows, hidden]` values. They must stay as they are until the final event."""
         if (request := self._live.get(request_id)) is None:
             return
-        if request_id in self._sent:
+        if request_id in self._handed:
             raise ValueError(f"request {request_id!r} has been sent: call send once")
         given = [tensor] if deepstack is None else [tensor, deepstack]
         for each in given:
@@ -99,18 +100,11 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
             len(tensor), tensor.shape[1], tensor.dtype, 0 if deepstack is None else deepstack.shape[1]
         )
         memory = shape.memory([each.data_ptr() for each in kept], kept)
-        self._sent.add(request_id)
+        self._handed[request_id] = None
         self._signal(request, "send", Tensors(shape.rows, True, memory, stream_gate(device), shape=shape))
 
     def _describe(self, rank: int, ranks: int) -> Holdings:
         return Holdings(_device(self._device))
-
-    def _take_events(self) -> list[Event]:
-        events = super()._take_events()
-        self._sent.difference_update(
-            event.request_id for event in events if event.request_id not in self._live
-        )
-        return events
 
 
 class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):

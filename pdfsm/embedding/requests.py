@@ -109,7 +109,7 @@ class EmbeddingOutgoing(Outgoing):
 
 
 class EmbeddingIncoming(Incoming):
-    __slots__ = ("gate", "gathered", "gathers", "wanted")
+    __slots__ = ("gate", "gathered", "gathers", "shapes", "wanted")
 
     SPEC = "embedding_receive"
     SIGNALS = Incoming.SIGNALS | {"gathered"}
@@ -126,6 +126,7 @@ class EmbeddingIncoming(Incoming):
         """With `gathers`, each rank takes a shard, and whoever polls empties that list."""
         super().__init__(node, request_id, [each.info for each in wanted], fingerprint)
         self.wanted, self.gate, self.gathers, self.gathered = wanted, gate, gathers, False
+        self.shapes = {each.info: each.shape for each in wanted}
         # Ranks that expect other shapes must not meet in one collective.
         self.key += repr([attrs.astuple(each.shape) for each in wanted]).encode()
         rank, ranks = (0, 1) if gathers is None else (node.card.rank, node.card.ranks)
@@ -214,4 +215,4 @@ class EmbeddingIncoming(Incoming):
         return EmbeddingsReady(self.id, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
 
     def _shape(self, leg: InLeg) -> Shape:
-        return self.wanted[self.items.index(leg.item)].shape
+        return self.shapes[leg.item.info]

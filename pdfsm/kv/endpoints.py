@@ -22,8 +22,9 @@ from pdfsm.protocol.demand import Demand
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.receiver import ReceiverNode
 from pdfsm.protocol.sender import SenderNode
-from pdfsm.runtime.endpoint import Endpoint, Holdings, spell_fingerprint
+from pdfsm.runtime.endpoint import Endpoint, spell_fingerprint
 from pdfsm.runtime.gates import stream_gate
+from pdfsm.runtime.startup import Holdings
 
 _NodeT = TypeVar("_NodeT", bound=Node)
 _RequestT = TypeVar("_RequestT", KVOutgoing, KVIncoming)
@@ -52,8 +53,6 @@ class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
         self, cache: KVCache, config: Config | None, group: Any, metadata: MetadataBuffers | None
     ) -> None:
         self._cache, self._slots = cache, None if metadata is None else Slots(metadata)
-        self._handed: dict[str, Any] = {}
-        """What the host last passed for a live request."""
         super().__init__(config, group)
 
     def metadata_slot(self, request_id: str) -> int | None:
@@ -80,9 +79,6 @@ class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
 
     def _take_events(self) -> list[Event]:
         events = super()._take_events()
-        for event in events:
-            if event.request_id not in self._live:
-                self._handed.pop(event.request_id, None)
         if self._slots is not None:
             self._slots.settle()
         return events

@@ -1,4 +1,4 @@
-"""A request on the receiving side. It claims rooms, pulls what is offered, and makes the last copy."""
+"""A request on the receiving side. It claims rooms, and turns the senders' offers into pieces to pull."""
 
 from __future__ import annotations
 
@@ -9,22 +9,17 @@ import numpy as np
 
 from pdfsm._events import BootstrapInfo, FailureReason
 from pdfsm.fsm.record import action, guard
-from pdfsm.layout import cuts
-from pdfsm.layout.cuts import Cut
 from pdfsm.layout.pairing import Part
 from pdfsm.layout.plan import Indices
-from pdfsm.layout.planner import Memory
 from pdfsm.protocol.claims import InLeg, Item
 from pdfsm.protocol.commands import Copy, Gate, Watch
-from pdfsm.protocol.demand import NOTHING_OFFERED
 from pdfsm.protocol.intake import Piece
-from pdfsm.protocol.request import Request
+from pdfsm.protocol.pulling import Pulling
 from pdfsm.wire.messages import (
     Failure,
     Finished,
     Offer,
     Path,
-    Pull,
     Ready,
     Receipt,
     pack_tables,
@@ -36,13 +31,10 @@ if TYPE_CHECKING:
     from pdfsm.protocol.receiver import ReceiverNode
 
 
-class Incoming(Request):
-    __slots__ = ("items", "legs", "watch")
+class Incoming(Pulling):
+    __slots__ = ("items", "legs", "offered", "parked", "unaccepted", "unfinished", "unrouted", "watch")
 
-    SIGNALS = Request.SIGNALS | {
-        "routed", "accepted", "offered", "granted", "landed", "dropped", "copied", "released",
-    }  # fmt: skip
-    node: ReceiverNode
+    SIGNALS = Pulling.SIGNALS | {"routed", "accepted", "offered"}
 
     def __init__(
         self, node: ReceiverNode, request_id: str, infos: Sequence[BootstrapInfo], fingerprint: str | None
@@ -51,14 +43,26 @@ class Incoming(Request):
         self.items = [Item(self, info) for info in infos]
         self.legs: list[InLeg] = []
         self.watch: Watch | None = None
+        self.moving = {}
+        # Counted, so that a guard costs the same however many items there are.
+        self.unrouted, self.unaccepted, self.parked, self.unfinished = len(infos), 0, 0, 0
+        self.offered = False
+
+    def add_leg(self, leg: InLeg) -> None:
+        self.unrouted -= not leg.item.legs
+        self.unaccepted, self.unfinished = self.unaccepted + 1, self.unfinished + 1
+        leg.item.legs.append(leg)
+        self.legs.append(leg)
+
+    def note_accept(self, leg: InLeg, origin: bytes | None) -> None:
+        self.unaccepted -= not leg.accepted
+        self.parked += (origin is None) - (leg.accepted and leg.origin is None)
+        leg.accepted, leg.origin = True, origin
 
     # What a kind of cargo adds.
 
     def parts_for(self, leg: InLeg) -> Sequence[Part]:
         return leg.peer.terms.parts
-
-    def take(self, leg: InLeg, limit_bytes: int) -> list[Cut]:
-        return cuts.take(leg.parts, leg.todo, limit_bytes)
 
     def objection(self, leg: InLeg, offer: Offer) -> str | None:
         if leg.item.demand is None or not leg.announced or leg.origin is None:
@@ -107,7 +111,7 @@ class Incoming(Request):
 
     @guard
     def is_reachable(self) -> bool:
-        return all(leg.accepted for leg in self.legs) and all(item.legs for item in self.items)
+        return not (self.unrouted or self.unaccepted)
 
     @guard
     def is_unreached(self) -> bool:
@@ -115,27 +119,21 @@ class Incoming(Request):
 
     @guard
     def is_unclaimed(self) -> bool:
-        return any(leg.accepted and leg.origin is None for leg in self.legs)
+        return bool(self.parked)
 
     @guard
     def has_offer(self) -> bool:
-        return any(leg.offer is not NOTHING_OFFERED for leg in self.legs)
+        return self.offered
 
     @guard
     def is_under_way(self) -> bool:
         """Waiting for an offer, or for a turn in the ring, is mere queueing."""
         gated = self.watch is not None and not self.watch.over
-        return gated or any(piece.number for leg in self.legs for piece in leg.pieces)
+        return gated or bool(self.moving)
 
     @guard
     def has_everything(self) -> bool:
-        return all(leg.finished for leg in self.legs) and all(item.legs for item in self.items)
-
-    @guard
-    def is_quiet(self) -> bool:
-        return self.failure is not None and not any(
-            piece.touches_pages for leg in self.legs for piece in leg.pieces
-        )
+        return not (self.unrouted or self.unfinished)
 
     @guard
     def shares_a_room(self) -> bool:
@@ -152,9 +150,10 @@ class Incoming(Request):
         return lost and not any(each.accepted for each in leg.item.legs)
 
     @guard
-    def was_forgotten(self) -> bool:
+    def was_forgotten(self, leg: InLeg) -> bool:
         """The sender did not restart after all, so it may have ended its request over the lost link."""
-        return self._forgotten() is not None
+        lost = leg.item.lost
+        return lost is not None and leg.origin is None and leg.peer.group == lost.peer.group
 
     @guard
     def is_withdrawn(self, leg: InLeg) -> bool:
@@ -163,36 +162,6 @@ class Incoming(Request):
     @guard
     def contradicts_request(self, fact: tuple[InLeg, Offer]) -> bool:
         return self.objection(*fact) is not None
-
-    @guard
-    def reads_in_place(self, piece: Piece) -> bool:
-        return piece.path is Path.CUDA_IPC
-
-    @guard
-    def ring_is_unregistered(self, piece: Piece) -> bool:
-        opened = piece.inlet and piece.inlet.opened
-        return bool(opened and opened.register != piece.leg.peer.landing)
-
-    @guard
-    def is_in_place(self, piece: Piece) -> bool:
-        return piece.offset is None and not piece.leg.peer.terms.verify
-
-    @guard
-    def has_another_path(self, copy: Copy) -> bool:
-        return isinstance(copy.source, Memory) and copy.piece.leg.peer.terms.paths[-1] is not Path.CUDA_IPC
-
-    @guard
-    def copy_failed(self, copy: Copy) -> bool:
-        return copy.error is not None
-
-    @guard
-    def is_confirmed(self, copy: Copy) -> bool:
-        """If no request has halted on the sender since its offer, then neither has this one."""
-        return copy.piece.landed is not None or (copy.held and not copy.piece.leg.peer.terms.verify)
-
-    @guard
-    def checksums_differ(self, copy: Copy) -> bool:
-        return copy.verify and copy.checksum != copy.piece.landed.checksum
 
     @guard
     def has_mixed_origins(self, receipts: list[Receipt]) -> bool:
@@ -218,14 +187,16 @@ class Incoming(Request):
             leg.item.lost = leg
         leg.item.close(leg.failure)
         self.legs = [each for each in self.legs if each.item is not leg.item]
-        leg.item.legs = []
+        count, leg.item.legs = len(leg.item.legs), []
+        self.unrouted += 1
+        self.unaccepted, self.unfinished = self.unaccepted - count, self.unfinished - count
         self.node.find(leg.item)
 
     @action
-    def announce_destination(self) -> None:
+    def announce_destination(self, fact: object) -> None:
         if self.watch is not None and not self.watch.over:
             return
-        for leg in self.legs:
+        for leg in [fact] if isinstance(fact, InLeg) else fact.legs if isinstance(fact, Item) else self.legs:
             terms, demand = leg.peer.terms, leg.item.demand
             if demand and leg.is_open and terms.paths and not terms.refusal and not leg.announced:
                 leg.announced, leg.parts = True, self.parts_for(leg)
@@ -239,78 +210,18 @@ class Incoming(Request):
         assert leg.item.demand is not None
         leg.tables = self._tables(leg, offer)
         leg.todo += leg.item.demand.cuts(leg.item.legs.index(leg), leg.parts, leg.tables, leg.offer, offer)
-        leg.offer = offer
+        leg.offer, self.offered = offer, True
         self.node.intake.queue(leg)
         if all(each.offer.sealed for each in leg.item.legs) and (gap := leg.item.demand.gap()):
             self.blame(FailureReason.REQUEST_MISMATCH, f"{gap}. Check the senders' ownership masks.")
             self.node.signal(self, "broken", self.failure)
 
     @action
-    def register_ring(self, piece: Piece) -> None:
-        self.send_register(piece, ())
-
-    def send_register(self, piece: Piece, frame: Sequence[bytes]) -> None:
-        assert piece.inlet is not None and piece.inlet.opened is not None
-        piece.leg.peer.landing = piece.inlet.opened.register
-        piece.leg.peer.send(piece.inlet.opened.register, frame)
-
-    @action
-    def send_pull(self, piece: Piece) -> None:
-        pull = Pull(piece.leg.ticket, piece.number, piece.path, piece.address, tuple(piece.cuts))
-        piece.leg.peer.send(pull, bulky=any(cut.listed for cut in piece.cuts))
-        self.node.intake.expect(piece)
-
-    @action
-    def ask_if_still_held(self, copy: Copy) -> None:
-        self.send_pull(copy.piece)
-
-    @action
-    def copy_in(self, piece: Piece) -> None:
-        leg, opened = piece.leg, piece.inlet and piece.inlet.opened
-        assert leg.item.demand is not None and leg.peer.card is not None
-        source: int | Memory | None = None if piece.offset is None else piece.address
-        if piece.landed is None:
-            source = Memory(np.array(leg.peer.card.bases, np.int64), leg.tables)
-        piece.copy = Copy(
-            link=leg.peer.link,
-            piece=piece,
-            parts=leg.parts,
-            cuts=piece.cuts,
-            size_bytes=piece.size_bytes,
-            source=source,
-            destination=leg.item.demand.memory,
-            handle=opened and opened.handle,
-            ipc=leg.peer.card.ipc,
-            verify=piece.landed is not None and leg.peer.terms.verify,
-            halts=leg.offer.halts,
-        )
-        self.node.commands.append(piece.copy)
-
-    @action
-    def count_piece(self, fact: Piece | Copy) -> None:
-        piece = fact.piece if isinstance(fact, Copy) else fact
-        piece.leg.unasked_bytes += 0 if piece.landed else piece.size_bytes
-        self.moved_bytes += piece.size_bytes
-        self.node.moved_bytes += piece.size_bytes
-        self.node.intake.release(piece)
-
-    @action
-    def discard_piece(self, copy: Copy) -> None:
-        self.node.intake.release(copy.piece)
-
-    @action
-    def fall_back(self, copy: Copy) -> None:
-        terms = copy.piece.leg.peer.terms
-        if terms.paths[0] is Path.CUDA_IPC:
-            terms.passed_over.append(f"not {terms.paths.pop(0)}, as {copy.error}")
-        self.node.intake.retry(copy.piece)
-
-    @action
-    def finish_legs(self) -> None:
-        for leg in self.legs:
-            if leg.offer.sealed and not (leg.todo or leg.pieces or leg.finished or self.failure):
-                leg.finished = True
-                leg.peer.send(Finished(leg.ticket, leg.unasked_bytes))
+    def finish_leg(self, fact: tuple[InLeg, Offer] | Piece | Copy) -> None:
+        leg = fact[0] if isinstance(fact, tuple) else fact.leg if isinstance(fact, Piece) else fact.piece.leg
+        if leg.offer.sealed and not (leg.todo or leg.pieces or leg.finished or self.failure):
+            leg.finished, self.unfinished = True, self.unfinished - 1
+            leg.peer.send(Finished(leg.ticket, leg.unasked_bytes))
 
     @action
     def halt(self) -> None:
@@ -323,12 +234,6 @@ class Incoming(Request):
         for item in self.items:
             item.close()
             self.node.leave(item)
-
-    @action
-    def fence(self) -> None:
-        for piece in [piece for leg in self.legs for piece in leg.pieces]:
-            if piece.inlet is not None and piece in piece.inlet.pieces:
-                self.node.signal(piece.inlet, "fence")
 
     @action
     def blame_collision(self) -> None:
@@ -350,31 +255,14 @@ class Incoming(Request):
         self.note_failure(leg.failure)
 
     @action
-    def blame_lost_claim(self) -> None:
-        leg = self._forgotten()
-        assert leg is not None
-        self.blame_peer(leg)
+    def blame_lost_claim(self, leg: InLeg) -> None:
+        assert leg.item.lost is not None
+        self.blame_peer(leg.item.lost)
 
     @action
     def blame_offer(self, fact: tuple[InLeg, Offer]) -> None:
         problem = f"in room {fact[0].item.info.room}, {fact[0].peer.name} {self.objection(*fact)}"
         self.blame(FailureReason.REQUEST_MISMATCH, f"{problem}. Both sides must describe the same request.")
-
-    @action
-    def blame_copy(self, copy: Copy) -> None:
-        self.blame(
-            FailureReason.TRANSPORT_ERROR,
-            f"bytes from {copy.piece.leg.peer.name} could not be copied: {copy.error}",
-        )
-
-    @action
-    def blame_checksum(self, copy: Copy) -> None:
-        self.blame(
-            FailureReason.CHECKSUM_MISMATCH,
-            f"{copy.size_bytes} bytes had the checksum {copy.piece.landed.checksum} on "
-            f"{copy.piece.leg.peer.name} and have {copy.checksum} here. "
-            "Check the link, and that neither host writes pages in transfer.",
-        )
 
     @action
     def blame_unreached(self) -> None:
@@ -390,13 +278,6 @@ class Incoming(Request):
         self.blame(
             FailureReason.CLAIM_TIMEOUT, f"{problem}. Check that the router gives both sides the same room."
         )
-
-    def _forgotten(self) -> InLeg | None:
-        for leg in self.legs:
-            lost = leg.item.lost
-            if lost and leg.accepted and leg.origin is None and leg.peer.group == lost.peer.group:
-                return lost
-        return None
 
     def _rivals(self) -> list[tuple[BootstrapInfo, Incoming]]:
         rooms = self.node.rooms

@@ -148,7 +148,7 @@ class Intake:
         if piece.inlet is not None and piece.inlet.ring is not None and piece.offset is not None:
             piece.inlet.ring.give_back(piece.offset)
             piece.offset, self.stirred = None, True
-        del piece.leg.pieces[piece]
+        del piece.leg.pieces[piece], piece.leg.item.request.moving[piece]
         if not piece.leg.is_open:
             self.node.signal(piece.leg.item.request, "released")
 
@@ -198,6 +198,7 @@ class Intake:
                 return False
         lane.next_piece, lane.used_bytes = None, lane.used_bytes + piece.size_bytes
         piece.number, piece.counted = self.node.draw(), True
+        piece.leg.item.request.moving[piece] = None
         self._turns[peer] = self._turns.pop(peer)
         self.node.signal(piece.leg.item.request, "granted", piece)
         return True

@@ -81,8 +81,7 @@ class ReceiverNode(Node):
         for peer, fanout in partners:
             leg = InLeg(item, peer, self.draw(), fanout)
             peer.legs[leg.ticket] = leg
-            item.legs.append(leg)
-            request.legs.append(leg)
+            request.add_leg(leg)
             peer.send(Claim(leg.ticket, item.info.room, fanout, request.fingerprint, item.shard))
 
     def copied(self, copy: Copy) -> None:
@@ -117,8 +116,8 @@ class ReceiverNode(Node):
         elif peer.terms.refusal is not None:
             self.signal(leg.item.request, "broken", peer.terms.refusal)
         elif isinstance(message, Accept):
-            leg.accepted, leg.origin = True, message.origin
-            self.signal(leg.item.request, "accepted")
+            leg.item.request.note_accept(leg, message.origin)
+            self.signal(leg.item.request, "accepted", leg)
         else:
             self.signal(leg.item.request, "offered", (leg, message))
 

@@ -1,60 +1,35 @@
-"""What all four endpoints share: starting, polling, waiting and closing."""
+"""What all four endpoints share: polling, waiting and closing."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import hashlib
+import math
 import os
-import secrets
+import threading
 import time
-from collections.abc import Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import attrs
-import torch
 from prometheus_client import CollectorRegistry
 
-from pdfsm._config import Config, secret_key
+from pdfsm._config import Config
 from pdfsm._events import Bootstrapped, Event, FailureReason
-from pdfsm._lifecycles import shipped_machines
-from pdfsm.layout.buffers import Layout
-from pdfsm.layout.pairing import shape_only
-from pdfsm.net.bootstrap_client import BootstrapClient
-from pdfsm.net.bootstrap_server import BootstrapServer, warn_if_exposed
-from pdfsm.net.channel import Channel, resolve
 from pdfsm.net.group import Group, GroupError
-from pdfsm.net.registrar import Registrar
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.request import Request
 from pdfsm.protocol.sender import SenderNode
-from pdfsm.runtime.assembly import Assembly, report_failed_start
-from pdfsm.runtime.loop import Loop
-from pdfsm.runtime.monitor import Monitor
+from pdfsm.runtime.startup import Holdings, start
 from pdfsm.runtime.story import Story
-from pdfsm.transport.memory import machine
-from pdfsm.transport.mover import Mover
-from pdfsm.wire.codec import PROTOCOL_VERSION
-from pdfsm.wire.messages import Address, Card, Path, printable, spell
-from pdfsm.wire.routes import Cargo, Listing, Registration
+from pdfsm.wire.messages import printable, spell
+from pdfsm.wire.routes import Cargo
 
 MAX_REQUEST_ID = 1024
 _MAX_FINGERPRINT = 128
 _CLOSE_TIMEOUT_S = 10.0
-_JOIN_TIMEOUT_S = 3.0
 _NodeT = TypeVar("_NodeT", bound=Node)
 _RequestT = TypeVar("_RequestT", bound=Request)
-
-
-@attrs.frozen
-class Holdings:
-    """What an endpoint moves from or into. Embeddings have a device, and no pool."""
-
-    device: torch.device
-    layout: Layout | None = None
-    tensors: Sequence[torch.Tensor] = ()
-    options: object = None
-    """Whatever else the ranks of a group must have in common."""
 
 
 @attrs.frozen
@@ -85,10 +60,15 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         self.config = config or Config()
         self._group = Group(group, self.config.group_timeout_s)
         self._live: dict[str, _RequestT] = {}
+        self._handed: dict[str, Any] = {}
+        """What the host last passed for a live request."""
         self._closed, self._process = False, os.getpid()
         with contextlib.ExitStack() as self._resources:
-            self._start()
+            rank = start(self._NODE, self._CARGO, self.config, self._group, self._describe, self._resources)
             self._resources = self._resources.pop_all()
+        self._holdings, self._assembly, self._monitor = rank.holdings, rank.assembly, rank.monitor
+        self._loop, self._export = rank.loop, rank.export
+        self._node, self._driver = cast(_NodeT, rank.loop.node), rank.loop.node.driver
         atexit.register(self.close)
 
     def abort(self, request_id: str, detail: str = "") -> None:
@@ -102,17 +82,19 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             self._poll_group()
         elif self._loop.inbox or self._driver.votes:
             self._poll_alone()
+        if self._loop.moving:
+            self._loop.give_way()
         return self._take_events() if self._driver.events else []
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        loop, deadline = self._loop, None if timeout_s is None else time.monotonic() + timeout_s
+        loop, deadline = self._loop, math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
             loop.news.clear()
             in_group = self._assembly.doorbell is not None
             if self._driver.urgent or self._closed or (in_group and self._assembly.polls < loop.polls_wanted):
                 return True
-            if not loop.news.wait(None if deadline is None else max(0.0, deadline - time.monotonic())):
+            if not loop.news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
@@ -225,6 +207,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         for event in events:
             if type(event) is not Bootstrapped:
                 del self._live[event.request_id]
+                self._handed.pop(event.request_id, None)
         return events
 
     # Polling.
@@ -262,93 +245,6 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             loop.on_ailment()
             loop.submit(self._node.leave_group, f"{loop.ailment}. Restart all ranks of the group.")
             self._poll_alone()
-
-    # Starting.
-
-    def _start(self) -> None:
-        config, group, is_sender = self.config, self._group, self._NODE.IS_SENDER
-        with contextlib.ExitStack() as until_looping:
-            try:
-                self._holdings = held = self._describe(group.rank, group.size)
-                ip = resolve(config.host)
-                host = config.advertise_host or ip
-                mover = Mover(config, host, held.device, held.tensors, is_sender)
-                self._export = mover.export
-                spec = f"{self._CARGO}_{'send' if is_sender else 'receive'}"
-                self._monitor = Monitor(config, ip, spec, group.rank, group.size)
-                until_looping.callback(self._monitor.close)
-                bootstrap = self._serve_bootstrap(ip, host)
-                channel = Channel(ip, config.max_peers + group.size)
-                until_looping.callback(channel.close)
-            except Exception as error:
-                report_failed_start(group, error)
-                raise
-            shape = held.layout and shape_only(held.layout)
-            likeness = (
-                self._CARGO,
-                is_sender,
-                shape,
-                held.options,
-                config.dp_rank,
-                config.dp_size,
-                secret_key(config),
-            )
-            self._assembly = Assembly(
-                group, (host, channel.port), bootstrap, likeness, config.group_timeout_s
-            )
-            card = self._card((host, channel.port), mover)
-            self._node: _NodeT = self._NODE(
-                card, config, shipped_machines(), secrets.randbits(62), self._monitor
-            )  # type: ignore[assignment]
-            self._driver = self._node.driver
-            self._loop = Loop(self._node, self._CARGO, channel, mover)
-            until_looping.pop_all()
-        self._monitor.watch(self._loop)
-        self._assembly.nudge = self._loop.nudge
-        self._resources.callback(self._loop.stop, _JOIN_TIMEOUT_S)
-        if self._assembly.bootstrap is not None:
-            self._stay_listed(self._assembly.bootstrap)
-
-    def _serve_bootstrap(self, ip: str, host: str) -> Address | None:
-        if self._NODE.IS_SENDER and self.config.bootstrap is None and self._group.rank == 0:
-            server = BootstrapServer(self.config, _metrics=self._monitor.scrape)
-            return host, self._resources.enter_context(server).port
-        warn_if_exposed(ip, self.config)
-        return self.config.bootstrap if self._NODE.IS_SENDER else None
-
-    def _card(self, address: Address, mover: Mover) -> Card:
-        held, exposing = self._holdings, Path.CUDA_IPC if self._NODE.IS_SENDER else Path.DIRECT
-        return Card(
-            group=self._assembly.epoch,
-            rank=self._group.rank,
-            ranks=self._group.size,
-            address=address,
-            machine=machine(),
-            paths={path: printable(obstacle) for path, obstacle in mover.paths.items()},
-            staging_bytes=self.config.staging_bytes,
-            verify=bool(self.config.verify),
-            layout=held.layout,
-            bases=() if mover.paths[exposing] else tuple(tensor.data_ptr() for tensor in held.tensors),
-            ipc=mover.export.encoded if mover.export else b"",
-        )
-
-    def _stay_listed(self, server: Address) -> None:
-        card, config, loop = self._node.card, self.config, self._loop
-        listing = Listing(
-            PROTOCOL_VERSION, self._CARGO, card.group, layout=None if card.rank else card.layout
-        )
-        engine_rank = config.dp_rank * card.ranks + card.rank
-        registration = Registration(
-            card.ranks * config.dp_size, config.dp_size, *card.address, engine_rank, pdfsm=listing
-        )
-        registrar = Registrar(
-            BootstrapClient(server, secret_key(config)), registration, lambda: printable(loop.ailment)
-        )
-        loop.on_ailment = registrar.refresh
-        loop.threads.start("registrar", registrar.run)
-        self._resources.callback(registrar.stop)
-        if config.bootstrap is None:
-            registrar.tried.wait(_JOIN_TIMEOUT_S)
 
     def _bootstrap_port(self) -> int:
         assert self._assembly.bootstrap is not None

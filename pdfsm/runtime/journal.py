@@ -147,8 +147,7 @@ def _is_moving(record: Record) -> bool:
     if isinstance(record, Outgoing):
         return bool(record.writes)
     assert isinstance(record, Incoming)
-    # A piece gets its number with its turn in the ring.
-    return any(piece.number for leg in record.legs for piece in leg.pieces)
+    return bool(record.moving)
 
 
 def _waiting_for(request: Request) -> str:

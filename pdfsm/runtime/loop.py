@@ -17,7 +17,7 @@ import zmq
 from pdfsm._config import secret_key
 from pdfsm._events import FailureReason
 from pdfsm.net.channel import Channel
-from pdfsm.protocol.commands import Post
+from pdfsm.protocol.commands import Copy, Post, Write
 from pdfsm.protocol.node import Node
 from pdfsm.runtime.threads import Threads
 from pdfsm.runtime.world import World
@@ -28,6 +28,7 @@ from pdfsm.wire.routes import Cargo
 
 _log = logging.getLogger("pdfsm")
 _WATCH_INTERVAL_S = 0.001
+_MOVING_S, _SPINNING_S = 0.02, 0.00002
 _LONGEST_SLEEP_S = 60.0
 _PAUSE_AFTER_ERROR_S = 0.01
 
@@ -41,6 +42,9 @@ class Loop:
         self.news = threading.Event()
         """Set when a poll may have become worth making."""
         self.polls_wanted = 0
+        self.moving = False
+        """Whether bytes were moved lately."""
+        self._moved_s = self._polled_s = 0.0
         self.ailment = ""
         self.on_ailment: Callable[[], None] = lambda: None
         self.threads = Threads(self._note_death)
@@ -71,6 +75,16 @@ class Loop:
         """Call under `lock`, after the node has worked on another thread."""
         if self.node.has_work() or self.node.driver.next_deadline() < self._sleeps_until:
             self.wake()
+
+    def give_way(self) -> None:
+        """A host that spins on `poll()` never drops the GIL, so each of our hops would wait 5 ms for it."""
+        now = time.monotonic()
+        if now > self._moved_s + _MOVING_S:
+            self.moving = False
+        elif now - self._polled_s < _SPINNING_S:
+            time.sleep(0)
+            now = time.monotonic()
+        self._polled_s = now
 
     def feed(self) -> None:
         """Call under `lock`."""
@@ -145,6 +159,8 @@ class Loop:
                 self._sleeps_until = due
         watched = len(world.watches)
         for command in commands:
+            if isinstance(command, Write | Copy):
+                self.moving, self._moved_s = True, driver.now
             try:
                 world.execute(command)
             except Exception as error:  # Requests wait for the commands behind it.

@@ -62,7 +62,7 @@ BREAKAGES = {
         "any shard complete": ("embedding_receive", any_rank("complete"), "row-shards", ""),
         "a failed write is confirmed": ("kv_send", (', "write_failed"]', "]"), "staged", "fail"),
         "a read in place is not confirmed": (
-            "kv_receive", ('["ask_if_still_held"]', '["count_piece", "finish_legs"]'), "in-place", "abort",
+            "kv_receive", ('["ask_if_still_held"]', '["count_piece", "finish_leg"]'), "in-place", "abort",
         ),
         "no origin check": ("kv_receive", never("has_mixed_origins"), "mixed-origins", ""),
         "no checksum check": ("kv_receive", never("checksums_differ"), "checksums", "corrupt"),

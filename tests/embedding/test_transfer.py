@@ -281,3 +281,26 @@ def test_no_tensor_is_kept_after_the_final_event(cluster, transport, aborted):
     endings("item1", *sides)
     for side in sides:
         until(lambda side=side: side.run(lambda host: [each() is None for each in host.tensors]) == [[True]])
+
+
+def test_work_per_item_does_not_grow_with_the_number_of_items(cluster):
+    def count_calls(host):
+        host.calls = 0
+
+        def profile(*_):
+            host.calls += 1
+
+        host.endpoint._loop.submit(sys.setprofile, profile)
+
+    encoder, receiver = start(cluster)
+    calls = []
+    for first, count in [(0, 30), (30, 300)]:
+        rooms = range(first, first + count)
+        receiver.register(f"r{count}", [item(encoder, room, 1) for room in rooms])
+        until(lambda count=count: receiver.history(f"r{count}"), receiver)
+        receiver.run(count_calls)
+        for room in rooms:
+            encode(encoder, room, 1)
+        assert isinstance(endings(f"r{count}", receiver)[0], pdfsm.EmbeddingsReady)
+        calls.append(receiver.run(lambda host: host.calls)[0] / count)
+    assert calls[1] < 2 * calls[0]
