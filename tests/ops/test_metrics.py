@@ -84,7 +84,7 @@ def test_a_long_wait_is_booked_to_its_own_phase(cluster, late):
 
 
 def test_a_short_write_behind_a_long_one_counts_as_queueing(cluster):
-    small = {**SERVED, "staging_bytes": 32 * 1024}
+    small = {**SERVED, "staging_bytes": 16 * 1024}
     sender = planted.fit_valve(cluster.sender(SHAPE, **small), long=planted.HOLD)
     receiver = cluster.receiver(SHAPE, **small)
     begin(sender, receiver, "long", 1, SOURCE, DESTINATION, 128)

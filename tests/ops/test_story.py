@@ -57,7 +57,7 @@ def test_it_names_the_rank_of_its_own_group_that_is_behind(cluster):
 
 
 def test_many_pieces_fold_into_a_few_lines(cluster):
-    small = {**LOCAL, "staging_bytes": 32 * TOKEN_BYTES}
+    small = {**LOCAL, "staging_bytes": 16 * TOKEN_BYTES}
     sender, receiver = cluster.sender(SHAPE, **small), cluster.receiver(SHAPE, **small)
     transfer(sender, receiver, num_tokens=200)
     (story,) = receiver.story("r")
