@@ -182,4 +182,6 @@ def _shape(rows: int, hidden: int, dtype: torch.dtype, deepstack_width: int) -> 
 def _device(device: torch.device | str) -> torch.device:
     if str(device).partition(":")[0] not in ("cpu", "cuda"):
         raise ValueError(f"device must be cpu or cuda, not {device!r}")
+    if str(device).startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(f"device is {device!r}, but this torch sees no CUDA device")
     return indexed(device) if str(device).startswith("cuda") else torch.device("cpu")

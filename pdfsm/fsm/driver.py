@@ -105,6 +105,7 @@ class Driver:
                 self.tally.seal(key, member=False)
             elif record is not None:
                 self._hurry_if_awaited(record)
+        self.votes = [vote for vote in self.votes if self._is_live(vote[0])]
 
     def leave_group(self) -> None:
         """From now on this rank decides alone. The caller must first have failed every live record."""

@@ -41,9 +41,10 @@ class Buffer:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 200:
             raise ValueError(f"a buffer's name must be a string of 1 to 200 characters, not {self.name!r}")
         if not isinstance(self.tensor, torch.Tensor) or self.tensor.device.type not in ("cpu", "cuda"):
-            raise ValueError(
-                f"buffer {self.name!r} must be a CPU or CUDA tensor, not {type(self.tensor).__name__}"
+            found = (
+                self.tensor.device if isinstance(self.tensor, torch.Tensor) else type(self.tensor).__name__
             )
+            raise ValueError(f"buffer {self.name!r} must be a CPU or CUDA tensor, not {found}")
         names, problem = _axis_names(self), None
         if len(names) != self.tensor.dim() or len(set(names)) != len(names):
             problem = f"needs one distinct name for each of its {self.tensor.dim()} dimensions"
@@ -127,7 +128,7 @@ class KVCache:
     ) -> KVCache:
         """One tensor per layer. `values` is `None` for MLA, and where `axes` has a `kv` axis."""
         keys = list(keys)
-        kinds = {"" if "kv" in axes.split() else ".k": keys}
+        kinds = {"" if "kv" in str(axes).split() else ".k": keys}
         if values is not None:
             kinds[".v"] = list(values)
             if len(kinds[".v"]) != len(keys):

@@ -48,7 +48,7 @@ def plan(parts: Sequence[Part], cuts: Sequence[Cut], src: Memory | int, dst: Mem
             for (end, at), steps in zip(ends, merged, strict=True):
                 if isinstance(end, Memory):
                     bases = end.bases[at.buffers[cut.first : cut.last]] + at.first_head_bytes
-                    sides.append(Side(bases, _rows(part, at, end, units), steps))
+                    sides.append(Side(bases, _rows(part, at, end, units, block), steps))
                 else:
                     start = end + packed_bytes
                     bases = start + np.arange(0, (cut.last - cut.first) * buffer_bytes, buffer_bytes)
@@ -76,7 +76,7 @@ def _blocks(units: Units, block: int) -> list[tuple[Indices, int]]:
     return [(each, size) for each, size in ((starts, block), (loose, 1)) if len(each)]
 
 
-def _rows(part: Part, placement: Placement, memory: Memory, units: Indices) -> Indices:
+def _rows(part: Part, placement: Placement, memory: Memory, units: Indices, block: int) -> Indices:
     table, group = memory.tables[placement.group], placement.layout
     if group.slots and len(table) == 1:
         units = np.zeros_like(units)  # One state serves as both the working copy and the checkpoint.
@@ -84,14 +84,17 @@ def _rows(part: Part, placement: Placement, memory: Memory, units: Indices) -> I
         units, dealt_to = np.divmod(units, group.dcp_size)
         if (dealt_to != group.dcp_rank).any():
             raise ValueError(f"a token of group {group.name!r} belongs to another rank")
-    entries, offsets = np.divmod(units, 1 if part.whole_pages else group.page_size)
+    per_page = 1 if part.whole_pages else group.page_size
+    entries = units // per_page if per_page > 1 else units
     try:
         pages = table[entries]
     except IndexError:
         raise ValueError(f"a token lies past the page table of group {group.name!r}") from None
     if pages.view(np.uint64).max() >= group.pages:  # Negative pages wrap around.
         raise ValueError(f"a page lies outside the {group.pages} pages of group {group.name!r}")
-    rows: Indices = pages * placement.page_stride_bytes + offsets * placement.token_stride_bytes
+    rows: Indices = pages * placement.page_stride_bytes
+    if block < per_page:
+        rows += (units - entries * per_page) * placement.token_stride_bytes
     return rows
 
 

@@ -94,9 +94,11 @@ class Intake:
             lane.legs.pop(leg, None)
             if lane.next_piece is not None and lane.next_piece.leg is leg:
                 lane.next_piece, self.stirred = None, True
-        for piece in leg.pieces:
+        for piece in list(leg.pieces):
             if piece.copy is not None:
                 piece.copy.revoked = True
+            if piece.inlet is None and lane is not None and piece.number in lane.unanswered:
+                self._retire(piece)  # Read in place already, so its answer no longer matters.
             self._orphan(piece)
 
     def pump(self) -> None:

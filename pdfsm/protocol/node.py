@@ -62,6 +62,8 @@ class Node:
         elif peer.card is None and isinstance(first, Welcome) and envelope.sequence == 0:
             peer.nonce, peer.received = envelope.nonce, 1
             self.signal(peer, "welcome", first.card)
+        elif peer.card is None and envelope.sequence > 0:
+            self.signal(peer, "gap")  # The welcome is missing.
         elif peer.card is None or envelope.nonce != peer.nonce or envelope.sequence < peer.received:
             self.dropped["stale"] += 1
         elif envelope.sequence > peer.received:

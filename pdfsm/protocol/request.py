@@ -92,7 +92,7 @@ class Request(Record):
     def blame_absent_ranks(self, ranks: list[int]) -> None:
         detail = (
             f"ranks {ranks} of the {self.node.SIDE}'s group did not register this request and room within "
-            f"{self.limit('group_timeout_s')}. Every rank must register every request."
+            f"{self.limit('group_timeout_s')}. All ranks must register it, at about the same time."
         )
         self.adopt_failure([Failure(FailureReason.GROUP_FAILED, detail, self.node.IS_SENDER)])
 

@@ -12,7 +12,7 @@ import msgspec
 
 from pdfsm.fsm.agreement import Vote
 from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, GlooDoorbell, SharedDoorbell
-from pdfsm.net.group import Group
+from pdfsm.net.group import Group, GroupError
 from pdfsm.transport.memory import SharedFile, TransportError, machine, map_shared
 from pdfsm.wire.messages import Address, Failure, Receipt
 
@@ -56,7 +56,11 @@ class Assembly:
             os.getpid(),
             shared.name if shared else "",
         )
-        members = [msgspec.msgpack.decode(each, type=_Member) for each in group.gather(_encode(ours))]
+        try:
+            members = [msgspec.msgpack.decode(each, type=_Member) for each in group.gather(_encode(ours))]
+        except GroupError as error:
+            cause = f"not every rank made this endpoint within group_timeout_s={timeout_s:g}"
+            raise GroupError(f"{cause}: {error}") from None
         for rank, member in enumerate(members):
             if member.problem:
                 raise RuntimeError(f"rank {rank} of the group could not start: {member.problem}")
@@ -86,6 +90,7 @@ class Assembly:
     def leave(self) -> None:
         if self.doorbell is not None:
             self.doorbell.close()
+            self._ask_for(self.polls + 2)  # The second poll finds this rank gone.
         self.doorbell = None
 
     def _wake_laggards(self) -> None:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import hashlib
 import math
+import operator
 import os
 import threading
 import time
@@ -30,6 +31,8 @@ _MAX_FINGERPRINT = 128
 _CLOSE_TIMEOUT_S = 10.0
 _NodeT = TypeVar("_NodeT", bound=Node)
 _RequestT = TypeVar("_RequestT", bound=Request)
+_sharing: dict[int, list[Endpoint[Any, Any]]] = {}
+"""The open endpoints of each group. A host sleeps in one of them, and then polls them all."""
 
 
 @attrs.frozen
@@ -69,6 +72,10 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         self._holdings, self._assembly, self._monitor = rank.holdings, rank.assembly, rank.monitor
         self._loop, self._export = rank.loop, rank.export
         self._node, self._driver = cast(_NodeT, rank.loop.node), rank.loop.node.driver
+        self._group_id = id(group)
+        self._mates = _sharing.setdefault(self._group_id, []) if self._group.size > 1 else []
+        self._mates.append(self)
+        self._loop.on_nudge = self._wake_mates
         atexit.register(self.close)
 
     def abort(self, request_id: str, detail: str = "") -> None:
@@ -91,8 +98,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         loop, deadline = self._loop, math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
             loop.news.clear()
-            in_group = self._assembly.doorbell is not None
-            if self._driver.urgent or self._closed or (in_group and self._assembly.polls < loop.polls_wanted):
+            if self._driver.urgent or self._closed or any(each._is_awaited() for each in self._mates[:]):
                 return True
             if not loop.news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
@@ -122,6 +128,9 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             return []
         self._closed = True
         atexit.unregister(self.close)
+        self._mates.remove(self)
+        if not self._mates:
+            _sharing.pop(self._group_id, None)
         if self._assembly.doorbell is None:
             self._poll_alone()
         self._assembly.leave()
@@ -212,6 +221,13 @@ class Endpoint(Generic[_NodeT, _RequestT]):
 
     # Polling.
 
+    def _is_awaited(self) -> bool:
+        return self._assembly.doorbell is not None and self._assembly.polls < self._loop.polls_wanted
+
+    def _wake_mates(self) -> None:
+        for each in self._mates[:]:
+            each._loop.news.set()
+
     def _poll_alone(self) -> None:
         with self._loop.lock:
             self._loop.feed()
@@ -256,7 +272,10 @@ def spell_fingerprint(value: str | bytes | int | None) -> str | None:
         return None
     if not isinstance(value, str | bytes) and not hasattr(value, "__index__"):
         raise ValueError(f"a fingerprint is a string, bytes or an integer, not {type(value).__name__}")
-    text = value.hex() if isinstance(value, bytes) else str(value)
+    if isinstance(value, str | bytes):
+        text = value.hex() if isinstance(value, bytes) else value
+    else:
+        text = str(operator.index(value))  # A tensor's own text names its type and device.
     if len(text) <= _MAX_FINGERPRINT and text.isascii():
         return text
     return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

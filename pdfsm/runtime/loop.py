@@ -42,6 +42,7 @@ class Loop:
         self.news = threading.Event()
         """Set when a poll may have become worth making."""
         self.polls_wanted = 0
+        self.on_nudge: Callable[[], None] = self.news.set
         self.moving = False
         """Whether bytes were moved lately."""
         self._moved_s = self._polled_s = 0.0
@@ -157,6 +158,8 @@ class Loop:
             commands, due = node.flush(), driver.next_deadline()
             if with_clocks:  # Under the lock, where `wake_if_owed` compares with it.
                 self._sleeps_until = due
+        if driver.urgent:
+            self.news.set()
         watched = len(world.watches)
         for command in commands:
             if isinstance(command, Write | Copy):
@@ -165,8 +168,6 @@ class Loop:
                 world.execute(command)
             except Exception as error:  # Requests wait for the commands behind it.
                 self._note_death("loop", error)
-        if driver.urgent:
-            self.news.set()
         if len(world.watches) > watched:
             return 0.0
         return min(due, driver.now + _WATCH_INTERVAL_S) if world.watches else due
@@ -183,7 +184,7 @@ class Loop:
             and isinstance(envelope.messages[0], Nudge)
         ):
             self.polls_wanted = max(self.polls_wanted, envelope.messages[0].polls)
-            self.news.set()
+            self.on_nudge()
         else:
             self.node.deliver(envelope, frame)
 

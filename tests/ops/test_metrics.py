@@ -101,7 +101,7 @@ def test_a_short_write_behind_a_long_one_counts_as_queueing(cluster):
         short, long = (side.story(name)[0].phases_s for name in ("short", "long"))
         assert short["queue"] >= WAIT_S and long["transfer"] >= WAIT_S
         assert 0 < short["transfer"] <= time.monotonic() - started_s - WAIT_S
-    assert scrape(receiver)("ring_bytes", use="free") == 32 * 1024
+    assert scrape(receiver)("ring_bytes", use="free") == 16 * 1024
 
 
 def test_a_lost_peer_shows_as_silence_then_as_retired_slots(cluster):

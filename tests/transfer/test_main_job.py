@@ -163,3 +163,32 @@ def test_the_sender_may_close_before_the_receiver_has_polled(cluster, transport)
     until(lambda: not receiver.stats()[0].peers)
     assert endings("r", receiver) == [pdfsm.RemotePrefillDone("r")]
     assert receiver.is_intact()
+
+
+def test_wait_returns_for_another_endpoint_of_the_group_and_for_a_rank_that_closes(cluster):
+    def start(host):
+        host.other = pdfsm.EmbeddingReceiver(None, host.group)
+        host.endpoint.register("r", 1)
+
+    def abort_and_poll(host):
+        if host.rank == 1:
+            host.endpoint.abort("r")
+        while True:
+            assert host.rank == 1 or host.other.wait(30)
+            host.other.poll()
+            if events := host.endpoint.poll():
+                return events
+
+    def close_or_wait(host):
+        if host.rank == 1:
+            return host.endpoint.close()
+        while host.endpoint.stats().in_flight:
+            assert host.endpoint.wait(30)
+            events = host.endpoint.poll()
+        return events
+
+    sender = cluster.sender(SHAPE, 2)
+    sender.run(start)
+    assert {event.reason for [event] in sender.run(abort_and_poll)} == {pdfsm.FailureReason.ABORTED}
+    sender.register("s", 2)
+    assert [event.reason.name for [event] in sender.run(close_or_wait)] == ["GROUP_FAILED", "CLOSED"]
