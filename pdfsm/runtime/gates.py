@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 
 import torch
@@ -22,5 +23,11 @@ def stream_gate(device: torch.device) -> StreamGate | None:
     """`None` if there is nothing to wait for."""
     if device.type != "cuda":
         return None
-    stream = torch.cuda.current_stream(device)
+    stream = _current_stream(device, torch._C._cuda_getCurrentRawStream(device.index))
     return None if stream.query() else StreamGate(stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _current_stream(device: torch.device, _handle: int) -> torch.cuda.Stream:
+    """Building this object takes longer than asking it."""
+    return torch.cuda.current_stream(device)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-import attrs
 import msgspec
 import numpy as np
 import torch
@@ -52,7 +51,7 @@ class Import:
             ):
                 raise IpcUnavailable("the sender exported other buffers than it described")
             self._checked = True
-        source = attrs.evolve(source, bases=self._bases)
+        source = Memory(self._bases, source.tables)
         self._copier.copy(planner.plan(copy.parts, copy.cuts, source, copy.destination))
         copy.held = self._halts is not None and self._halts[0] <= copy.halts
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from pdfsm.bench.link import Load
-from pdfsm.bench.results import Result, Target, compare
+from pdfsm.bench.results import Contender, Result, Target, compare
 from pdfsm.bench.session import Session, under
 from pdfsm.bench.work import Shape
 
@@ -19,7 +19,7 @@ def standard(bench: Session) -> Iterator[Result]:
     load = Load([bench.pages])
     ours, peer = bench.pdfsm(load).under(load), under(bench.tokenspeed(load), load)
     write, limit = bench.contiguous(load), bench.contiguous(load, "sleeping")
-    bench.interleave(ours, write, limit, peer, rounds=11)
+    bench.interleave(ours, write, limit, peer, rounds=31)
     name, size_bytes = f"standard request, {bench.via}", bench.pages * bench.shape.page_bytes
     yield compare(name, ours, write, Target("speed", 1), limit=limit, peer=peer, size_bytes=size_bytes)
     yield compare("CPU time per GiB, both sides", ours, write, key="cpu_per_gib_s", limit=limit, peer=peer)
@@ -46,10 +46,12 @@ def local(bench: Session) -> Iterator[Result]:
         return
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     ours, memcpy = bench.pdfsm(load, transport="local").under(load), bench.copy("memcpy", load)
-    nixl = under(bench.peer("NIXL over UCX", load, kind="nixl"), load)
-    bench.interleave(ours, memcpy, nixl, rounds=11)
+    bench.interleave(ours, memcpy, rounds=21)
     yield compare("standard request, local", ours, memcpy, Target("speed", 0.4), size_bytes=size_bytes)
-    if nixl is not None:
+    # Started only now, because its threads use the CPU even while another contender has its turn.
+    if (nixl := under(bench.peer("NIXL over UCX", load, kind="nixl"), load)) is not None:
+        ours, memcpy = (Contender(each.label, each.measure) for each in (ours, memcpy))
+        bench.interleave(ours, memcpy, nixl, rounds=11)
         name = "standard request, local, against NIXL"
         yield compare(name, ours, nixl, Target("speed", 1), limit=memcpy, size_bytes=size_bytes)
 
