@@ -134,6 +134,10 @@ class EmbeddingIncoming(Incoming):
             item.shard = shard = each.shape.shard(rank, ranks)
             item.demand = Demand(each.memory, shard.span, shard.row_start, shard.row_start + shard.rows)
 
+    def let_go(self) -> None:
+        super().let_go()
+        self.wanted = ()  # A piece that waits for the fence keeps its request, but not the tensors.
+
     def parts_for(self, leg: InLeg) -> Sequence[Part]:
         """Where several encoder ranks hold the item, the first one sends it."""
         return self._shape(leg).parts if leg is leg.item.legs[0] else ()
@@ -201,17 +205,9 @@ class EmbeddingIncoming(Incoming):
     def note_all_rows(self) -> None:
         self.gathered = True
 
-    @action
-    def drop_tensors(self) -> None:
-        """A request refers to itself through its items, so they would otherwise wait for the collector."""
-        self.wanted = ()
-        for item in self.items:
-            item.demand = None
-
     @event
     def embeddings_ready(self) -> EmbeddingsReady:
         pairs: list[Any] = [each.memory.owner for each in self.wanted]
-        self.drop_tensors()
         return EmbeddingsReady(self.id, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
 
     def _shape(self, leg: InLeg) -> Shape:

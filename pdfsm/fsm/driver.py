@@ -175,6 +175,7 @@ class Driver:
             if machine.agreed:
                 del self.voters[record.key], self.tally.entries[record.key]
             self.observer.ended(record, self.now)
+            record.let_go()
             return
         for clock, waiting in deadlines.items():
             if waiting is not None and not waiting(record):

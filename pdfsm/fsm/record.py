@@ -40,6 +40,9 @@ class Record:
         self.running: list[str] = []
         self.voted: list[str] = []
 
+    def let_go(self) -> None:
+        """Once ended, drops whatever refers back to it: a host may run without the cycle collector."""
+
     @guard
     def lacks_a_rank(self) -> bool:
         return not self.assembled

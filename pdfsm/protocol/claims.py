@@ -28,6 +28,7 @@ class Item:
 
     request: Incoming
     info: BootstrapInfo
+    has_siblings: bool
     shard: Shard | None = None
     demand: Demand | None = None
     legs: list[InLeg] = attrs.Factory(list)
@@ -38,12 +39,12 @@ class Item:
     def server(self) -> tuple[str, int]:
         return self.info.host, self.info.port
 
-    def close(self, failure: Failure | None = None) -> None:
+    def close(self, legs: Sequence[InLeg], failure: Failure | None = None) -> None:
         failure = failure or self.request.failure
-        if failure is not None and len(self.request.items) > 1:
+        if failure is not None and self.has_siblings:
             # Each item is a request of its own to its sender, so one's failure is news to the others.
             failure = msgspec.structs.replace(failure, by_sender=False)
-        for leg in self.legs:
+        for leg in legs:
             leg.close(failure)
 
 

@@ -40,7 +40,7 @@ class Incoming(Pulling):
         self, node: ReceiverNode, request_id: str, infos: Sequence[BootstrapInfo], fingerprint: str | None
     ) -> None:
         super().__init__(node, request_id, ",".join([str(info.room) for info in infos]), fingerprint)
-        self.items = [Item(self, info) for info in infos]
+        self.items = [Item(self, info, has_siblings=len(infos) > 1) for info in infos]
         self.legs: list[InLeg] = []
         self.watch: Watch | None = None
         self.moving = {}
@@ -48,16 +48,15 @@ class Incoming(Pulling):
         self.unrouted, self.unaccepted, self.parked, self.unfinished = len(infos), 0, 0, 0
         self.offered = False
 
-    def add_leg(self, leg: InLeg) -> None:
-        self.unrouted -= not leg.item.legs
-        self.unaccepted, self.unfinished = self.unaccepted + 1, self.unfinished + 1
-        leg.item.legs.append(leg)
-        self.legs.append(leg)
-
     def note_accept(self, leg: InLeg, origin: bytes | None) -> None:
         self.unaccepted -= not leg.accepted
         self.parked += (origin is None) - (leg.accepted and leg.origin is None)
         leg.accepted, leg.origin = True, origin
+
+    def let_go(self) -> None:
+        for item in self.items:
+            item.legs, item.lost, item.demand = [], None, None
+        self.items, self.legs, self.watch = [], [], None
 
     # What a kind of cargo adds.
 
@@ -179,13 +178,17 @@ class Incoming(Pulling):
 
     @action
     def claim_room(self, item: Item) -> None:
-        self.node.claim(item)
+        for leg in self.node.claim(item):
+            self.unrouted -= not item.legs
+            self.unaccepted, self.unfinished = self.unaccepted + 1, self.unfinished + 1
+            item.legs.append(leg)
+            self.legs.append(leg)
 
     @action
     def find_sender_again(self, leg: InLeg) -> None:
         if leg.peer.card is not None or len(leg.item.legs) > 1:
             leg.item.lost = leg
-        leg.item.close(leg.failure)
+        leg.item.close(leg.item.legs, leg.failure)
         self.legs = [each for each in self.legs if each.item is not leg.item]
         count, leg.item.legs = len(leg.item.legs), []
         self.unrouted += 1
@@ -232,7 +235,7 @@ class Incoming(Pulling):
     @action
     def leave_rooms(self) -> None:
         for item in self.items:
-            item.close()
+            item.close(item.legs)
             self.node.leave(item)
 
     @action

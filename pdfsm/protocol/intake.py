@@ -95,6 +95,8 @@ class Intake:
             if lane.next_piece is not None and lane.next_piece.leg is leg:
                 lane.next_piece, self.stirred = None, True
         for piece in list(leg.pieces):
+            if piece not in leg.item.request.moving:  # It never had its turn.
+                del leg.pieces[piece]
             if piece.copy is not None:
                 piece.copy.revoked = True
             if piece.inlet is None and lane is not None and piece.number in lane.unanswered:

@@ -67,6 +67,9 @@ class Outgoing(Request):
         self.shown: Memory | None = None
         self.writes: dict[Write, None] = {}
 
+    def let_go(self) -> None:
+        self.watch = None
+
     # What a kind of cargo adds.
 
     def seal(self) -> tuple[bool, Token | None]:

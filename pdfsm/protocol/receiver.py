@@ -68,21 +68,21 @@ class ReceiverNode(Node):
             _dp_rank(item, table) in table.groups or _dp_rank(item, table) >= table.dp_size
         )
 
-    def claim(self, item: Item) -> None:
+    def claim(self, item: Item) -> list[InLeg]:
         table, request = self.tables[item.server], item.request
         group = table.groups.get(_dp_rank(item, table))
         if group is None:
             problem = f"dp_rank is {item.info.dp_rank}, but {spell(item.server)} has dp_size {table.dp_size}"
             self.signal(request, "broken", self.failure(FailureReason.REQUEST_MISMATCH, problem))
-            return
+            return []
         partners = self._partners.get(group.epoch) or self.dial(group)
         if not partners:
             self._refuse_peer(item)
-        for peer, fanout in partners:
-            leg = InLeg(item, peer, self.draw(), fanout)
-            peer.legs[leg.ticket] = leg
-            request.add_leg(leg)
-            peer.send(Claim(leg.ticket, item.info.room, fanout, request.fingerprint, item.shard))
+        legs = [InLeg(item, peer, self.draw(), fanout) for peer, fanout in partners]
+        for leg in legs:
+            leg.peer.legs[leg.ticket] = leg
+            leg.peer.send(Claim(leg.ticket, item.info.room, leg.fanout, request.fingerprint, item.shard))
+        return legs
 
     def copied(self, copy: Copy) -> None:
         self.intake.copied(copy)

@@ -65,8 +65,7 @@ class Route(Record):
         for room, (item, _) in list(self.ended.items()):
             if self.node.can_route(item):
                 del self.ended[room]
-                self.node.claim(item)
-                item.close()
+                item.close(self.node.claim(item))
         for item in [item for item in self.waiting if self.node.can_route(item)]:
             del self.waiting[item]
             self.node.signal(item.request, "routed", item)

@@ -32,17 +32,15 @@ class Account:
         self.phase: Phase = "queue"
         self.since_s = now
         self.spent_s: dict[tuple[str, Phase], float] = {}
-        # Keyed by what a spec can name, so its size does not grow with the request's.
-        self.steps: dict[tuple[str, str, str, bool], list[float]] = {}
+        # Keyed by what a spec can name, so its size does not grow with the request's. The collector
+        # ignores plain tuples, where lists would bring on its full passes, which stall the host.
+        self.steps: dict[tuple[str, str, str, bool], tuple[float, float, int]] = {}
         self.moved_bytes, self.cause = 0, ""
         self.reason: FailureReason | None = None
 
     def note(self, step: tuple[str, str, str, bool], now: float) -> None:
         times = self.steps.get(step)
-        if times is None:
-            self.steps[step] = [now, now, 1]
-        else:
-            times[1], times[2] = now, times[2] + 1
+        self.steps[step] = (now, now, 1) if times is None else (times[0], now, times[2] + 1)
 
     def book(self, now: float) -> None:
         key = self.stage, self.phase
@@ -102,8 +100,7 @@ class Journal(Observer):
         if request is not None:
             account.settle(request, request.node.driver.now)
         steps = [
-            Step(first_s, *step, int(count), last_s)
-            for step, (first_s, last_s, count) in account.steps.items()
+            Step(first_s, *step, count, last_s) for step, (first_s, last_s, count) in account.steps.items()
         ]
         spent = account.spent_s.items()
         return Story(
