@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,7 +13,7 @@ from pdfsm.check import memory
 from pdfsm.check.host import SERVER, Host, Stream
 from pdfsm.check.memory import RING_BYTES, RINGS_BASE, Cells, Pool
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.scenarios import Fault, Scenario
+from pdfsm.check.scenarios import Scenario
 from pdfsm.embedding.bridge import EncoderNode, PrefillNode
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
@@ -26,27 +25,6 @@ from pdfsm.wire.messages import Card, Path, Register
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 _NODES = {"kv": (ReceiverNode, SenderNode), "embedding": (PrefillNode, EncoderNode)}
-_EARLY = {"hushed": Fault.PING, "silent": Fault.SILENCE}
-
-
-class Free(enum.Enum):
-    """Steps that cost no fault."""
-
-    DUE = enum.auto()
-    """It happens sooner or later."""
-    POSSIBLE = enum.auto()
-    """It may happen, and nothing may rely on it."""
-    DEADLINE = enum.auto()
-    """It happens if nothing is due."""
-
-
-class Step(NamedTuple):
-    """A method of `Rank`, with its arguments. `needs` is something about the other ranks: see `System`."""
-
-    kind: Free | Fault
-    label: str
-    call: tuple[Any, ...]
-    needs: tuple[Any, ...] = ()
 
 
 class Store(NamedTuple):
@@ -129,90 +107,6 @@ class Rank:
                     self._store(job, memory.junk(job.cells), late=True)
                     job.given_up = True
 
-    # What can happen next.
-
-    def steps(self) -> Iterator[Step]:
-        if not self.alive:
-            return
-        yield from self._host_steps()
-        for index, job in enumerate(self.jobs):
-            for kind, label, outcome, *needs in self._outcomes(job):
-                yield Step(kind, label, ("finish", index, outcome), tuple(needs))
-        for index, (record, clock) in enumerate(self._clocks()):
-            label = f"the deadline `{clock}` of {getattr(record, 'id', f'its {record.SPEC}')} runs out"
-            yield Step(_EARLY.get(clock, Fault.TIMEOUT), label, ("ring", index))
-            if clock != "hushed":
-                # Pings keep a sound link alive for ever, so its lease rescues nobody.
-                only_if = ("broken_link", _mirror(record)) if clock == "silent" else ()
-                yield Step(Free.DEADLINE, label, ("ring", index), only_if)
-        for link in self.node.peers:
-            yield Step(
-                Free.POSSIBLE, "notices that its connection broke", ("disconnected", link), ("cut", link)
-            )
-
-    def _host_steps(self) -> Iterator[Step]:
-        for request_id, progress in self.host.scripts.items():
-            script = progress.script
-            if not progress.ended and progress.calls_made < len(script.calls):
-                label = (
-                    f"the host calls {script.calls[progress.calls_made].replace(' ', ', ')} for {request_id}"
-                )
-                yield Step(
-                    Free.DUE, label, ("call", request_id), ("ended", script.after) if script.after else ()
-                )
-            if progress.request is not None and not script.spared:
-                yield Step(Fault.ABORT, f"the host aborts {request_id}", ("abort", request_id))
-        if self.in_group:
-            yield Step(Free.DUE, "its collective fails", ("leave_group",), ("broken_group",))
-        elif self.node.driver.votes:
-            yield Step(Free.DUE if self.node.driver.urgent else Free.POSSIBLE, "polls", ("poll",))
-        if not self.node.closed:
-            yield Step(Fault.CLOSE, "the host closes the endpoint", ("close",))
-        yield Step(Fault.CRASH, "is killed", ("crash",))
-        if self.node.card.ranks == 1:
-            yield Step(Fault.RESTART, "is killed, and restarts at the same address", ("restart",))
-
-    def _outcomes(self, job: Job) -> Iterator[tuple[Any, ...]]:
-        match command := job.command:
-            case Write() if job.given_up:
-                yield Free.DUE, "a write is given up with its link", "error"
-            case Write():
-                yield Free.DUE, "a write lands", "done"
-                if command.revoked:
-                    yield Free.DUE, "a revoked write never starts", "skipped"
-                if not self._is_spared(command.leg[0]):
-                    yield Fault.FAIL, "a write reports an error", "error"
-                    yield Fault.HANG, "a write hangs", "hung"
-                    yield Fault.CORRUPT, "a write lands with a flipped bit", "corrupt"
-            case Copy():
-                card = command.piece.leg.peer.card
-                source = ("source", card.rank, card.group) if isinstance(command.source, Memory) else ()
-                yield Free.DUE, "a copy runs", "done", *source
-                if command.revoked:
-                    yield Free.DUE, "a revoked copy never starts", "skipped"
-                if not self._is_spared(command.piece.leg.item.request):
-                    yield Fault.FAIL, "a copy fails", "error"
-            case Watch():
-                for passed in range(command.passed + 1, command.stages + 1):
-                    yield Free.DUE, f"the host's stream passes step {passed} of {command.stages}", passed
-                yield Fault.HANG, "the host's stream hangs", "hung"
-            case LookUp():
-                yield Free.DUE, "a lookup is answered", "done", "route"
-                yield Fault.FAIL, "a lookup fails", "error"
-            case OpenInlet():
-                yield Free.DUE, f"the {command.path} inlet opens", "done"
-                if not any(each.script.spared for each in self.host.scripts.values()):
-                    yield Fault.FAIL, f"the {command.path} inlet cannot be opened", "error"
-                    yield Fault.HANG, f"opening the {command.path} inlet hangs", "hung"
-            case DestroyInlet():
-                yield Free.DUE, "the fenced inlet is destroyed", "done"
-
-    def _is_spared(self, request: Any) -> bool:
-        return self.host.scripts[request.id].script.spared
-
-    def _clocks(self) -> list[tuple[Any, str]]:
-        return [clock for running in self.node.driver.clocks.values() for clock in running]
-
     # The host's steps.
 
     def call(self, request_id: str) -> None:
@@ -290,7 +184,7 @@ class Rank:
             self.host.store(store.cells, "a late write" if store.late else "a write")
 
     def ring(self, index: int) -> None:
-        record, clock = self._clocks()[index]
+        record, clock = self.clocks()[index]
         if clock == "unclaimed" and self.host.scenario.every_ending_is_told:
             raise Violation(
                 Property.TOLD_AT_ONCE,
@@ -379,6 +273,9 @@ class Rank:
 
     # What the other ranks and the properties see.
 
+    def clocks(self) -> list[tuple[Any, str]]:
+        return [clock for running in self.node.driver.clocks.values() for clock in running]
+
     def links(self) -> frozenset[Hashable]:
         return frozenset(
             (peer.link, peer.nonce, peer.sent, peer.received) for peer in self.node.peers.values()
@@ -406,8 +303,3 @@ class Rank:
             )
             held["an inlet"] = len(self.inlets) > (0 if node.closed else len(inlets))
         return [what for what, there in held.items() if there]
-
-
-def _mirror(peer: Any) -> Hashable:
-    """The other end of a sound and idle link."""
-    return peer.link, peer.nonce, peer.received, peer.sent

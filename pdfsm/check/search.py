@@ -14,8 +14,8 @@ from collections.abc import Mapping
 import attrs
 
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.rank import Free
 from pdfsm.check.scenarios import Fault, Scenario
+from pdfsm.check.steps import Free
 from pdfsm.check.system import Move, State, System
 from pdfsm.fsm.machine import Machine
 

@@ -11,9 +11,10 @@ import attrs
 
 from pdfsm._events import FailureReason
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.rank import Free, Rank, Step, Store
+from pdfsm.check.rank import Rank, Store
 from pdfsm.check.scenarios import Fault, Scenario
 from pdfsm.check.snapshots import Snapshots
+from pdfsm.check.steps import Free, Step, next_steps
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.commands import Post
 from pdfsm.wire.codec import PROTOCOL_VERSION
@@ -36,7 +37,7 @@ class Local:
         self.saved = snapshots.save(rank)
         self.results: dict[tuple[Any, ...], tuple[Local, list[Any]]] = {}
         node, host = rank.node, rank.host
-        steps = list(rank.steps())
+        steps = list(next_steps(rank))
         self.free = [step for step in steps if isinstance(step.kind, Free) and step.kind is not Free.DEADLINE]
         self.deadlines = [step for step in steps if step.kind is Free.DEADLINE]
         self.faults = [step for step in steps if step.kind in host.scenario.faults]
