@@ -67,7 +67,6 @@ class Sample:
 
     @classmethod
     def take(cls, finished):
-        gc.collect()
         with open("/proc/self/statm") as statm:
             rss_bytes = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         readings = []
@@ -229,6 +228,7 @@ def growth(samples):
 
 
 def run_side(kind, options, peer, parent):
+    gc.disable()  # As some hosts do. Garbage in cycles then shows as growth.
     scheduler = kind(options)
     scheduler.connect(peer)
     with scheduler.endpoint:
