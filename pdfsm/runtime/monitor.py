@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from pdfsm._config import Config
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.record import Record
+from pdfsm.net.status_server import StatusServer
 from pdfsm.protocol.inlet import Inlet
 from pdfsm.protocol.peer import Peer
 from pdfsm.protocol.request import Request
@@ -16,7 +17,6 @@ from pdfsm.runtime import metrics
 from pdfsm.runtime.counts import Counts
 from pdfsm.runtime.escaping import escaped
 from pdfsm.runtime.journal import Account, Journal
-from pdfsm.runtime.status_server import StatusServer
 from pdfsm.runtime.tracing import Tracer
 
 if TYPE_CHECKING:

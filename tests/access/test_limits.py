@@ -9,7 +9,7 @@ import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.kv.tables import MAX_PAGES
 from pdfsm.layout.buffers import MAX_TOKENS
-from pdfsm.net import bootstrap_server
+from pdfsm.net import bootstrap_server, http_server
 from pdfsm.wire import codec
 from pdfsm.wire.messages import MAX_BATCH, Envelope, Ping
 from tests.access.loopback import await_dropped, dropped, http_raw, http_request, post
@@ -67,7 +67,7 @@ def test_idle_connections_neither_block_the_server_nor_stay(monkeypatch):
     with pdfsm.BootstrapServer(pdfsm.Config(port=0)) as server:
         with socket.create_connection(("127.0.0.1", server.port), timeout=30):
             assert http_request(server.port, "GET", "/route")[0] == 200
-        monkeypatch.setattr(bootstrap_server._Handler, "timeout", 0.1)
+        monkeypatch.setattr(http_server.Request, "timeout", 0.1)
         with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
             assert idle.recv(1) == b""
 
