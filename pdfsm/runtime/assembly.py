@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from pdfsm.fsm.agreement import Vote
-from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, GlooDoorbell, SharedDoorbell
+from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, SharedDoorbell, SocketDoorbell
 from pdfsm.net.group import Group, GroupError
 from pdfsm.transport.memory import SharedFile, TransportError, machine, map_shared
 from pdfsm.wire.messages import Address, Failure, Receipt
@@ -74,32 +74,34 @@ class Assembly:
         self.doorbell = self._choose_doorbell(members, timeout_s) if group.size > 1 else None
 
     def has_news(self) -> bool:
+        """A poll is this and `ring`. It counts once `ring` returns, and until then may be repeated."""
         assert self.doorbell is not None
-        self.polls += 1
-        return self.doorbell.listen(self._wake_laggards)
+        return self.doorbell.listen(self.polls, self._wake_laggards)
 
     def exchange(self, ballot: Sequence[Vote]) -> list[Sequence[Vote]]:
         return [_decode_ballot(each) for each in self.group.gather(_encode(ballot))]
 
     def ring(self, news: bool) -> None:
         assert self.doorbell is not None
-        self.doorbell.ring(news)
+        self.doorbell.ring(self.polls + 1, news)
         if news:
-            self._ask_for(self.polls + 1)
+            self._ask_for(self.polls + 2)
+        self.polls += 1
 
     def leave(self) -> None:
-        if self.doorbell is not None:
-            self.doorbell.close()
+        doorbell, self.doorbell = self.doorbell, None
+        if doorbell is not None:
+            doorbell.close()
+            self.group.close()
             self._ask_for(self.polls + 2)  # The second poll finds this rank gone.
-        self.doorbell = None
 
     def _wake_laggards(self) -> None:
-        self._ask_for(self.polls - 1)
+        self._ask_for(self.polls)
 
     def _ask_for(self, polls: int) -> None:
         if polls > self._nudged:
-            self._nudged = polls
             self.nudge(self._siblings, polls)
+            self._nudged = polls
 
     def _choose_doorbell(self, members: list[_Member], timeout_s: float) -> Doorbell:
         memory = None
@@ -107,5 +109,7 @@ class Assembly:
             with contextlib.suppress(TransportError):
                 memory = map_shared(members[0].doorbell, BYTES_PER_RANK * len(members))
         if all(self.group.gather(b"" if memory is None else b"mapped")) and memory is not None:
+            for link in self.group.doorbell_links.values():
+                link.close()
             return SharedDoorbell(memory, self.group.rank, [member.process for member in members], timeout_s)
-        return GlooDoorbell(self.group)
+        return SocketDoorbell(self.group)

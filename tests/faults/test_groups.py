@@ -16,11 +16,11 @@ SHAPE = attention()
 SOURCE, DESTINATION = shuffled_pair(1)
 
 
-@pytest.fixture(params=["SharedDoorbell", "GlooDoorbell"])
+@pytest.fixture(params=["SharedDoorbell", "SocketDoorbell"])
 def group(request, cluster):
     def start(kind, ranks=2, **config):
         side = cluster.side(ranks)
-        if request.param == "GlooDoorbell":
+        if request.param == "SocketDoorbell":
             side.run(planted.take_the_gloo_doorbell)
         side.start(kind, SHAPE, **config)
         assert side.run(lambda host: type(host.endpoint._assembly.doorbell).__name__)[0] == request.param
