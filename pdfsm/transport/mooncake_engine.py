@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import ctypes
+import errno
 import importlib
 import importlib.metadata
 import os
@@ -13,7 +14,7 @@ import struct
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,18 +34,30 @@ DEBIAN_PACKAGES = {
     "libcurl": "libcurl4",
     "libmlx5": "ibverbs-providers",
 }
+# These stay in the environment. Every engine reads the limits when it starts, and from Mooncake 0.3.14 on
+# it is the first engine, and not the import, that reads the log level and MC_USE_IPV6.
 _DEFAULTS = {
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
     "MC_TCP_ADMISSION_TIMEOUT_MS": "600000",
-    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_LOG_LEVEL": "ERROR",
 }
+_POOLS_BY_DEFAULT = (0, 3, 13)
 _HARMFUL = {"MC_TCP_PROTO": "turns off the acknowledgement of writes", "MC_LOG_DIR": "aborts the process"}
+# Mooncake ignores the protocol argument, and takes TCP when its device filter leaves no card.
+_NO_CARD = "pdfsm-no-card"
 _START_ATTEMPTS = 8
+# An engine takes six to start, and leaks one if it runs out halfway.
+_SPARE_DESCRIPTORS = 16
+_FREE_DESCRIPTORS_SCANNED = 256
 
-# The engine reads the environment while it starts, and we find its sockets by what is new.
+# These calls keep the GIL. Regaining it from a busy host would take 5 ms for each.
+_libc = ctypes.PyDLL(None, use_errno=True)
+# We find an engine's sockets by what is new.
 _starting = threading.Lock()
+_loading = threading.Lock()
+_loaded: tuple[ModuleType, bool] | None = None
+"""The module, and whether it speaks IPv6."""
 _fenced_ports: deque[int] = deque(maxlen=256)
 
 
@@ -57,28 +70,36 @@ def installed_wheels() -> dict[str, str]:
 
 
 def load(ipv6: bool = False) -> ModuleType:
-    """Raises `TransportError`, naming what is missing and how to get it."""
+    """Raises `TransportError`, naming what is missing. After one success it leaves the environment alone."""
+    global _loaded
     for name, harm in _HARMFUL.items():
         if name in os.environ:
             raise TransportError(f"{name} is set, which {harm}: unset it")
-    if ipv6 and "MC_USE_IPV6" not in os.environ:
-        if "mooncake.engine" in sys.modules:
-            raise TransportError("Mooncake was loaded for IPv4: start the process with MC_USE_IPV6=1")
-        os.environ["MC_USE_IPV6"] = "1"
-    return _import()
+    with _loading:
+        if _loaded is None:
+            use_ipv6 = "MC_USE_IPV6" in os.environ or (ipv6 and "mooncake.engine" not in sys.modules)
+            _loaded = _import(use_ipv6), use_ipv6
+    if ipv6 and not _loaded[1]:
+        raise TransportError("Mooncake was loaded for IPv4: start the process with MC_USE_IPV6=1")
+    return _loaded[0]
 
 
-@functools.cache
-def _import() -> ModuleType:
+def _import(ipv6: bool) -> ModuleType:
+    defaults = _DEFAULTS | ({"MC_USE_IPV6": "1"} if ipv6 else {})
     for name, version in installed_wheels().items():
-        if tuple(map(int, re.findall(r"\d+", version)[:3])) < OLDEST_SAFE:
+        numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        if numbers < OLDEST_SAFE:
             raise TransportError(
                 f"{name} {version} reports writes that have not landed: upgrade it to 0.3.13.post1"
             )
-    for name, value in _DEFAULTS.items():
-        os.environ.setdefault(name, value)
+        if numbers < _POOLS_BY_DEFAULT:
+            defaults["MC_TCP_ENABLE_CONNECTION_POOL"] = "1"
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
     try:
-        return importlib.import_module("mooncake.engine")
+        module = importlib.import_module("mooncake.engine")
+        added.clear()
+        return module
     except ModuleNotFoundError:
         extras = ", ".join(f"{name} (extra {extra})" for name, extra in WHEELS.items())
         raise TransportError(f"the Mooncake wheel is not installed: pip install one of {extras}") from None
@@ -86,12 +107,13 @@ def _import() -> ModuleType:
         package = next((package for name, package in DEBIAN_PACKAGES.items() if name in str(error)), None)
         cure = f"install Debian's {package}" if package else "install the wheel that fits this machine's CUDA"
         raise TransportError(f"Mooncake cannot load ({error}): {cure}") from None
+    finally:
+        for name in added:  # Only after a failure.
+            del os.environ[name]
 
 
 def forces_tcp() -> bool:
-    """Whether the user has set it. We do too, but only while an engine starts."""
-    with _starting:
-        return "MC_FORCE_TCP" in os.environ
+    return "MC_FORCE_TCP" in os.environ
 
 
 def rdma_devices() -> list[str]:
@@ -101,10 +123,10 @@ def rdma_devices() -> list[str]:
 class Engine:
     def __init__(self, host: str, rdma_device: str | None, receives: bool = False) -> None:
         """An engine that `receives` takes no port of a fenced one, where old writes would reconnect."""
+        self._receives = receives
         for _ in range(_START_ATTEMPTS):
             self._start(host, rdma_device)
             if not receives or set(_fenced_ports).isdisjoint(self._listeners):
-                self._receives = receives
                 return
             self._stop()
         raise TransportError(
@@ -116,60 +138,75 @@ class Engine:
             if code := self.native.register_memory(address, size_bytes):
                 raise TransportError(f"Mooncake refused to register {size_bytes} bytes, with code {code}")
 
+    def connect(self, target: str) -> None:
+        """The first contact, after which no submit to `target` blocks.
+
+        If `target` is frozen this takes 60 s, without the GIL, and so does every submit of this engine.
+        """
+        native = self.native
+        if native is None or native.batch_transfer_sync_write(target, [], [], []):
+            raise TransportError(f"Mooncake cannot reach {target}")
+
     def destroy(self) -> None:
-        if self._receives:
-            _fenced_ports.extend(self._listeners)
-        self._stop()
+        if self.native is not None:
+            if self._receives:
+                _fenced_ports.extend(self._listeners)
+            self._stop()
 
     def _start(self, host: str, rdma_device: str | None) -> None:
         self.native: Any = load().TransferEngine()
-        with _starting, _environment({} if rdma_device else {"MC_FORCE_TCP": "1"}):
+        with _starting:
             before = _listeners()
-            code = self.native.initialize(
-                host, "P2PHANDSHAKE", "rdma" if rdma_device else "tcp", rdma_device or ""
-            )
-            self._listeners = {port: number for port, number in _listeners().items() if port not in before}
-        if code:
-            raise TransportError(
-                f"Mooncake did not start on {host}, with code {code}: set MC_LOG_LEVEL=INFO to see why"
-            )
+            try:
+                _check_descriptors()
+                protocol = "rdma" if rdma_device else "tcp"
+                if code := self.native.initialize(host, "P2PHANDSHAKE", protocol, rdma_device or _NO_CARD):
+                    raise RuntimeError(f"code {code}. Set MC_LOG_LEVEL=INFO to see why")
+            except RuntimeError as error:
+                self.native = None
+                raise TransportError(f"Mooncake did not start on {host}: {error}") from None
+            self._listeners = {port: each for port, each in _listeners().items() if port not in before}
         self.name = spell((host, self.native.get_rpc_port()))
+        if not rdma_device and len(self._listeners) < 2:  # One for handshakes, and TCP's for data.
+            self._stop()
+            raise TransportError(
+                "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
+                "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device"
+            )
 
     def _stop(self) -> None:
         # The destructor holds the GIL until the engine's accept() times out, which would stall the
         # scheduler for up to a second. So shorten that timeout, and end the current wait with a probe.
-        descriptor = self._listeners.get(self.native.get_rpc_port())
-        if descriptor is not None:
-            with socket.socket(fileno=os.dup(descriptor)) as listener:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
-                host = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
-            self.native.send_probe(spell((host, self.native.get_rpc_port())))
+        # Other new listeners may be the host's, so touch only the one at the port that the engine names.
+        port = self.native.get_rpc_port()
+        if port in self._listeners:
+            (descriptor, family), timeout = self._listeners[port], struct.pack("ll", 0, 1000)
+            _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
+            self.native.send_probe(spell(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
         self.native = None
 
 
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    added = settings.keys() - os.environ.keys()
-    os.environ.update({name: settings[name] for name in added})
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
+def _check_descriptors() -> None:
+    spare = [_libc.eventfd(0, os.EFD_CLOEXEC) for _ in range(_SPARE_DESCRIPTORS)]
+    for descriptor in set(spare) - {-1}:
+        _libc.close(descriptor)
+    if -1 in spare:
+        raise RuntimeError("this process has too many open files. Raise `ulimit -n`")
 
 
-def _listeners() -> dict[int, int]:
-    """This process's listening TCP sockets: the descriptor for each port."""
-    ports = {}
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError), open(f"/proc/self/net/{table}") as rows:
-            next(rows)
-            for row in map(str.split, rows):
-                if row[3] != "0A":
-                    break  # The kernel lists the listening sockets first.
-                ports[f"socket:[{row[9]}]"] = int(row[1].rpartition(":")[2], 16)
-    found = {}
-    for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError, KeyError):
-            found[ports[os.readlink(f"/proc/self/fd/{number}")]] = int(number)
+def _listeners() -> dict[int, tuple[int, int]]:
+    """The descriptor and family for each listening TCP port. New descriptors take the lowest free numbers."""
+    found, descriptor, free = {}, -1, 0
+    value, size = ctypes.c_int(), ctypes.c_uint(ctypes.sizeof(ctypes.c_int))
+    query = socket.SOL_SOCKET, socket.SO_ACCEPTCONN, ctypes.byref(value), ctypes.byref(size)
+    while free < _FREE_DESCRIPTORS_SCANNED:
+        descriptor += 1
+        if _libc.getsockopt(descriptor, *query):
+            free += ctypes.get_errno() == errno.EBADF
+        elif value.value:
+            address = ctypes.create_string_buffer(4)  # The family and the port.
+            _libc.getsockname(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
+            family = int.from_bytes(address.raw[:2], sys.byteorder)
+            if family in (socket.AF_INET, socket.AF_INET6):
+                found[int.from_bytes(address.raw[2:])] = descriptor, family
     return found
