@@ -14,7 +14,7 @@ from pdfsm.bench import display
 from pdfsm.bench.results import Report, Result, Series
 
 DEFAULT_CHART = Path(__file__).resolve().parents[1] / "docs" / "performance.svg"
-WIDTH, LEFT, RIGHT, TOP, ROW_HEIGHT = 960, 400, 790, 84, 36
+WIDTH, LEFT, RIGHT, TOP, ROW_HEIGHT = 1020, 460, 850, 84, 36
 LEAST_RATIO, MOST_RATIO = 1 / 4, 64
 INK, FAINT, GRID, MET, MISSED = "#1f2328", "#59636e", "#d8dee4", "#1a7f64", "#c4432b"
 
@@ -81,8 +81,8 @@ def chart(results: list[Result], machines: list[str]) -> str:
 
 
 def bar(result: Result, top: float) -> list[str]:
-    baseline = next(each for each in result.series if each.role == "baseline")
-    wanted = result.target.bound if result.target.kind == "speed" else 1 / result.target.bound
+    baseline, target = result.baseline, result.target
+    wanted = target.bound if target.kind == "speed" else baseline.median / target.most_cost(baseline.median)
     colour, (low, high) = MET if result.met else MISSED, sorted((position(1), position(result.ratio)))
     ratio = f"{result.ratio:,.0f}x" if result.ratio >= 100 else f"{result.ratio:.3g}x"
     beyond = "" if LEAST_RATIO <= result.ratio <= MOST_RATIO else ", off the scale"

@@ -40,6 +40,13 @@ def target(result: Result) -> str:
         return ""
     if result.target.kind == "value":
         return f"at most {amount(result.target.bound, result.unit)}"
+    if result.target.kind == "rate":
+        return f"at least {result.target.bound / 1e9:g} GB/s"
+    if result.target.slack and result.baseline:
+        slack, most = result.target.slack, result.target.most_cost(result.baseline.median)
+        return (
+            f"at most {result.target.bound:g}x + {amount(slack, result.unit)} = {amount(most, result.unit)}"
+        )
     return f"{'at least' if result.target.kind == 'speed' else 'at most'} {result.target.bound:g}x"
 
 

@@ -31,6 +31,9 @@ class Load(NamedTuple):
     gap_s: float = 0
     layer_s: float = 0
     busy: bool = False
+    """The hosts run Python between polls."""
+    holds_gil: bool = False
+    """The hosts hold the GIL between polls, and leave the cores free. All requests are sent at once."""
 
 
 class Dealer:
@@ -72,6 +75,11 @@ class Link:
     def under(self, load: Load, label: str = "") -> Contender:
         return Contender(label or self.label, lambda: self.move(load))
 
+    def path(self) -> str:
+        """As pdfsm's receivers report it. Ask after the rounds, since a link may fall back to another."""
+        paths = gather([rank.submit("paths") for rank in self.receivers])
+        return " and ".join(sorted({path for each in paths for path in each}))
+
     def hand_out(self, jobs: list[Job], bootstrap: bool = True) -> None:
         for number, peer in enumerate(self._peers):
             for rank in peer:
@@ -97,10 +105,14 @@ class Link:
             - min(run.began_s[last] for run in sent),
             "cpu_per_gib_s": sum(run.cpu_s for run in sent + received) * GIB / size_bytes,
             "grown_bytes": max(run.grown_bytes for run in sent + received),
-            **(felt(sent, received) if load.busy else {}),
+            **(felt(sent, received) if load.busy or load.holds_gil else {}),
         }
 
     def run(self, load: Load) -> tuple[list[Run], list[Run]]:
+        if load.holds_gil:
+            for rank in self.receivers + self.senders:
+                rank.submit("run_holding_gil")
+            return self.runs()
         both = {"busy": load.busy, **({"window": load.window} if load.window else {})}
         for rank in self.receivers:
             rank.submit("run", **both)

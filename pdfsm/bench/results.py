@@ -26,10 +26,16 @@ class Contender:
 
 
 class Target(msgspec.Struct, frozen=True):
-    """A least `speed` (baseline over ours), a most `cost` (ours over baseline), or a most `value` of ours."""
+    """A least `speed` (baseline over ours), a most `cost` (ours over baseline), a most `value` of ours, or
+    a least `rate` of ours in bytes a second."""
 
-    kind: Literal["speed", "cost", "value"]
+    kind: Literal["speed", "cost", "value", "rate"]
     bound: float
+    slack: float = 0
+    """What a `cost` allows on top of its multiple of the baseline, in the result's unit."""
+
+    def most_cost(self, baseline: float) -> float:
+        return self.bound * baseline + self.slack
 
 
 class Series(msgspec.Struct):
@@ -53,6 +59,10 @@ class Result(msgspec.Struct, kw_only=True):
     """`None` without a target, or without the baseline that it refers to."""
     size_bytes: int = 0
     requests: int = 0
+
+    @property
+    def baseline(self) -> Series | None:
+        return next((each for each in self.series if each.role == "baseline"), None)
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -86,7 +96,7 @@ def compare(
         series=list(series.values()),
         ratio=ratio,
         target=target,
-        met=_is_met(target, median, ratio),
+        met=_is_met(target, median, ratio, size_bytes),
         size_bytes=size_bytes,
         requests=requests,
     )
@@ -98,9 +108,11 @@ def _series(role: Role, contender: Contender, key: str) -> Series:
     return Series(role, contender.label, statistics.median(samples), low, high, samples)
 
 
-def _is_met(target: Target | None, median: float, ratio: float | None) -> bool | None:
+def _is_met(target: Target | None, median: float, ratio: float | None, size_bytes: int) -> bool | None:
     if target is not None and target.kind == "value":
         return median <= target.bound
+    if target is not None and target.kind == "rate":
+        return size_bytes >= target.bound * median
     if target is None or ratio is None:
         return None
-    return ratio >= target.bound if target.kind == "speed" else ratio * target.bound >= 1
+    return ratio >= target.bound if target.kind == "speed" else median <= target.most_cost(ratio * median)

@@ -13,7 +13,7 @@ from pathlib import Path
 import attrs
 
 from pdfsm.bench import display
-from pdfsm.bench.results import Report
+from pdfsm.bench.results import Report, Result
 from pdfsm.bench.rows import Row
 from pdfsm.bench.session import Session, Settings
 from pdfsm.bench.work import BenchError, Place
@@ -22,7 +22,7 @@ from pdfsm.bench.work import BenchError, Place
 def run(
     rows: Mapping[str, Row], settings: Settings, place: Place, gpu: bool, show: Callable[[str], None]
 ) -> Report:
-    """A row that fails is reported, and the others still run."""
+    """A row that fails is reported with the results that it has, and the others still run."""
     report = Report(machine=_machine(), settings={})
     with contextlib.closing(Session("", settings, place, False, report.notes)) as bench:
         display.progress("starting", is_detail=True)
@@ -40,11 +40,12 @@ def run(
     for number, (name, row) in enumerate(rows.items(), 1):
         title = f"[{number}/{len(rows)}] {name}"
         display.progress(title)
+        results: list[Result] = []
         with contextlib.closing(Session(title, settings, place, not obstacle, report.notes)) as bench:
             try:
-                results = list(row(bench))
+                results.extend(row(bench))
             except BenchError as error:
-                report.failures[name], results = str(error), []
+                report.failures[name] = str(error)
         display.progress("")
         for result in results:
             result.row = name

@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 _WARM_UP_ROUNDS = 2
 TINY = Shape(buffers=2, heads=2, head_dim=8, page_tokens=4)
 """For the rows in which no byte moves."""
+EMBEDDING = Shape(buffers=1, heads=1, head_dim=4096, page_tokens=16)
 
 
 @attrs.frozen(kw_only=True)
@@ -55,12 +56,23 @@ class Session:
     def mooncake(self) -> str:
         return "Mooncake RDMA" if self.place.rdma_device else "Mooncake TCP"
 
+    @property
+    def burst(self) -> Load:
+        """Requests of one page, sent at once."""
+        return Load([1] * self.sized(64, 4))
+
     def sized(self, full: _T, quick: _T) -> _T:
         return quick if self.settings.quick else full
 
     def note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.append(text)
+
+    def is_one_host(self, work: str) -> bool:
+        """If not, the report says that `work` was left out."""
+        if self.settings.decode_half is not None:
+            self.note(f"{work} was left out: it needs both sides on one host")
+        return self.settings.decode_half is None
 
     def interleave(self, *contenders: Contender | None, rounds: int = 9) -> None:
         """Each round starts with another contender, so that none always follows the same one."""

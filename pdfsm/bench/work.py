@@ -8,6 +8,8 @@ import msgspec
 
 ITEM_BYTES = 2
 """Every cache holds bfloat16."""
+BUSY_STEP_S = 0.002
+"""How long a busy host holds the GIL between polls."""
 
 
 class BenchError(Exception):
@@ -53,6 +55,9 @@ class Setup(msgspec.Struct, frozen=True):
     device: str = "cpu"
     transport: Literal["mooncake", "local"] = "mooncake"
     path: Literal["staged", "direct"] = "staged"
+    staging_bytes: int | None = None
+    expandable: bool = False
+    """Whether a pool on a GPU lies in expandable segments, which have no CUDA IPC handle."""
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pdfsm.bench import display
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.results import Contender, Target, compare
 from pdfsm.bench.work import BenchError, Job, Setup, Shape
@@ -60,3 +61,21 @@ def test_targets_are_judged_on_medians(kind, bound, met):
     ours.samples["time_s"], baseline.samples["time_s"] = [1, 2, 90], [8, 8, 9]
     assert compare("row", ours, baseline, Target(kind, bound)).met is met
     assert compare("row", ours, None, Target(kind, bound)).met is (met if kind == "value" else None)
+
+
+@pytest.mark.parametrize(("busy_s", "met"), [(0.0229, True), (0.0231, False)])
+def test_slack_is_added_to_a_cost_and_the_bound_is_shown(busy_s, met):
+    busy, idle = Contender("busy"), Contender("idle")
+    busy.samples["time_s"], idle.samples["time_s"] = [busy_s], [0.01]
+    result = compare("row", busy, idle, Target("cost", 1.5, slack=0.008))
+    assert result.met is met
+    assert display.target(result) == "at most 1.5x + 8 ms = 23 ms"
+
+
+@pytest.mark.parametrize(("time_s", "met"), [(0.019, True), (0.021, False)])
+def test_a_rate_needs_no_baseline(time_s, met):
+    ours = Contender("ours")
+    ours.samples["time_s"] = [time_s]
+    result = compare("row", ours, None, Target("rate", 100e9), size_bytes=2 * 10**9)
+    assert result.met is met
+    assert display.target(result) == "at least 100 GB/s"

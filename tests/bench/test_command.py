@@ -41,6 +41,43 @@ def test_every_row_runs_and_is_drawn(tmp_path):
     assert "a <b> & c | d" in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
+@pytest.mark.mooncake
+def test_busy_hosts_are_compared_with_idle_ones_on_every_path():
+    report, shown = bench("--only", "busy-host")
+    assert [result["name"] for result in report["results"]] == [
+        f"{work}, busy hosts, {via}"
+        for via in ("local (shared_memory)", "Mooncake TCP (staged)", "Mooncake TCP (direct)")
+        for work in ("standard request", "burst")
+    ]
+    assert shown.count("baseline: pdfsm, idle hosts") == shown.count("at most 1.5x + 8 ms = ") == 6
+
+
+@pytest.mark.mooncake
+def test_the_gpu_rows_run_on_the_cpu():
+    targets = {
+        "gpu-burst": ["value"],
+        "gpu-no-ipc": ["cost"] * 2,
+        "gpu-staged": ["rate", "rate", None, None],
+        "gpu-busy-host": ["cost"] * 6,
+    }
+    script = (
+        "import functools, sys\n"
+        "from pdfsm import cli\n"
+        "from pdfsm.bench import rows\n"
+        "for name in sys.argv[1:]:\n"
+        "    rows.CPU[name] = functools.partial(rows.GPU.pop(name), device='cpu')\n"
+        "sys.exit(cli.main(['bench', '--quick', '--json', '-', '--only', *sys.argv[1:]]))\n"
+    )
+    results = json.loads(subprocess.check_output([sys.executable, "-c", script, *targets], cwd=ROOT))[
+        "results"
+    ]
+    assert [(each["row"], each["target"] and each["target"]["kind"]) for each in results] == [
+        (row, kind) for row, kinds in targets.items() for kind in kinds
+    ]
+    assert all(each["name"].endswith(("(shared_memory)", "(staged)")) for each in results)
+    assert len({each["name"] for each in results}) == len(results)
+
+
 def test_a_transport_that_corrupts_fails_its_row(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import ctypes\n"

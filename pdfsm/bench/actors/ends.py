@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 import pdfsm
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
-from pdfsm.embedding.endpoints import EmbeddingReceiver, EmbeddingSender
-from pdfsm.kv.endpoints import KVReceiver, KVSender
 
 
 class End:
@@ -49,6 +48,8 @@ class KVEnd(End):
             mooncake_path=setup.path,
             rdma_device=place.rdma_device if setup.transport == "mooncake" else None,
         )
+        if setup.staging_bytes is not None:
+            config = attrs.evolve(config, staging_bytes=setup.staging_bytes)
         self._pool, self._is_sender = pool, is_sender
         self.endpoint: Any = self._open(config, group)
         self.port, self.bare_poll = self.endpoint.port if is_sender else 0, self.endpoint.poll
@@ -57,7 +58,7 @@ class KVEnd(End):
     def _open(self, config: pdfsm.Config, group: Any) -> Any:
         buffers = self._pool.words.view(torch.bfloat16).unbind()
         cache = pdfsm.KVCache.from_layers(buffers[::2], buffers[1::2], total_heads=self._pool.shape.heads)
-        return (KVSender if self._is_sender else KVReceiver)(cache, config, group)
+        return (pdfsm.KVSender if self._is_sender else pdfsm.KVReceiver)(cache, config, group)
 
     def register(self, job: Job, sender: Address) -> None:
         where = job.room if self._is_sender else pdfsm.BootstrapInfo(sender.host, sender.port, job.room)
@@ -86,7 +87,7 @@ class EmbeddingEnd(KVEnd):
     """The embedding is a stretch of neighbouring pages in a pool of one buffer."""
 
     def _open(self, config: pdfsm.Config, group: Any) -> Any:
-        return (EmbeddingSender if self._is_sender else EmbeddingReceiver)(
+        return (pdfsm.EmbeddingSender if self._is_sender else pdfsm.EmbeddingReceiver)(
             config, group, device=self._pool.device
         )
 

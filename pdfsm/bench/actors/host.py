@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import sys
 import time
@@ -13,9 +14,10 @@ from pdfsm.bench.actors.ends import EmbeddingEnd, End, KVEnd
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.actors.pusher import PushReceiver, PushSender
 from pdfsm.bench.actors.tokenspeed import TokenSpeedEnd
-from pdfsm.bench.work import Address, BenchError, Job, Place, Run, Setup
+from pdfsm.bench.work import BUSY_STEP_S, Address, BenchError, Job, Place, Run, Setup
 
 PATIENCE_S = 120.0
+_LEAD_STEPS = 5
 
 
 class Host:
@@ -69,6 +71,30 @@ class Host:
         run.cpu_s = time.process_time() - cpu_s
         run.grown_bytes = timing.peak_resident_bytes() - self._bare_bytes
         return run
+
+    def run_holding_gil(self) -> Run:
+        """Moves the jobs all at once. The host holds the GIL between polls, and never waits."""
+        run, cpu_s = Run(), time.process_time()
+        # The sender's lead has the receiver busy before the clock starts.
+        self.rest_holding_gil(_LEAD_STEPS if self._is_sender else 0)
+        run.began_s = {job.room: self._begin(job) for job in self._jobs}
+        # Each side starts anywhere in its step, or the times would depend on how the two line up.
+        self._step(run, random.SystemRandom().uniform(0, BUSY_STEP_S))
+        while len(run.ended_s) < len(self._jobs):
+            self._step(run, BUSY_STEP_S)
+        run.cpu_s = time.process_time() - cpu_s
+        return run
+
+    def rest_holding_gil(self, steps: int) -> Run:
+        run = Run()
+        self._news_s = time.monotonic()
+        for _ in range(steps):
+            self._step(run, BUSY_STEP_S)
+        return run
+
+    def paths(self) -> list[str]:
+        assert isinstance(self._end, KVEnd)
+        return [choice.path for choice in self._end.endpoint.transports().values()]
 
     def check(self) -> None:
         for job in self._jobs:
@@ -144,6 +170,13 @@ class Host:
             done_s = time.monotonic()
             sender.step_counter.record_cache()
         return done_s
+
+    def _step(self, run: Run, hold_s: float) -> None:
+        """The step's time includes its poll, where an endpoint may do work of its own."""
+        start_s = time.perf_counter()
+        timing.hold_gil(hold_s)
+        run.polls_s.append(timing.time_s(self._poll, run))
+        run.steps_s.append(time.perf_counter() - start_s)
 
     def _poll(self, run: Run) -> list[tuple[int, bool]]:
         events, now_s = self._end.poll(), time.monotonic()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,8 @@ from pdfsm.bench.work import BenchError, Job, Setup
 from pdfsm.layout.buffers import held_heads
 
 _WORD_STEP, _PAGE_STEP = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
-_CHECKED_AT_ONCE_BYTES = 1 << 20
+# What fits a core's cache, and enough that a GPU is seldom waited for.
+_CHECKED_AT_ONCE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 
 
 class Pool:
@@ -20,6 +22,9 @@ class Pool:
     def __init__(self, setup: Setup, is_source: bool, rank: int = 0, ranks: int = 1) -> None:
         self.shape = shape = setup.shape
         self.device = torch.device(setup.device)
+        expandable = setup.expandable and self.device.type == "cuda"
+        if expandable:
+            _use_expandable_segments()
         sizes = (shape.buffers, 1, shape.page_tokens, shape.heads, shape.head_dim // 2)
         places = np.arange(np.prod(sizes), dtype=np.uint32).reshape(sizes) * _WORD_STEP
         heads = held_heads(shape.heads, rank, ranks)
@@ -28,6 +33,8 @@ class Pool:
             -1, 1, 1, 1
         )
         self.words = self._marks.new_empty((shape.buffers, setup.pool_pages, *self._page_zero.shape[2:]))
+        if expandable and not _segments_are_expandable():
+            raise BenchError("torch did not put the cache in expandable segments")
         self.run_bytes = self.words[0, 0].nbytes
         """One page of one buffer."""
         if is_source:
@@ -39,16 +46,17 @@ class Pool:
     def check(self, job: Job) -> None:
         """Every token of the request holds what its source page does."""
         whole, rest = divmod(job.tokens, self.shape.page_tokens)
-        step = max(1, _CHECKED_AT_ONCE_BYTES // self.run_bytes)
+        step = max(1, _CHECKED_AT_ONCE_BYTES[self.device.type] // (self.run_bytes * self.shape.buffers))
         pieces = [
             (first, min(first + step, whole), self.shape.page_tokens) for first in range(0, whole, step)
         ]
         for first, last, tokens in pieces + ([(whole, whole + 1, rest)] if rest else []):
             marks = self._marks[self._indices(job.source[first:last])]
             pages = self._indices(job.destination[first:last])
-            for number, (buffer, page_zero) in enumerate(zip(self.words, self._page_zero, strict=True)):
-                if not _is_zero(buffer.index_select(0, pages).sub_(page_zero).sub_(marks)[:, :tokens]):
-                    raise BenchError(f"wrong bytes arrived in buffer {number} of request {job.room}")
+            errors = self.words.index_select(1, pages).sub_(self._page_zero).sub_(marks)[:, :, :tokens]
+            if not _is_zero(errors):
+                number = [_is_zero(buffer) for buffer in errors].index(False)
+                raise BenchError(f"wrong bytes arrived in buffer {number} of request {job.room}")
 
     def check_and_clear(self, jobs: Sequence[Job]) -> None:
         """Also that nothing else was written. Clearing keeps old bytes from passing for new ones."""
@@ -67,6 +75,17 @@ class Pool:
 
     def _indices(self, pages: Sequence[int]) -> torch.Tensor:
         return torch.tensor(pages, dtype=torch.int64, device=self.device)
+
+
+def _use_expandable_segments() -> None:
+    """torch reads this once, before its first allocation on a GPU."""
+    os.environ.pop("PYTORCH_ALLOC_CONF", None)
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def _segments_are_expandable() -> bool:
+    segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+    return all(each["is_expandable"] for each in segments)
 
 
 def _is_zero(words: torch.Tensor) -> bool:

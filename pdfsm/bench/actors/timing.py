@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import re
 import statistics
@@ -17,6 +19,8 @@ from pdfsm.bench.work import Place
 
 _STEP_ITERATIONS = 20_000
 _BATCHES = 20
+_SLEEP_US = 50
+_usleep_with_gil = ctypes.PyDLL(None).usleep
 
 
 def join_group(place: Place, name: str, rank: int, ranks: int) -> Any:
@@ -38,6 +42,21 @@ def host_step() -> None:
     total = 0
     for number in range(_STEP_ITERATIONS):
         total += number * number
+
+
+def hold_gil(duration_s: float) -> None:
+    """Holds the GIL without using a core. As with real work, time lost to other threads is added."""
+    longest_s, last_s = 2 * _usual_sleep_s(), time.perf_counter()
+    while duration_s > 0:
+        _usleep_with_gil(_SLEEP_US)
+        now_s = time.perf_counter()
+        duration_s -= min(now_s - last_s, longest_s)
+        last_s = now_s
+
+
+@functools.cache
+def _usual_sleep_s() -> float:
+    return statistics.median([time_s(_usleep_with_gil, _SLEEP_US) for _ in range(51)])
 
 
 def poll_time_s(poll: Callable[[], object], calls: int, work_s: float) -> float:

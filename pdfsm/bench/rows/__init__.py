@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from pdfsm.bench.results import Result
-from pdfsm.bench.rows import calls, gpu, scaling, scheduler, transfers
+from pdfsm.bench.rows import busy, calls, gpu, scaling, scheduler, transfers
 from pdfsm.bench.session import Session
 
 Row = Callable[[Session], Iterator[Result]]
@@ -24,9 +24,12 @@ CPU = _by_name(
     transfers.unequal_tp,
     transfers.local,
     transfers.one_page,
+    transfers.burst,
     transfers.layerwise,
     transfers.embedding,
     transfers.paths,
+    busy.busy_host,
+    busy.busy_step,
     scheduler.host_step,
     scheduler.latency,
     scheduler.overtake,
@@ -35,4 +38,12 @@ CPU = _by_name(
     scaling.scale_requests,
     scaling.scale_peers,
 )
-GPU = _by_name(gpu.gpu_kernels, gpu.gpu_local, gpu.gpu_mooncake)
+GPU = _by_name(
+    gpu.gpu_kernels,
+    gpu.gpu_local,
+    gpu.gpu_mooncake,
+    gpu.gpu_burst,
+    gpu.gpu_no_ipc,
+    gpu.gpu_staged,
+    gpu.gpu_busy_host,
+)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pdfsm.bench.link import Load
+from pdfsm import Config
+from pdfsm.bench import display
+from pdfsm.bench.link import GIB, Load
 from pdfsm.bench.results import Contender, Result, Target, compare
-from pdfsm.bench.session import Session
+from pdfsm.bench.rows import busy
+from pdfsm.bench.session import EMBEDDING, Session
 
 _DEVICE = "cuda:0"
+_STAGED_REQUESTS = 8
 
 
 def gpu_kernels(bench: Session) -> Iterator[Result]:
@@ -22,8 +26,7 @@ def gpu_kernels(bench: Session) -> Iterator[Result]:
 
 def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     """The standard request from `send` to done, between two processes through CUDA IPC."""
-    if bench.settings.decode_half is not None:
-        bench.note("gpu-local was left out: it needs both sides on one host")
+    if not bench.is_one_host("gpu-local"):
         return
     load, label = Load([bench.pages]), "Mooncake nvlink_intra, 512 descriptors a call"
 
@@ -54,3 +57,68 @@ def gpu_mooncake(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     bench.interleave(ours, write, limit, rounds=11)
     name = f"standard request on the card, {bench.mooncake}"
     yield compare(name, ours, write, Target("speed", 1), limit=limit, size_bytes=size_bytes)
+
+
+def gpu_burst(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """64 requests of one page, sent at once, through CUDA IPC."""
+    if not bench.is_one_host("gpu-burst"):
+        return
+    link = bench.pdfsm(bench.burst, transport="local", device=device)
+    ours, size_bytes = link.under(bench.burst), len(bench.burst.pages) * bench.shape.page_bytes
+    bench.interleave(ours, rounds=31)
+    name = f"burst on the GPU, local ({link.path()})"
+    yield compare(name, ours, None, Target("value", 0.01), size_bytes=size_bytes)
+
+
+def gpu_no_ipc(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """The standard request without an IPC handle, and an embedding as large, against CUDA IPC."""
+    if not bench.is_one_host("gpu-no-ipc"):
+        return
+    load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
+    rows = Load([-(-size_bytes // EMBEDDING.page_bytes)])
+    plain, expandable = (
+        bench.pdfsm(load, transport="local", device=device, expandable=each) for each in (False, True)
+    )
+    encoder = bench.pdfsm(rows, (1, 1), kind="embedding", shape=EMBEDDING, transport="local", device=device)
+    baseline, request, embedding = plain.under(load), expandable.under(load), encoder.under(rows)
+    bench.interleave(baseline, request, embedding, rounds=31)
+    baseline.label, target = (
+        f"the standard request from a cache with a handle ({plain.path()})",
+        Target("cost", 2),
+    )
+    name = f"standard request, expandable segments ({expandable.path()})"
+    yield compare(name, request, baseline, target, size_bytes=size_bytes)
+    size_bytes = rows.pages[0] * EMBEDDING.page_bytes
+    name = f"embedding of {display.amount(size_bytes, 'bytes')} on the GPU ({encoder.path()})"
+    yield compare(name, embedding, baseline, target, size_bytes=size_bytes)
+
+
+def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """What staging can feed: 8 standard requests at once between caches without an IPC handle."""
+    if not bench.is_one_host("gpu-staged"):
+        return
+    load = Load([bench.pages] * _STAGED_REQUESTS)
+    size_bytes = sum(load.pages) * bench.shape.page_bytes
+    sizes = (bench.sized(GIB, 1 << 20), Target("rate", 100e9)), (Config().staging_bytes, None)
+    for staging_bytes, target in sizes:
+        link = bench.pdfsm(
+            load, transport="local", device=device, expandable=True, staging_bytes=staging_bytes
+        )
+        hosts = {"idle": link.under(load), "busy": link.under(load._replace(holds_gil=True))}
+        bench.interleave(*hosts.values())
+        staging = display.amount(staging_bytes, "bytes")
+        for state, ours in hosts.items():
+            name = f"{len(load.pages)} requests, {staging} of staging, {state} hosts ({link.path()})"
+            yield compare(name, ours, None, target, size_bytes=size_bytes)
+        bench.close()
+
+
+def gpu_busy_host(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """As busy-host, through CUDA IPC, between caches without an IPC handle, and over Mooncake."""
+    if bench.is_one_host("gpu-busy-host's local transport"):
+        yield from busy.against_idle(bench, "GPU, local", transport="local", device=device)
+        yield from busy.against_idle(
+            bench, "GPU, expandable", transport="local", device=device, expandable=True
+        )
+    if bench.has_mooncake:
+        yield from busy.against_idle(bench, f"GPU, {bench.mooncake}", transport="mooncake", device=device)

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from pdfsm.bench.link import Load
 from pdfsm.bench.results import Contender, Result, Target, compare
-from pdfsm.bench.session import Session, under
-from pdfsm.bench.work import Shape
+from pdfsm.bench.session import EMBEDDING, Session, under
 
 _COMPUTE_OVER_TRANSFER = 2
 _RUN_PAGES = (1, 2, 4, 16, 64)
-_EMBEDDING = Shape(buffers=1, heads=1, head_dim=4096, page_tokens=16)
 
 
 def standard(bench: Session) -> Iterator[Result]:
@@ -41,8 +39,7 @@ def unequal_tp(bench: Session) -> Iterator[Result]:
 
 def local(bench: Session) -> Iterator[Result]:
     """The standard request between two processes of one host."""
-    if bench.settings.decode_half is not None:
-        bench.note("local was left out: it needs both sides on one host")
+    if not bench.is_one_host("local"):
         return
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     ours, memcpy = bench.pdfsm(load, transport="local").under(load), bench.copy("memcpy", load)
@@ -68,6 +65,15 @@ def one_page(bench: Session) -> Iterator[Result]:
     yield compare(name, ours, stated, Target("speed", 3), limit=limit, peer=peer, requests=len(load.pages))
 
 
+def burst(bench: Session) -> Iterator[Result]:
+    """64 requests of one page, sent at once, against one write of the same bytes."""
+    pages, link = len(bench.burst.pages), bench.pdfsm(bench.burst)
+    ours, write = link.under(bench.burst), bench.contiguous(Load([pages]))
+    bench.interleave(ours, write, rounds=31)
+    name, size_bytes = f"burst, {bench.via} ({link.path()})", pages * bench.shape.page_bytes
+    yield compare(name, ours, write, Target("speed", 0.8), size_bytes=size_bytes)
+
+
 def layerwise(bench: Session) -> Iterator[Result]:
     """What is left to move after the last layer, when the layers take twice as long as the transfer."""
     load = Load([bench.pages])
@@ -85,9 +91,9 @@ def layerwise(bench: Session) -> Iterator[Result]:
 def embedding(bench: Session) -> Iterator[Result]:
     """One embedding of 64 MiB. Only pdfsm allocates its destination."""
     load = Load([bench.sized(512, 2)])
-    size_bytes = load.pages[0] * _EMBEDDING.page_bytes
-    ours = bench.pdfsm(load, (1, 1), kind="embedding", shape=_EMBEDDING).under(load)
-    write, limit = (bench.contiguous(load, kind, shape=_EMBEDDING) for kind in ("blocking", "sleeping"))
+    size_bytes = load.pages[0] * EMBEDDING.page_bytes
+    ours = bench.pdfsm(load, (1, 1), kind="embedding", shape=EMBEDDING).under(load)
+    write, limit = (bench.contiguous(load, kind, shape=EMBEDDING) for kind in ("blocking", "sleeping"))
     bench.interleave(ours, write, limit, rounds=21)
     name = f"embedding of {size_bytes / 2**20:g} MiB, {bench.via}"
     yield compare(name, ours, write, Target("speed", 0.9), limit=limit, size_bytes=size_bytes)
