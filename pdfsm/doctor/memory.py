@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from pdfsm.doctor.findings import Finding, ok, problem, warning
+from pdfsm.kernels.device_copy import triton_error
 from pdfsm.transport.cuda_ipc import IpcUnavailable, export_memory
 from pdfsm.transport.memory import SharedFile, TransportError, machine, map_shared
 
@@ -60,6 +61,13 @@ def check_cuda() -> Iterator[Finding]:
         yield warning("cuda ipc", f"transfers within this machine go through host memory: {obstacle}", cure)
     else:
         yield ok("cuda ipc", "a second process mapped memory of card 0")
+    try:
+        obstacle = triton_error(torch.device("cuda", 0))
+    except RuntimeError as error:
+        obstacle = str(error)
+    if obstacle:
+        cure = "install triton, a C compiler and Python's headers, and let TRITON_CACHE_DIR be writable"
+        yield warning("triton", f"copies on the GPU use torch, which is slower: {obstacle}", cure)
 
 
 def _try_in_child(code: str, given: bytes) -> str:

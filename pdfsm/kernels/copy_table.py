@@ -11,8 +11,9 @@ rectangle, and each header says where that rectangle's body is:
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 import numpy as np
@@ -59,20 +60,55 @@ def alignment_bytes(rect: Rect) -> int:
 
 
 def encode(plan: Plan) -> CopyTable:
-    pieces = [piece for rect in plan for piece in _pieces(rect)]
+    # Nearly every plan moves in the widest words, and checking that afterwards takes one numpy call.
+    table = _table((rect, WIDEST_WORD_BYTES) for rect in plan)
+    table = table or _table(piece for rect in plan for piece in _pieces(rect))
+    assert table is not None
+    return table
+
+
+def _table(pieces: Iterable[tuple[Rect, int]]) -> CopyTable | None:
+    """`None` unless the kernel can take each rectangle whole, in words of the size given with it."""
     headers: list[int] = []
     bodies: list[Indices] = []
-    num_tiles, body_at = 0, HEADER_FIELDS * len(pieces)
+    bounds: list[int] = []
+    num_tiles = body_at = 0
     for rect, word_bytes in pieces:
         src, dst = rect.src, rect.dst
-        dims = [dim for dim in zip(rect.shape, src.strides, dst.strides, strict=True) if dim[0] > 1]
-        base_words = _base_bytes(rect) // word_bytes
-        headers += (num_tiles, word_bytes, rect.run_bytes // word_bytes, base_words)
-        headers += (len(dims), len(src.bases), len(src.rows), body_at)
-        bodies += (np.array(dims[::-1], np.int64).ravel(), src.bases, dst.bases, src.rows, dst.rows)
-        num_tiles += len(src.bases) * -(-base_words // TILE_WORDS)
-        body_at += 3 * len(dims) + 2 * len(src.bases) + 2 * len(src.rows)
-    return CopyTable(np.concatenate((np.array(headers, np.int64), *bodies)), len(pieces), num_tiles)
+        num_bases, num_rows = len(src.bases), len(src.rows)
+        dims, num_dims, row_words = _geometry(
+            rect.shape, src.strides, dst.strides, rect.run_bytes, word_bytes
+        )
+        base_words = num_rows * row_words
+        if not (0 < base_words <= MAX_BASE_WORDS and 0 < num_bases == len(dst.bases)):
+            return None
+        if num_rows != len(dst.rows):
+            return None
+        run_words = rect.run_bytes // word_bytes
+        headers += (num_tiles, word_bytes, run_words, base_words, num_dims, num_bases, num_rows, body_at)
+        bodies += (dims, src.bases, dst.bases, src.rows, dst.rows)
+        bounds += (body_at, body_at + 3 * num_dims)
+        num_tiles += num_bases * -(-base_words // TILE_WORDS)
+        body_at += 3 * num_dims + 2 * (num_bases + num_rows)
+    entries, first_body = np.concatenate((np.array(headers, np.int64), *bodies)), len(headers)
+    if bounds:
+        address_bits = np.bitwise_or.reduceat(entries[first_body:], bounds)[1::2]
+        if np.count_nonzero(address_bits % entries[1:first_body:HEADER_FIELDS]):
+            return None
+        entries[HEADER_FIELDS - 1 : first_body : HEADER_FIELDS] += first_body
+    return CopyTable(entries, first_body // HEADER_FIELDS, num_tiles)
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(
+    shape: tuple[int, ...], src: tuple[int, ...], dst: tuple[int, ...], run_bytes: int, word_bytes: int
+) -> tuple[Indices, int, int]:
+    """The dimensions as in a body, their number, and the words per row, which is 0 if words do not fit."""
+    dims = [dim for dim in zip(shape, src, dst, strict=False) if dim[0] > 1]
+    fits = len(shape) == len(src) == len(dst) and min((run_bytes, *shape)) > 0
+    fits = fits and math.gcd(run_bytes, *(stride for dim in dims for stride in dim[1:])) % word_bytes == 0
+    row_words = math.prod(shape) * run_bytes // word_bytes if fits else 0
+    return np.array(dims[::-1], np.int64).ravel(), len(dims), row_words
 
 
 def _base_bytes(rect: Rect) -> int:

@@ -1,10 +1,11 @@
-"""The few CUDA driver calls that torch does not offer. Each releases the GIL."""
+"""The few CUDA driver calls that torch does not offer."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
+import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
@@ -14,6 +15,9 @@ from pdfsm.kernels.raw_memory import indexed
 
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 _STREAM_NON_BLOCKING = 0x1
+_CAPTURE_MODE_RELAXED = 2
+_NOT_READY = 600
+EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING = 0x1, 0x2
 
 
 class CudaError(RuntimeError):
@@ -25,24 +29,46 @@ class CudaError(RuntimeError):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _library(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     if not torch.cuda.is_available():
         raise CudaError("this process sees no CUDA device")
     torch.cuda.init()  # type: ignore[no-untyped-call]
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return kind("libcuda.so.1")
     except OSError as error:
         raise CudaError(f"the CUDA driver did not load: {error}") from None
 
 
 def call(function: str, *arguments: object) -> None:
-    """Call the driver. Anything wider than an int must be passed as its ctypes type."""
-    status = getattr(_library(), function)(*arguments)
-    if status:
-        name = ctypes.c_char_p()
-        _library().cuGetErrorName(status, byref(name))
-        code = name.value.decode() if name.value else f"error {status}"
-        raise CudaError(f"{function} gave {code}", code)
+    """Call the driver, releasing the GIL. Anything wider than an int must be passed as its ctypes type."""
+    if status := getattr(_library(ctypes.CDLL), function)(*arguments):
+        raise _error(function, status)
+
+
+def call_with_gil(function: str, *arguments: object) -> None:
+    """For calls that never wait: getting the GIL back could take far longer than they do."""
+    if status := getattr(_library(ctypes.PyDLL), function)(*arguments):
+        raise _error(function, status)
+
+
+def query(function: str, handle: c_void_p) -> bool:
+    """The answer of `cuStreamQuery` or `cuEventQuery`. Keeps the GIL."""
+    status: int = getattr(_library(ctypes.PyDLL), function)(handle)
+    if status not in (0, _NOT_READY):
+        raise _error(function, status)
+    return not status
+
+
+def _error(function: str, status: int) -> CudaError:
+    name = ctypes.c_char_p()
+    _library(ctypes.PyDLL).cuGetErrorName(status, byref(name))
+    code = name.value.decode() if name.value else f"error {status}"
+    return CudaError(f"{function} gave {code}", code)
+
+
+def ignore_captures() -> None:
+    """Let this thread query and allocate, for good, without invalidating another thread's graph capture."""
+    call_with_gil("cuThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
 
 
 def card(index: int) -> c_int:
@@ -59,18 +85,57 @@ def primary_context(index: int) -> c_void_p:
     return context
 
 
+class InContext:
+    """Makes the GPU's context current, which in a new thread none is, and ignores captures meanwhile."""
+
+    __slots__ = ("_context", "_mode")
+
+    def __init__(self, index: int) -> None:
+        self._context, self._mode = primary_context(index), byref(c_int(_CAPTURE_MODE_RELAXED))
+
+    def __enter__(self) -> None:
+        call_with_gil("cuCtxPushCurrent_v2", self._context)
+        _library(ctypes.PyDLL).cuThreadExchangeStreamCaptureMode(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        driver = _library(ctypes.PyDLL)
+        driver.cuThreadExchangeStreamCaptureMode(self._mode)
+        driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
 @contextlib.contextmanager
 def on_card(device: torch.device | str) -> Iterator[int]:
-    """Make the card's context current, which in a new thread none is. Yields the card's index."""
-    _library()
+    """`InContext` for a device that is yet to be checked. Yields its index."""
+    _library(ctypes.CDLL)
     device = indexed(device)
     if device.type != "cuda":
         raise CudaError(f"{device} is not a CUDA device")
-    call("cuCtxPushCurrent_v2", primary_context(device.index))
-    try:
+    with InContext(device.index):
         yield device.index
-    finally:
-        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+class DeviceMemory:
+    """Memory from the driver itself, which has an IPC handle whichever allocator torch uses."""
+
+    def __init__(self, size_bytes: int, device: torch.device | str) -> None:
+        if size_bytes <= 0:
+            raise ValueError(f"size_bytes must be positive, not {size_bytes}")
+        address = c_uint64()
+        with on_card(device) as index:
+            call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
+        self.address, self.size_bytes = address.value, size_bytes
+        self._free = weakref.finalize(self, _free, index, address)
+        self._free.atexit = False
+
+    def free(self) -> None:
+        """Idempotent, and done on dropping it. Waits for all work queued on the GPU."""
+        self._free()
+
+
+def _free(index: int, address: c_uint64) -> None:
+    # A context that has failed takes its memory with it.
+    with contextlib.suppress(CudaError), InContext(index):
+        call("cuMemFree_v2", address)
 
 
 def new_stream(device: torch.device) -> torch.cuda.Stream:

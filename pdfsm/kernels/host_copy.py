@@ -113,19 +113,25 @@ def _repeated(starts: Indices, count: int, stride: int) -> Indices:
 
 
 def _gather(starts: Indices, run_bytes: int, packed: npt.NDArray[np.uint8]) -> list[_Call]:
-    first = starts.item(0)
-    offsets = starts - first
-    if run_bytes.bit_count() == 1:  # Far cheaper than a gcd for each run.
-        unit = math.gcd(run_bytes, int(np.bitwise_or.reduce(offsets)))
-    else:
-        unit = math.gcd(run_bytes, int(np.gcd.reduce(offsets)))
+    unit = _aligned_unit(starts, run_bytes)
     if unit < min(run_bytes, _MIN_UNIT_BYTES) and len(packed) > unit * _CHEAP_INDICES:
         return _gather_unaligned(starts, run_bytes, packed)
-    offsets //= unit
-    offsets += first // unit + 1
-    units = _view(first % unit - unit, (_SPAN_BYTES // unit, unit), np.uint8)
-    index = _repeated(offsets, run_bytes // unit, 1)
+    units, index = _units(starts, run_bytes, unit)
     return [functools.partial(units.take, index, 0, packed.reshape(-1, unit), "clip")]
+
+
+def _aligned_unit(starts: Indices, run_bytes: int) -> int:
+    """The largest size that divides the runs and the distances between them."""
+    reduce = np.bitwise_or.reduce if run_bytes.bit_count() == 1 else np.gcd.reduce  # The first is cheaper.
+    return math.gcd(run_bytes, int(reduce(starts - starts[0])))
+
+
+def _units(starts: Indices, run_bytes: int, unit: int) -> tuple[npt.NDArray[np.uint8], Indices]:
+    """All memory as rows of `unit` bytes, and the runs' index in it."""
+    index = starts // unit
+    index += 1
+    units = _view(starts.item(0) % unit - unit, (_SPAN_BYTES // unit, unit), np.uint8)
+    return units, _repeated(index, run_bytes // unit, 1)
 
 
 def _gather_unaligned(starts: Indices, run_bytes: int, packed: npt.NDArray[np.uint8]) -> list[_Call]:
@@ -135,11 +141,16 @@ def _gather_unaligned(starts: Indices, run_bytes: int, packed: npt.NDArray[np.ui
     taken: list[npt.NDArray[Any]] = []
     return [
         lambda: taken.append(items[index]),
-        lambda: ctypes.memmove(packed.ctypes, taken.pop().ctypes, len(packed)),
+        lambda: _memmove(packed, taken.pop())(),
     ]
 
 
 def _scatter(packed: npt.NDArray[np.uint8], starts: Indices, run_bytes: int) -> list[_Call]:
+    many = len(starts) > _GIL_KEPT_ITEMS and run_bytes <= _MAX_ITEM_BYTES
+    if many and _aligned_unit(starts, run_bytes) == run_bytes:  # `put` costs least per run.
+        units, index = _units(starts, run_bytes, run_bytes)
+        item = f"V{run_bytes}"
+        return [functools.partial(units.view(item).put, index, packed.view(item), "clip")]
     if (found := _items(starts, run_bytes)) is None:
         return [_memmove(host_bytes(at, run_bytes), run) for at, run in _runs(starts, packed)]
     items, index = found
@@ -165,8 +176,9 @@ def _runs(starts: Indices, packed: npt.NDArray[np.uint8]) -> Iterator[tuple[int,
     return zip(starts.tolist(), packed.reshape(len(starts), -1), strict=True)
 
 
-def _memmove(target: npt.NDArray[np.uint8], source: npt.NDArray[np.uint8]) -> _Call:
-    return functools.partial(ctypes.memmove, target.ctypes, source.ctypes, len(source))
+def _memmove(target: npt.NDArray[Any], source: npt.NDArray[Any]) -> _Call:
+    to, of = (array.ctypes.data_as(ctypes.c_void_p) for array in (target, source))  # They keep it alive.
+    return functools.partial(ctypes.memmove, to, of, source.nbytes)
 
 
 def _view(address: int, shape: tuple[int, ...], dtype: Any, strides: Any = None) -> npt.NDArray[Any]:

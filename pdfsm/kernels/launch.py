@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+_WARP_THREADS = 32
+
 
 @functools.cache
 def triton_installed() -> bool:
@@ -43,10 +45,13 @@ class Launcher:
         addresses = [tensor.data_ptr() for tensor in tensors]
         compiled[(*grid, 1)](*addresses, *integers, stream=torch._C._cuda_getCurrentRawStream(index))
 
-    def on_stream(self, stream: int, grid: tuple[int, int], tensor: torch.Tensor, *integers: int) -> None:
-        """For a kernel of one tensor that has run on its card before. The card's context must be current."""
+    def loaded(self, tensor: torch.Tensor) -> tuple[int, int, int]:
+        """What the driver needs to launch a kernel of one tensor that has run on that tensor's GPU.
+
+        That is its function, its threads per block, and its shared memory in bytes.
+        """
         compiled = self._compiled[tensor.get_device(), tensor.dtype]
-        compiled[(*grid, 1)](tensor.data_ptr(), *integers, stream=stream)
+        return compiled.function, compiled.metadata.num_warps * _WARP_THREADS, compiled.metadata.shared
 
 
 def unspecialised(num_warps: int = 4) -> Callable[[Callable[..., None]], Launcher]:

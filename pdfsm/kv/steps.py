@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import sys
 import threading
 from typing import ClassVar
 
+import attrs
 import torch
 
+from pdfsm.kernels import ready_event
 from pdfsm.kernels.raw_memory import tensor_at
 
-_CACHE, _AUX = 0, 1
+# The cache count is the sum of two words: records that Python queued, and records that a graph replayed.
+_CACHE, _AUX, _REPLAYED, _FIRST_SNAPSHOT = range(4)
+_SNAPSHOTS = 1024
+_NOT_TAKEN = -1
 
 # Never freed: a queued kernel or a graph may outlive its counter, and would write into reused memory.
 _pinned_counts: list[torch.Tensor] = []
@@ -34,7 +42,12 @@ class StepCounter:
         self._reserved = (0, 0)
         self._lock = threading.Lock()
         self._on_card: tuple[torch.Tensor, ...] = ()
+        self._queued = self._skipped = self._snapshots_taken = 0
+        self._captured = False
+        # Per reservation that awaits its snapshot: its first step, `_queued` then, and the snapshot's word.
+        self._unsettled: collections.deque[tuple[int, int, int]] = collections.deque()
         with torch.inference_mode(False):
+            self._one = torch.ones((), dtype=torch.int64, device="cpu")  # Quicker to add than an int.
             counts = self._map_counts() if device.type == "cuda" else _zeros(pinned=False)
         self._reached = counts.numpy().data
 
@@ -63,26 +76,102 @@ class StepCounter:
 
     def record_cache(self) -> None:
         """Add one to the cache count once the work queued on the current stream is done."""
-        self._record(_CACHE)
+        if not self._on_card:
+            self._record(_CACHE)
+        elif torch._C._cuda_isCurrentStreamCapturing():
+            self._captured = True
+            self._on_card[_REPLAYED].add_(self._one)
+        else:
+            self._on_card[_CACHE].add_(self._one)
+            self._queued += 1
 
     def record_aux(self) -> None:
         """Add one to the aux count once the work queued on the current stream is done."""
         self._record(_AUX)
 
     def query_ready_cache_step(self) -> int:
-        return self._reached[_CACHE] % self.COUNT_NUM_MAX
+        return (self._reached[_CACHE] + self._reached[_REPLAYED] - self._skipped) % self.COUNT_NUM_MAX
 
     def query_ready_aux_step(self) -> int:
         return self._reached[_AUX] % self.COUNT_NUM_MAX
 
+    def _reserve(self, layers: int) -> ForwardStep:
+        """Reserves a pass's steps, beyond any that were recorded without a reservation, as in a warm-up.
+
+        Records from Python are counted as they are queued, on whichever stream. Only the GPU knows how often
+        a graph was replayed, so a busy stream takes a snapshot of that count. A host that replays must
+        therefore call this on the stream of its replays, or on one that is ordered with it.
+        """
+        busy = self._captured and ready_event.record(self.device) is not None
+        with self._lock:
+            self._settle()
+            first, aux = self._reserved
+            queued = self._queued if self._on_card else self._reached[_CACHE]
+            if busy or self._unsettled:
+                self._unsettled.append((first, queued, self._take_snapshot()))
+            else:
+                first = (first + self._excess(queued + self._reached[_REPLAYED], first)) % self.COUNT_NUM_MAX
+            self._reserved = ((first + layers) % self.COUNT_NUM_MAX, aux)
+        return ForwardStep(self, first, layers)
+
+    def _take_snapshot(self) -> int:
+        if len(self._unsettled) == _SNAPSHOTS:
+            raise RuntimeError(f"{_SNAPSHOTS} forward passes are reserved ahead of the GPU: let it catch up")
+        word = _FIRST_SNAPSHOT + self._snapshots_taken % _SNAPSHOTS
+        self._snapshots_taken += 1
+        self._reached[word] = _NOT_TAKEN
+        # The kernel of a record, so that none is loaded here: loading would wait for the GPU.
+        torch.add(self._on_card[_REPLAYED], self._one, alpha=0, out=self._on_card[word])
+        return word
+
+    def _settle(self) -> None:
+        while self._unsettled:
+            first, queued, word = self._unsettled[0]
+            if (replayed := self._reached[word]) == _NOT_TAKEN:
+                return
+            self._skipped += self._excess(queued + replayed, first)
+            self._unsettled.popleft()
+
+    def _excess(self, recorded: int, reserved: int) -> int:
+        recorded -= self._skipped
+        return (recorded - reserved) % self.COUNT_NUM_MAX if self.is_step_ready(recorded, reserved) else 0
+
+    def _steps_since(self, first: int) -> int:
+        if self._unsettled:
+            # Never waits for a thread that is reserving.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._settle()
+                finally:
+                    self._lock.release()
+            with contextlib.suppress(IndexError):
+                if not self.is_step_ready(self._unsettled[0][0], first):
+                    return 0
+        reached = self.query_ready_cache_step()
+        return (reached - first) % self.COUNT_NUM_MAX if self.is_step_ready(reached, first) else 0
+
     def _record(self, which: int) -> None:
         if self._on_card:
             # The word wraps at 2^64, a multiple of the modulus, so the queries can do the reducing.
-            self._on_card[which].add_(1)
+            self._on_card[which].add_(self._one)
             return
         with self._lock:
             self._reached[which] = (self._reached[which] + 1) % self.COUNT_NUM_MAX
 
 
+@attrs.frozen
+class ForwardStep:
+    """One forward pass's reservation on the step counter: a step for each of its first `layers` layers."""
+
+    counter: StepCounter = attrs.field(repr=False)
+    first: int
+    layers: int
+
+    def layers_done(self) -> int:
+        """How many layers have been computed, or `sys.maxsize` once all have."""
+        done = self.counter._steps_since(self.first)
+        return sys.maxsize if done >= self.layers else done
+
+
 def _zeros(*, pinned: bool) -> torch.Tensor:
-    return torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=pinned)
+    return torch.zeros(_FIRST_SNAPSHOT + _SNAPSHOTS, dtype=torch.int64, device="cpu", pin_memory=pinned)

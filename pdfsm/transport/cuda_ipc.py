@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
-from pdfsm.kernels.cuda_driver import CudaError, call, card, on_card, primary_context
+from pdfsm.kernels.cuda_driver import CudaError, call, card, on_card
 
 _HANDLE_BYTES = 64
 _MAX_ADDRESSES = 2**16
@@ -106,7 +106,7 @@ class ImportedMemory:
     def _map(self, export: _Export, index: int) -> None:
         owner = next((n for n in range(torch.cuda.device_count()) if _uuid_of(n) == export.card), None)
         if owner is not None and owner != index:
-            _enable_peer_access(index, owner)
+            _require_peer_access(index, owner)
         # The driver refuses a process its own handles, and it needs none.
         own = export.process == _this_process()
         bases = [allocation.base if own else self._open(allocation) for allocation in export.allocations]
@@ -182,7 +182,8 @@ def _handle_of(base: int) -> bytes:
     return bytes(handle)
 
 
-def _enable_peer_access(index: int, owner: int) -> None:
+def _require_peer_access(index: int, owner: int) -> None:
+    """Opening a handle enables the access. Doing that here would take a context on the owner's GPU."""
     possible = c_int()
     call("cuDeviceCanAccessPeer", byref(possible), card(index), card(owner))
     if not possible.value:
@@ -190,8 +191,3 @@ def _enable_peer_access(index: int, owner: int) -> None:
             f"cuda:{index} has no peer access to cuda:{owner}: choose cards that "
             f"`nvidia-smi topo -p2p r` shows as connected, {_OTHER_TRANSPORT}"
         )
-    try:
-        call("cuCtxEnablePeerAccess", primary_context(owner), 0)
-    except CudaError as error:
-        if error.code != "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED":
-            raise

@@ -10,7 +10,9 @@ import msgspec
 import pytest
 import torch
 
+from pdfsm.kernels.cuda_driver import DeviceMemory
 from pdfsm.kernels.device_copy import DeviceCopier
+from pdfsm.kernels.raw_memory import tensor_at
 from pdfsm.layout.plan import contiguous
 from pdfsm.transport.cuda_ipc import ImportedMemory, IpcUnavailable, export_memory
 from tests.kernels.devices import gpu
@@ -32,11 +34,23 @@ except IpcUnavailable as error:
 sys.stdin.read()
 """
 
+DRIVER_EXPORTER = """
+import sys, torch
+from pdfsm.kernels.cuda_driver import DeviceMemory
+from pdfsm.kernels.raw_memory import tensor_at
+from pdfsm.transport.cuda_ipc import export_memory
+memory = DeviceMemory(2**21, "cuda")
+tensor_at(memory.address, 2**21, "cuda").fill_(7)
+torch.cuda.synchronize()
+print(export_memory(torch.device("cuda"), [memory.address]).hex(), flush=True)
+sys.stdin.read()
+"""
+
 
 @contextlib.contextmanager
-def exporter(**environment):
+def exporter(script=EXPORTER, **environment):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", EXPORTER], env=os.environ | environment, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", script], env=os.environ | environment, **pipes) as process:
         try:
             yield process
         finally:
@@ -136,3 +150,24 @@ def test_a_process_imports_its_own_memory_as_it_is():
 def test_host_memory_is_not_exported(pinned):
     with pytest.raises(IpcUnavailable, match="not memory of cuda:0"):
         export_memory(CARD, [torch.zeros(8, pin_memory=pinned).data_ptr()])
+
+
+@gpu
+def test_driver_memory_is_exported_whichever_allocator_torch_uses():
+    with exporter(DRIVER_EXPORTER, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True") as process:
+        memory = ImportedMemory(next_export(process), CARD)
+        assert tensor_at(memory.addresses[0], 2**21, CARD).eq(7).all()
+        memory.close()
+
+
+@gpu
+def test_driver_memory_is_freed_when_told_or_dropped():
+    told, dropped = DeviceMemory(2**21, CARD), DeviceMemory(2**21, CARD)
+    addresses = [told.address, dropped.address]
+    export_memory(CARD, addresses)
+    told.free()
+    told.free()
+    del dropped
+    for address in addresses:
+        with pytest.raises(IpcUnavailable, match="not memory"):
+            export_memory(CARD, [address])

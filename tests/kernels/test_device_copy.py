@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from pdfsm.kernels import copy_table
+from pdfsm.kernels import copy_stream, copy_table
 from pdfsm.kernels.cuda_driver import CudaError, pin, unpin
 from pdfsm.kernels.device_copy import DeviceCopier
 from pdfsm.kernels.raw_memory import tensor_at
@@ -178,7 +178,7 @@ def test_one_run_longer_than_4_gib(shift):
 @gpu
 def test_a_copy_neither_compiles_nor_waits_for_the_default_stream(monkeypatch):
     copier, src, dst = copier_for("cuda", True), noise(POOL_BYTES, "cuda"), noise(POOL_BYTES, "cuda", 1)
-    monkeypatch.setattr(copier._launch, "_kernel", None)
+    monkeypatch.setattr("pdfsm.kernels.copy_kernel.launch._kernel", None)
     with busy_stream():
         copier.copy(random_plan(np.random.default_rng(0), src, dst))
         copier.copy([contiguous(src.data_ptr(), dst.data_ptr(), POOL_BYTES)])
@@ -212,3 +212,81 @@ def test_a_pinned_shared_mapping_serves_as_either_end(use_triton):
     with pytest.raises(CudaError, match="cuMemHostUnregister"):
         unpin(address)
     assert torch.equal(dst, src)
+
+
+@gpu
+@with_both
+def test_more_copies_than_slots_start_behind_a_busy_stream(use_triton):
+    copier, src, dst = copier_for("cuda", use_triton), noise(POOL_BYTES, "cuda"), noise(POOL_BYTES, "cuda", 1)
+    size_bytes = POOL_BYTES // (32 * copy_stream.SLOTS if use_triton else 2 * copy_stream.SLOTS)
+    with torch.cuda.stream(copier._stream._stream), busy_stream():
+        copies = [
+            copier.start([contiguous(src.data_ptr() + at, dst.data_ptr() + at, size_bytes)])
+            for at in range(0, POOL_BYTES, size_bytes)
+        ]
+        assert not any(copy.done() for copy in copies)
+    while not copies[-1].done():
+        pass
+    assert all(copy.done() for copy in copies)
+    assert torch.equal(dst, src)
+
+
+@gpu
+def test_a_table_larger_than_all_slots_starts_behind_a_busy_stream():
+    copier, src, dst = copier_for("cuda", True), noise(POOL_BYTES, "cuda"), noise(POOL_BYTES, "cuda", 1)
+    rows = np.arange(POOL_BYTES)
+    sides = Side(np.array([src.data_ptr()]), rows, ()), Side(np.array([dst.data_ptr()]), rows[::-1], ())
+    with torch.cuda.stream(copier._stream._stream), busy_stream():
+        copy = copier.start([Rect(*sides, (), 1)])
+        assert not copy.done()
+    copy.wait()
+    assert torch.equal(dst, src.flip(0))
+
+
+def in_new_process(script, **environment):
+    imports = (
+        "import torch; from pdfsm.kernels import cuda_driver; from pdfsm.layout.plan import contiguous;"
+        "from pdfsm.kernels.device_copy import DeviceCopier\n"
+    )
+    command = [sys.executable, "-c", imports + script]
+    child = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
+    assert child.returncode == 0, child.stderr
+    return child
+
+
+@gpu
+def test_a_copy_that_faults_raises_when_asked():
+    script = """
+copy = DeviceCopier("cuda").start([contiguous(4096, 8192, 64)])
+try:
+    while not copy.done():
+        pass
+except cuda_driver.CudaError as error:
+    print(error.code)
+"""
+    assert in_new_process(script).stdout == "CUDA_ERROR_ILLEGAL_ADDRESS\n"
+
+
+@gpu
+def test_without_a_c_compiler_torch_copies_and_the_doctor_says_so(tmp_path):
+    script = """
+import logging
+from pdfsm.doctor.memory import check_cuda
+logging.basicConfig()
+pool = torch.tensor([2, 4, 0, 0], device="cuda")
+for _ in range(2):
+    DeviceCopier("cuda").copy([contiguous(pool.data_ptr(), pool.data_ptr() + 16, 16)])
+print(pool.tolist(), [each.topic for each in check_cuda() if each.status != "ok"])
+"""
+    child = in_new_process(script, CC=str(tmp_path / "absent"), TRITON_CACHE_DIR=str(tmp_path))
+    assert child.stdout == "[2, 4, 2, 4] ['triton']\n"
+    assert child.stderr.count("Triton cannot compile") == 1
+
+
+@gpu
+def test_ignoring_captures_makes_no_context():
+    script = """
+cuda_driver.ignore_captures()
+print(torch._C._cuda_hasPrimaryContext(0))
+"""
+    assert in_new_process(script).stdout == "False\n"

@@ -80,8 +80,9 @@ def test_an_empty_plan_needs_no_call():
 
 @both_ways
 @pytest.mark.parametrize("name", ONE_CALL)
-def test_a_slot_takes_one_call_and_no_temporary(name, gathers):
-    pool, plan = slot_between_buffers(ONE_CALL[name], gathers)
+@pytest.mark.parametrize("gap_bytes", [0, 64])
+def test_a_slot_takes_one_call_and_no_temporary(name, gathers, gap_bytes):
+    pool, plan = slot_between_buffers(ONE_CALL[name], gathers, gap_bytes)
     before, expected = pool.numpy().copy(), outcome(pool, plan)
     (call,) = host_copy.prepare(plan)
     assert np.array_equal(pool.numpy(), before)
@@ -97,18 +98,19 @@ def test_a_slot_takes_one_call_and_no_temporary(name, gathers):
 
 @both_ways
 @pytest.mark.parametrize("name", ONE_CALL)
-def test_the_whole_copy_ends_while_another_thread_keeps_the_gil(name, gathers):
-    pool, plan = slot_between_buffers(ONE_CALL[name], gathers)
-    before, expected, now = pool.numpy().tobytes(), bytearray(outcome(pool, plan)), pool.numpy().data
+@pytest.mark.parametrize("gap_bytes", [0, 64])
+def test_the_whole_copy_ends_while_another_thread_keeps_the_gil(name, gathers, gap_bytes):
+    pool, plan = slot_between_buffers(ONE_CALL[name], gathers, gap_bytes)
+    before, expected, now = pool.numpy().tobytes(), outcome(pool, plan).tobytes(), pool.numpy().data
     (call,) = host_copy.prepare(plan)
     in_call, verdicts, deadline = False, [], time.monotonic() + 10
 
     def keep_the_gil():
         while not in_call and time.monotonic() < deadline:
             time.sleep(0)
-        while expected != now and time.monotonic() < deadline:
+        while bytes(now) != expected and time.monotonic() < deadline:
             pass
-        verdicts.append(in_call and expected == now)
+        verdicts.append(in_call and bytes(now) == expected)
 
     interval_s, thread = sys.getswitchinterval(), threading.Thread(target=keep_the_gil)
     sys.setswitchinterval(1000)  # So the GIL changes hands only where it is released.

@@ -1,4 +1,5 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,3 +85,92 @@ def test_every_graph_replay_advances():
     for replay in (1, 2, 3):
         graph.replay()
         assert reached(counter) == (5 * replay, replay)
+
+
+def record(counter, times):
+    for _ in range(times):
+        counter.record_cache()
+
+
+def done(*steps):
+    reached(steps[0].counter)
+    return [step.layers_done() for step in steps]
+
+
+def captured_pass(counter, layers):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        record(counter, layers)
+    return graph
+
+
+@on_every_device
+def test_a_finished_warm_up_is_not_taken_for_the_next_pass(device):
+    counter = StepCounter(device)
+    for _ in range(2):
+        record(counter, 3)
+        reached(counter)
+        step = counter._reserve(3)
+        for expected in (0, 1, 2):
+            assert done(step) == [expected]
+            counter.record_cache()
+        assert done(step) == [sys.maxsize]
+
+
+@on_every_device
+def test_passes_are_reserved_ahead_by_either_call(device):
+    counter = StepCounter(device)
+    first = counter._reserve(2)
+    counter.advance_step(4, 1)
+    third = counter._reserve(2)
+    record(counter, 6)
+    assert done(first, third) == [sys.maxsize, 0]
+    counter.record_cache()
+    assert done(third) == [1]
+    assert counter.current_step() == (8, 1)
+
+
+@gpu
+def test_a_warm_up_queued_on_another_stream_is_not_taken_for_the_next_pass():
+    counter, here = StepCounter("cuda"), torch.cuda.current_stream()
+    counter.record_cache()
+    with torch.cuda.stream(torch.cuda.Stream()), busy_stream():
+        record(counter, 3)
+        with torch.cuda.stream(here):
+            step = counter._reserve(3)
+    assert done(step) == [0]
+    record(counter, 3)
+    assert done(step) == [sys.maxsize]
+
+
+@gpu
+def test_finished_and_queued_replays_are_not_taken_for_the_next_passes():
+    counter = StepCounter("cuda")
+    graph = captured_pass(counter, 3)
+    graph.replay()
+    reached(counter)
+    steps = [counter._reserve(3)]
+    assert done(*steps) == [0]
+    graph.replay()
+    assert done(*steps) == [sys.maxsize]
+    graph.replay()
+    reached(counter)
+    with busy_stream():
+        graph.replay()
+        steps += counter._reserve(3), counter._reserve(3)
+        assert [step.layers_done() for step in steps] == [sys.maxsize, 0, 0]
+    assert done(*steps) == [sys.maxsize, 0, 0]
+    graph.replay()
+    counter.record_cache()
+    assert done(*steps) == [sys.maxsize, sys.maxsize, 1]
+
+
+@gpu
+def test_an_eager_pass_may_overtake_the_stream_that_reserved_it():
+    counter = StepCounter("cuda")
+    captured_pass(counter, 3)
+    with busy_stream():
+        step = counter._reserve(3)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            record(counter, 3)
+    assert done(step) == [sys.maxsize]
