@@ -1,4 +1,7 @@
-"""The few CUDA driver calls that torch does not offer."""
+"""The few CUDA driver calls that torch does not offer.
+
+Pinning, unpinning and freeing hold a lock in the driver, and launches on other threads wait for it.
+"""
 
 from __future__ import annotations
 
