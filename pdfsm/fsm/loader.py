@@ -1,21 +1,14 @@
-"""Reads a spec file, and refuses one that could hang or leave something unsaid."""
+"""Finds a spec and those it extends, and refuses one that could hang or leave something unsaid."""
 
 from __future__ import annotations
 
-import re
-import tomllib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
 
-import msgspec
-
-from pdfsm.fsm.record import Record, vocabulary
-from pdfsm.fsm.spec import VERSION, Signal, Spec, SpecError, State, Transition
-
-MAX_SPEC_BYTES = 1 << 20
-_Problems = Iterator[tuple[str, str]]
-_T = TypeVar("_T")
+from pdfsm.fsm import spec_file, validation
+from pdfsm.fsm.merging import Merged
+from pdfsm.fsm.record import Record
+from pdfsm.fsm.spec import VERSION, Spec, SpecError
 
 
 def shipped_specs() -> Path:
@@ -24,152 +17,42 @@ def shipped_specs() -> Path:
     return package / "specs" if (package / "specs").is_dir() else package.parent / "specs"
 
 
+def find(name: str, folder: Path) -> Path:
+    """The folder's own file of that name, or else the shipped one."""
+    own = folder / f"{name}.toml"
+    return own if own.exists() or own.is_symlink() else shipped_specs() / own.name
+
+
 def load(path: Path, record: type[Record], timeouts: Collection[str]) -> Spec:
-    spec = parse(path)
-    for problems in (_names(spec, record, timeouts), _signals(spec), _transitions(spec), _states(spec)):
-        for key, problem in problems:
-            raise SpecError(path, key, problem)
-    return spec
+    return validate(merge(path, path.parent), record, timeouts)
 
 
 def parse(path: Path) -> Spec:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_SPEC_BYTES + 1)
-        if len(data) > MAX_SPEC_BYTES:
-            raise SpecError(path, "file", f"larger than the limit of {MAX_SPEC_BYTES} bytes")
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SpecError(path, "file", str(error)) from None
-    if table.get("version") != VERSION:
-        raise SpecError(path, "version", f"is {table.get('version')!r}, and this release reads {VERSION}")
-    # msgspec does not name the keys of a mapping in its errors, so those are converted one by one.
-    for section, kind in (("signals", Signal), ("states", State)):
-        if isinstance(table.get(section), dict):
-            for name, entry in table[section].items():
-                _convert(path, f"{section}.{name}", entry, kind)
-    spec = _convert(path, "", table, Spec)
-
-    def written_out(transition: Transition) -> Transition:
-        sources = tuple(state for name in transition.sources for state in spec.sets.get(name, [name]))
-        return msgspec.structs.replace(transition, sources=sources)
-
-    return msgspec.structs.replace(spec, transitions=tuple(map(written_out, spec.transitions)))
+    """Merged, but not validated."""
+    return merge(path, path.parent).spec()
 
 
-def _convert(path: Path, key: str, value: Any, kind: type[_T]) -> _T:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).partition(" - at `$")
-        raise SpecError(path, (key + where.rstrip("`")).lstrip(".") or "top level", problem) from None
+def merge(path: Path, folder: Path) -> Merged:
+    """Bases come from `folder` first, even for a shipped file: one `send.toml` changes every sender."""
+    files = [spec_file.read(path)]
+    while name := files[0].table.get("extends"):
+        child = files[0].path
+        base = find(name, shipped_specs() if name == child.stem else folder)
+        if not base.exists():
+            raise SpecError(
+                child, "extends", f"there is no {name}.toml in {folder} or among the shipped specs"
+            )
+        if any(base.samefile(file.path) for file in files):
+            names = [*(file.path.stem for file in reversed(files)), name]
+            raise SpecError(child, "extends", f"goes in a circle: {' extends '.join(names)}")
+        files.insert(0, spec_file.read(base))
+        if files[0].table["version"] != VERSION:
+            raise SpecError(base, "version", f"must be {VERSION}, since {child.name} extends this file")
+    return Merged(files)
 
 
-def _unknown(key: str, kind: str, names: Iterable[str | None], known: Collection[str]) -> _Problems:
-    for name in names:
-        if name is not None and name not in known:
-            yield key, f"unknown {kind} {name!r}; known are {', '.join(sorted(known))}"
-
-
-def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
-    guards = vocabulary(record, "guard")
-    clocks = [name for name, signal in spec.signals.items() if signal.after]
-    yield from _unknown("name", "lifecycle", [spec.name], [record.SPEC])
-    yield from _unknown("initial", "state", [spec.initial], spec.states)
-    for name, states in spec.sets.items():
-        yield from _unknown(f"sets.{name}", "state", states, spec.states)
-    for name in sorted(record.SIGNALS - spec.signals.keys()):
-        yield f"signals.{name}", "is raised by the code, and not declared"
-    for name, signal in spec.signals.items():
-        key = f"signals.{name}"
-        if not signal.after and not signal.when:
-            yield from _unknown(key, "signal", [name], record.SIGNALS)
-        yield from _unknown(f"{key}.after", "timeout", [signal.after], timeouts)
-        yield from _unknown(f"{key}.when", "guard", [signal.when], guards)
-        yield from _unknown(f"{key}.while", "guard", [signal.while_], guards)
-        if signal.carries and not hasattr(record, signal.carries):
-            yield f"{key}.carries", f"unknown attribute {signal.carries!r}"
-    for name, state in spec.states.items():
-        yield from _unknown(f"states.{name}.deadlines", "deadline", state.deadlines, clocks)
-        yield from _unknown(f"states.{name}.lease", "signal", [state.lease], record.SIGNALS)
-        yield from _unknown(f"states.{name}.ignore", "signal", state.ignore, spec.signals)
-    for index, each in enumerate(spec.transitions):
-        key = f"transitions[{index}]"
-        yield from _unknown(f"{key}.from", "state", each.sources, spec.states)
-        yield from _unknown(f"{key}.to", "state", [each.to], spec.states)
-        yield from _unknown(f"{key}.on", "signal", [each.on], spec.signals)
-        yield from _unknown(f"{key}.if", "guard", each.if_, guards)
-        yield from _unknown(f"{key}.unless", "guard", each.unless, guards)
-        yield from _unknown(f"{key}.do", "action", each.do, vocabulary(record, "action"))
-        yield from _unknown(f"{key}.restart", "deadline", each.restart, clocks)
-        yield from _unknown(f"{key}.emit", "event", [each.emit], vocabulary(record, "event"))
-
-
-def _signals(spec: Spec) -> _Problems:
-    for name, signal in spec.signals.items():
-        if signal.after and signal.when:
-            yield f"signals.{name}", "has both `after` and `when`"
-        if signal.while_ and not signal.after:
-            yield f"signals.{name}.while", "needs `after`"
-        if signal.agree and not (signal.after or signal.when):
-            yield f"signals.{name}.agree", "needs `after` or `when`, which casts the vote"
-        if (signal.carries or signal.lazy) and not signal.agree:
-            yield f"signals.{name}", "`carries` and `lazy` need `agree`"
-
-
-def _transitions(spec: Spec) -> _Problems:
-    for index, each in enumerate(spec.transitions):
-        key, signal = f"transitions[{index}]", spec.signals[each.on]
-        for source in each.sources:
-            if spec.states[source].final:
-                yield f"{key}.from", f"leaves the final state {source}"
-            if _shadowed(each, spec.leaving(source, each.on)):
-                yield key, f"can never fire in {source}: an earlier transition on {each.on!r} has no guard"
-        if spec.agreed and not signal.agree and (each.to or each.emit):
-            yield key, f"changes state or emits on {each.on!r}, which the ranks do not agree on"
-        if signal.when and not signal.agree and (each.guarded or each.to in (None, *each.sources)):
-            yield key, f"must change state without a guard, or the condition {each.on!r} fires for ever"
-
-
-def _shadowed(transition: Transition, rivals: list[Transition]) -> bool:
-    position = next(index for index, rival in enumerate(rivals) if rival is transition)
-    return any(not rival.guarded for rival in rivals[:position])
-
-
-def _states(spec: Spec) -> _Problems:
-    reachable = _reach(spec, spec.initial)
-    for name in spec.states:
-        if name not in reachable:
-            yield f"states.{name}", f"is unreachable from {spec.initial}"
-    for name, state in spec.states.items():
-        key = f"states.{name}"
-        if state.final:
-            if state.deadlines or state.lease or state.holds:
-                yield key, "is final, so it can neither hold nor wait"
-            continue
-        for signal in spec.signals:
-            certain = any(not each.guarded for each in spec.leaving(name, signal))
-            if not certain and signal not in state.ignore:
-                yield key, f"neither handles nor ignores {signal!r}"
-            if certain and signal in state.ignore:
-                yield f"{key}.ignore", f"lists {signal!r}, which a transition always handles"
-        exits = [*state.deadlines, *filter(None, [state.lease])]
-        if not exits:
-            yield key, "waits without a way out: give it a deadline or a lease"
-        for signal in exits:
-            if not spec.leaving(name, signal):
-                yield key, f"waits without a way out: nothing happens on {signal!r}"
-        if not any(spec.states[other].final for other in _reach(spec, name)):
-            yield key, "waits without a way out: no final state can be reached from it"
-
-
-def _reach(spec: Spec, start: str) -> set[str]:
-    found, frontier = {start}, [start]
-    while frontier:
-        state = frontier.pop()
-        for each in spec.transitions:
-            if state in each.sources and each.to and each.to not in found:
-                found.add(each.to)
-                frontier.append(each.to)
-    return found
+def validate(merged: Merged, record: type[Record], timeouts: Collection[str]) -> Spec:
+    spec = merged.spec()
+    for key, problem in validation.problems(spec, record, timeouts):
+        raise SpecError(*merged.locate(key), problem)
+    return spec

@@ -1,4 +1,4 @@
-"""A lifecycle as it is written in `specs/`."""
+"""A lifecycle as it is written in `specs/`, with all that it extends merged in."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-VERSION = 1
+VERSION = 2
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):

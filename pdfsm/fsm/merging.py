@@ -1,0 +1,124 @@
+"""Merges a spec file with those it extends, and remembers where each part was written."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pdfsm.fsm.spec import Spec, SpecError, Transition
+from pdfsm.fsm.spec_file import SpecFile
+
+
+class Row(NamedTuple):
+    """A transition out of one state, and its place in its file."""
+
+    source: str
+    transition: Transition
+    path: Path
+    key: str
+
+    @property
+    def case(self) -> tuple[str, str, frozenset[str], frozenset[str]]:
+        each = self.transition
+        return self.source, each.on, frozenset(each.if_), frozenset(each.unless)
+
+
+class Merged:
+    def __init__(self, files: Sequence[SpecFile]) -> None:
+        """`files` begins with the base that extends nothing."""
+        self.path = files[-1].path
+        self.table: dict[str, Any] = {"sets": {}, "signals": {}, "states": {}}
+        self.rows: list[Row] = []
+        self.origins: dict[str, Path] = {}
+        # Sets come first, so that a child's set also applies to the transitions of its base.
+        for path, table in files:
+            self._replace(path, table)
+        signals: set[str] = set()
+        for path, table in files:
+            signals.update(table.get("signals", {}))
+            rows = self._rows_of(path, table)
+            self._add_rows(rows)
+            self._drop_handled_ignores(rows)
+            self._add_states(path, table)
+            self._note_cases(path, signals)
+
+    def spec(self) -> Spec:
+        for key in ("name", "initial"):
+            if key not in self.table:
+                raise SpecError(self.path, "top level", f"Object missing required field `{key}`")
+        transitions = tuple(
+            msgspec.structs.replace(rows[0].transition, sources=tuple(row.source for row in rows))
+            for rows in self._grouped()
+        )
+        spec = msgspec.convert({**self.table, "transitions": ()}, Spec)
+        return msgspec.structs.replace(spec, transitions=transitions)
+
+    def locate(self, key: str) -> tuple[Path, str]:
+        """The file and key behind a key of the merged spec, as `validation.problems` gives them."""
+        plain = key.partition("=")[0]
+        if found := re.fullmatch(r"transitions\[(\d+)\](.*)", plain):
+            row = self._grouped()[int(found[1])][0]
+            return row.path, row.key + found[2]
+        candidates = (key, plain, plain.rpartition(".")[0])
+        return next((self.origins[each] for each in candidates if each in self.origins), self.path), plain
+
+    def _grouped(self) -> list[list[Row]]:
+        return [list(rows) for _, rows in itertools.groupby(self.rows, lambda row: row[1:])]
+
+    def _replace(self, path: Path, table: dict[str, Any]) -> None:
+        for key in table.keys() & {"version", "name", "about", "initial"}:
+            self.table[key], self.origins[key] = table[key], path
+        for section in ("sets", "signals"):
+            for name, entry in table.get(section, {}).items():
+                self.table[section][name], self.origins[f"{section}.{name}"] = entry, path
+
+    def _rows_of(self, path: Path, table: dict[str, Any]) -> list[Row]:
+        return [
+            Row(source, each, path, f"transitions[{index}]")
+            for index, each in enumerate(msgspec.convert(table.get("transitions", []), list[Transition]))
+            for name in each.sources
+            for source in self.table["sets"].get(name, [name])
+        ]
+
+    def _add_rows(self, rows: list[Row]) -> None:
+        inherited = {row.case: index for index, row in reversed(list(enumerate(self.rows)))}
+        contested = {case[:2] for case in inherited}
+        first: list[Row] = []
+        last: list[Row] = []
+        for row in rows:
+            if row.case in inherited:
+                self.rows[inherited.pop(row.case)] = row
+            elif row.transition.guarded and row.case[:2] in contested:
+                first.append(row)
+            else:
+                last.append(row)
+        self.rows = [*first, *self.rows, *last]
+
+    def _drop_handled_ignores(self, rows: list[Row]) -> None:
+        for row in rows:
+            state = self.table["states"].get(row.source, {})
+            if not row.transition.guarded and "ignore" in state:
+                state["ignore"] = [name for name in state["ignore"] if name != row.transition.on]
+
+    def _add_states(self, path: Path, table: dict[str, Any]) -> None:
+        for name, entry in table.get("states", {}).items():
+            state, key = self.table["states"].setdefault(name, {}), f"states.{name}"
+            self.origins[key] = path
+            for field, value in entry.items():
+                if isinstance(value, list):
+                    state[field] = list(dict.fromkeys([*state.get(field, []), *value]))
+                    self.origins |= {f"{key}.{field}={item}": path for item in value}
+                else:
+                    state[field], self.origins[f"{key}.{field}"] = value, path
+            for signal in filter(None, [entry.get("lease"), *entry.get("deadlines", [])]):
+                self.origins[f"{key}={signal}"] = path
+
+    def _note_cases(self, path: Path, signals: set[str]) -> None:
+        """What a state does with a signal is up to the first file that knows both."""
+        for state, signal in itertools.product(self.table["states"], signals):
+            self.origins.setdefault(f"states.{state}={signal}", path)

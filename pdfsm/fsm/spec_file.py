@@ -1,0 +1,67 @@
+"""Reads one spec file, which may be only a part of a lifecycle."""
+
+from __future__ import annotations
+
+import io
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from pdfsm.fsm.spec import VERSION, Signal, SpecError, State, Transition
+
+MAX_SPEC_BYTES = 1 << 20
+_T = TypeVar("_T")
+
+
+class _Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    version: int
+    extends: Annotated[str, msgspec.Meta(pattern=r"^[\w-]+$")] | None = None
+    name: str = ""
+    about: str = ""
+    initial: str = ""
+    sets: dict[str, tuple[str, ...]] = {}
+    signals: dict[str, Any] = {}
+    states: dict[str, Any] = {}
+    transitions: tuple[Transition, ...] = ()
+
+
+class SpecFile(NamedTuple):
+    path: Path
+    table: dict[str, Any]
+    """Exactly the keys that the file has, with their types checked."""
+
+
+def read(path: Path) -> SpecFile:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SPEC_BYTES + 1)
+        if len(data) > MAX_SPEC_BYTES:
+            raise SpecError(path, "file", f"larger than the limit of {MAX_SPEC_BYTES} bytes")
+        # Editors on Windows save a byte order mark, CRLF or UTF-16.
+        table = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SpecError(path, "file", str(error)) from None
+    if table.get("version") not in (1, VERSION):
+        raise SpecError(
+            path, "version", f"is {table.get('version')!r}, and this release reads 1 and {VERSION}"
+        )
+    fields = _convert(path, "", table, _Fields)
+    if fields.extends and fields.version == 1:
+        raise SpecError(path, "extends", f"needs `version = {VERSION}`")
+    # msgspec does not name the keys of a mapping in its errors, so those are converted one by one.
+    for name, entry in fields.signals.items():
+        _convert(path, f"signals.{name}", entry, Signal)
+    for name, entry in fields.states.items():
+        _convert(path, f"states.{name}", entry, State)
+    return SpecFile(path, table)
+
+
+def _convert(path: Path, key: str, value: Any, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$")
+        raise SpecError(path, (key + where.rstrip("`")).lstrip(".") or "top level", problem) from None

@@ -1,0 +1,127 @@
+"""Finds what is wrong with a spec: a name that the code lacks, a case left unsaid, a wait without end."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+
+from pdfsm.fsm.record import Record, vocabulary
+from pdfsm.fsm.spec import Spec, Transition
+
+_Problems = Iterator[tuple[str, str]]
+
+
+def problems(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
+    """Pairs of key and text. A key ends in `=name` where one name is at fault. Only the first is reliable."""
+    yield from _names(spec, record, timeouts)
+    yield from _signals(spec)
+    yield from _transitions(spec)
+    yield from _states(spec)
+
+
+def _unknown(key: str, kind: str, names: Iterable[str | None], known: Collection[str]) -> _Problems:
+    for name in names:
+        if name is not None and name not in known:
+            yield f"{key}={name}", f"unknown {kind} {name!r}; known are {', '.join(sorted(known))}"
+
+
+def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
+    guards = vocabulary(record, "guard")
+    clocks = [name for name, signal in spec.signals.items() if signal.after]
+    yield from _unknown("name", "lifecycle", [spec.name], [record.SPEC])
+    yield from _unknown("initial", "state", [spec.initial], spec.states)
+    for name, states in spec.sets.items():
+        yield from _unknown(f"sets.{name}", "state", states, spec.states)
+    for name in sorted(record.SIGNALS - spec.signals.keys()):
+        yield f"signals.{name}", "is raised by the code, and not declared"
+    for name, signal in spec.signals.items():
+        key = f"signals.{name}"
+        if not signal.after and not signal.when:
+            yield from _unknown(key, "signal", [name], record.SIGNALS)
+        yield from _unknown(f"{key}.after", "timeout", [signal.after], timeouts)
+        yield from _unknown(f"{key}.when", "guard", [signal.when], guards)
+        yield from _unknown(f"{key}.while", "guard", [signal.while_], guards)
+        if signal.carries and not hasattr(record, signal.carries):
+            yield f"{key}.carries", f"unknown attribute {signal.carries!r}"
+    for name, state in spec.states.items():
+        yield from _unknown(f"states.{name}.deadlines", "deadline", state.deadlines, clocks)
+        yield from _unknown(f"states.{name}.lease", "signal", [state.lease], record.SIGNALS)
+        yield from _unknown(f"states.{name}.ignore", "signal", state.ignore, spec.signals)
+    for index, each in enumerate(spec.transitions):
+        key = f"transitions[{index}]"
+        yield from _unknown(f"{key}.from", "state", each.sources, spec.states)
+        yield from _unknown(f"{key}.to", "state", [each.to], spec.states)
+        yield from _unknown(f"{key}.on", "signal", [each.on], spec.signals)
+        yield from _unknown(f"{key}.if", "guard", each.if_, guards)
+        yield from _unknown(f"{key}.unless", "guard", each.unless, guards)
+        yield from _unknown(f"{key}.do", "action", each.do, vocabulary(record, "action"))
+        yield from _unknown(f"{key}.restart", "deadline", each.restart, clocks)
+        yield from _unknown(f"{key}.emit", "event", [each.emit], vocabulary(record, "event"))
+
+
+def _signals(spec: Spec) -> _Problems:
+    for name, signal in spec.signals.items():
+        if signal.after and signal.when:
+            yield f"signals.{name}", "has both `after` and `when`"
+        if signal.while_ and not signal.after:
+            yield f"signals.{name}.while", "needs `after`"
+        if signal.agree and not (signal.after or signal.when):
+            yield f"signals.{name}.agree", "needs `after` or `when`, which casts the vote"
+        if (signal.carries or signal.lazy) and not signal.agree:
+            yield f"signals.{name}", "`carries` and `lazy` need `agree`"
+
+
+def _transitions(spec: Spec) -> _Problems:
+    for index, each in enumerate(spec.transitions):
+        key, signal = f"transitions[{index}]", spec.signals[each.on]
+        for source in each.sources:
+            if spec.states[source].final:
+                yield f"{key}.from", f"leaves the final state {source}"
+            if _shadowed(each, spec.leaving(source, each.on)):
+                yield key, f"can never fire in {source}: an earlier transition on {each.on!r} has no guard"
+        if spec.agreed and not signal.agree and (each.to or each.emit):
+            yield key, f"changes state or emits on {each.on!r}, which the ranks do not agree on"
+        if signal.when and not signal.agree and (each.guarded or each.to in (None, *each.sources)):
+            yield key, f"must change state without a guard, or the condition {each.on!r} fires for ever"
+
+
+def _shadowed(transition: Transition, rivals: list[Transition]) -> bool:
+    position = next(index for index, rival in enumerate(rivals) if rival is transition)
+    return any(not rival.guarded for rival in rivals[:position])
+
+
+def _states(spec: Spec) -> _Problems:
+    reachable = _reach(spec, spec.initial)
+    for name in spec.states:
+        if name not in reachable:
+            yield f"states.{name}", f"is unreachable from {spec.initial}"
+    for name, state in spec.states.items():
+        key = f"states.{name}"
+        if state.final:
+            if state.deadlines or state.lease or state.holds:
+                yield key, "is final, so it can neither hold nor wait"
+            continue
+        for signal in spec.signals:
+            certain = any(not each.guarded for each in spec.leaving(name, signal))
+            if not certain and signal not in state.ignore:
+                yield f"{key}={signal}", f"neither handles nor ignores {signal!r}"
+            if certain and signal in state.ignore:
+                yield f"{key}.ignore={signal}", f"lists {signal!r}, which a transition always handles"
+        exits = [*state.deadlines, *filter(None, [state.lease])]
+        if not exits:
+            yield key, "waits without a way out: give it a deadline or a lease"
+        for signal in exits:
+            if not spec.leaving(name, signal):
+                yield f"{key}={signal}", f"waits without a way out: nothing happens on {signal!r}"
+        if not any(spec.states[other].final for other in _reach(spec, name)):
+            yield key, "waits without a way out: no final state can be reached from it"
+
+
+def _reach(spec: Spec, start: str) -> set[str]:
+    found, frontier = {start}, [start]
+    while frontier:
+        state = frontier.pop()
+        for each in spec.transitions:
+            if state in each.sources and each.to and each.to not in found:
+                found.add(each.to)
+                frontier.append(each.to)
+    return found
