@@ -36,9 +36,12 @@ def test_the_installed_wheel_is_complete_and_runs(tmp_path):
     assert Path(output(python, "-c", "import pdfsm; print(pdfsm.__file__)", cwd=tmp_path)).parent == package
 
     assert (package / "py.typed").is_file()
-    specs = {path.name: path.read_bytes() for path in ROOT.glob("specs/*.toml")}
-    assert specs
-    assert {path.name: path.read_bytes() for path in package.glob("specs/*.toml")} == specs
+    for pattern in ("specs/*.toml", "specs/v1/*.toml"):
+        specs = {path.name: path.read_bytes() for path in ROOT.glob(pattern)}
+        assert specs
+        assert {path.name: path.read_bytes() for path in package.glob(pattern)} == specs
+
+    assert "follows the specs" in output(pdfsm, "trace", ROOT / "tests/compat/traces_v1/fence", cwd=tmp_path)
 
     assert "collision" in output(pdfsm, "check", "--scenario=collision", cwd=tmp_path)
     report = json.loads(output(pdfsm, "demo", "--model=tiny", "--json", cwd=tmp_path))

@@ -14,23 +14,28 @@ from pathlib import Path
 import msgspec
 
 from pdfsm.cli import UsageError
+from pdfsm.compat.spec_folder import read_folder, read_folder_v1
 from pdfsm.fsm import loader
 from pdfsm.fsm.spec import Spec, SpecError
-from pdfsm.runtime.escaping import escaped
-from pdfsm.trace import conformance, merging, perfetto, summary
-from pdfsm.trace.reading import Trace, TraceError, read
+from pdfsm.observe.escaping import escaped
+from pdfsm.observe.trace import conformance, merging, perfetto, summary
+from pdfsm.observe.trace.reading import Trace, TraceError, read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="a trace, or a folder of them")
     parser.add_argument("--perfetto", metavar="OUT", type=Path, help="write a timeline for ui.perfetto.dev")
-    parser.add_argument("--specs", metavar="DIR", type=Path, help="the specs of the release that was traced")
+    parser.add_argument("--specs", metavar="DIR", type=Path, help="the specs that the traced run used")
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every request")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.specs and not any(args.specs.glob("*.toml")):
+        raise UsageError(f"--specs {args.specs} holds no *.toml file")
     try:
-        specs, traces = _read_specs(args.specs or loader.shipped_specs()), _read_traces(args.files)
+        traces = _read_traces(args.files)
+        versions = sorted({trace.header.version for trace in traces})
+        specs = {version: _read_specs(args.specs, version) for version in versions}
     except (TraceError, SpecError) as error:
         raise UsageError(escaped(str(error))) from None
     transfers = merging.merge(traces)
@@ -41,11 +46,10 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report.violations else 0
 
 
-def _read_specs(folder: Path) -> dict[str, Spec]:
-    specs = [loader.parse(path) for path in sorted(folder.glob("*.toml"))]
-    if not specs:
-        raise UsageError(f"--specs {folder} holds no *.toml file")
-    return {spec.name: spec for spec in specs}
+def _read_specs(folder: Path | None, trace_version: int) -> dict[str, Spec]:
+    if trace_version == 1:
+        return read_folder_v1(folder)
+    return {name: merged.spec() for name, merged in read_folder(folder or loader.shipped_specs()).items()}
 
 
 def _read_traces(names: list[Path]) -> list[Trace]:

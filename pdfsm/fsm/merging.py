@@ -31,8 +31,7 @@ class Row(NamedTuple):
 class Merged:
     def __init__(self, files: Sequence[SpecFile]) -> None:
         """`files` begins with the base that extends nothing."""
-        self.paths = [file.path for file in files]
-        self.path = self.paths[-1]
+        self.files, self.path = files, files[-1].path
         self.table: dict[str, Any] = {"sets": {}, "signals": {}, "states": {}}
         self.rows: list[Row] = []
         self.origins: dict[str, Path] = {}

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm.compat.spec_folder import LIFECYCLES
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.fsm.spec import SpecError
 
@@ -12,23 +13,23 @@ def specs(tmp_path):
     return shutil.copytree(shipped_specs(), tmp_path / "specs")
 
 
-ABORT = '{ from = ["live"], on = "abort", do = ["blame_abort", "halt"] },'
+ABORT = '{ from = ["live"], on = "abort", do = ["fail_abort", "stop"] },'
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 1", "version = 2", "version: is 2, and this release reads 1"),
-        ("version = 1", "version = ", "file: .*line 1"),
+        ("version = 2", "version = 3", "version: is 3, and this release reads 1 and 2"),
+        ("version = 2", "version = ", "file: .*line 1"),
         ('initial = "Bootstrapping"', 'initial = "Boot"', "initial: unknown state 'Boot'"),
-        ('"blame_abort"', '"blame_abrot"', r"transitions\[\d+\].do: unknown action 'blame_abrot'"),
+        ('"fail_abort"', '"fail_abrot"', r"transitions\[\d+\].do: unknown action 'fail_abrot'"),
         ('"fingerprints_differ"', '"nope"', r"transitions\[\d+\].if: unknown guard 'nope'"),
-        ('to = "Success"', 'to = "Sucess"', r"transitions\[2\].to: unknown state 'Sucess'"),
-        ('emit = "Succeeded"', 'emit = "Done"', r"transitions\[2\].emit: unknown event 'Done'"),
-        ('on = "abort"', 'on = "stop"', r"transitions\[\d+\].on: unknown signal 'stop'"),
+        ('to = "Transferring"', 'to = "Moving"', r"transitions\[1\].to: unknown state 'Moving'"),
+        ('emit = "Bootstrapped"', 'emit = "Done"', r"transitions\[0\].emit: unknown event 'Done'"),
+        ('on = "abort"', 'on = "quit"', r"transitions\[\d+\].on: unknown signal 'quit'"),
         ('"claim_timeout_s"', '"claim_s"', "signals.unclaimed.after: unknown timeout 'claim_s'"),
         ("\nabort = {", "\nabort2 = {", "signals.abort: is raised by the code"),
-        ('agree = "absent"', 'agree = "most"', "signals.deserted.agree: .*'most'"),
+        ('agree = "absent"', 'agree = "most"', "signals.rank_missing.agree: .*'most'"),
         ("[states.Success]", "[states.Success]\ncolour = 1", "states.Success: .*unknown field `colour`"),
         (
             "[states.Success]",
@@ -36,8 +37,8 @@ ABORT = '{ from = ["live"], on = "abort", do = ["blame_abort", "halt"] },'
             "states.Limbo: is unreachable",
         ),
         (
-            'from = ["Draining"], on = "quiet"',
-            'from = ["Draining", "Success"], on = "quiet"',
+            'from = ["Draining"], on = "drained"',
+            'from = ["Draining", "Success"], on = "drained"',
             "leaves the final state Success",
         ),
         (ABORT, "", "states.Bootstrapping: neither handles nor ignores 'abort'"),
@@ -46,31 +47,55 @@ ABORT = '{ from = ["live"], on = "abort", do = ["blame_abort", "halt"] },'
         ('deadlines = ["drain_overdue"]', "", "states.Draining: waits without a way out"),
         ('deadlines = ["drain_overdue"]', 'deadlines = ["stalled"]', "nothing happens on 'stalled'"),
         (
-            '"started", "delivered", "quiet", "drain',
-            '"abort", "started", "delivered", "quiet", "drain',
+            '"started", "delivered", "drained", "drain',
+            '"abort", "started", "delivered", "drained", "drain',
             "always handles",
         ),
     ],
 )
 def test_a_broken_spec_is_refused_with_file_and_key(specs, old, new, message):
-    file = specs / "kv_send.toml"
+    file = specs / "send.toml"
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new, 1))
-    with pytest.raises(SpecError, match=rf"kv_send\.toml: .*{message}"):
+    with pytest.raises(SpecError, match=rf"/send\.toml: .*{message}"):
         load_machines(specs)
 
 
-def test_a_missing_spec_is_named(specs):
-    (specs / "peer.toml").unlink()
-    with pytest.raises(SpecError, match=r"peer\.toml: file: .*No such file"):
-        load_machines(specs)
+def loaded(machines):
+    return {name: machine.spec for name, machine in machines.items()}
+
+
+def test_every_lifecycle_has_a_record():
+    assert sorted(shipped_machines()) == sorted(LIFECYCLES)
+
+
+def test_a_folder_needs_only_what_differs(tmp_path):
+    extension = 'version = 2\nextends = "{}"\nsignals.{} = {{ after = "peer_timeout_s" }}'
+    (tmp_path / "send.toml").write_text(extension.format("send", "stalled"))
+    (tmp_path / "kv_send.toml").write_text(extension.format("kv_send", "unclaimed"))
+    shipped = loaded(shipped_machines())
+    changed = {
+        name: [signal for signal, each in spec.signals.items() if each != shipped[name].signals[signal]]
+        for name, spec in loaded(load_machines(tmp_path)).items()
+        if spec != shipped[name]
+    }
+    assert changed == {"kv_send": ["unclaimed", "stalled"], "embedding_send": ["stalled"]}
+
+
+def test_a_folder_that_would_change_nothing_is_refused(tmp_path):
+    with pytest.raises(SpecError, match="absent: folder: does not exist"):
+        load_machines(tmp_path / "absent")
+    with pytest.raises(SpecError, match=r"holds no \*\.toml"):
+        load_machines(tmp_path)
+    (tmp_path / "kv_sned.toml").write_text('version = 2\nextends = "kv_send"')
+    with pytest.raises(SpecError, match=r"kv_sned\.toml: file: would have no effect"):
+        load_machines(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n\r\n"), ("utf-8", "\r")]
 )
 def test_specs_as_people_save_them_read_like_clean_ones(specs, encoding, newline):
-    for file in specs.iterdir():
+    for file in specs.glob("*.toml"):
         file.write_bytes(file.read_text().replace("\n", newline).encode(encoding))
-    loaded = {name: machine.spec for name, machine in load_machines(specs).items()}
-    assert loaded == {name: machine.spec for name, machine in shipped_machines().items()}
+    assert loaded(load_machines(specs)) == loaded(shipped_machines())

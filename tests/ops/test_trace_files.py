@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pdfsm.cli import main
-from pdfsm.trace.reading import MAX_ROW_CHARACTERS, read
+from pdfsm.observe.trace.reading import MAX_ROW_CHARACTERS, read
 
 SAMPLES = Path(__file__).parent / "traces_v1"
 SENT, RECEIVED = (SAMPLES.joinpath(f"{name}.jsonl").read_text("utf-8") for name in ("kv_send", "kv_receive"))
@@ -92,7 +92,7 @@ BAD = {
     "0.jsonl:42: this is no row": RECEIVED.replace('"close"', '"encore"'),
     "0.jsonl:2: this is no row of a pdfsm trace: Expected `float`": changed(RECEIVED, 2, time_s="soon"),
     "0.jsonl:36: this is no row": RECEIVED.encode("latin-1"),
-    "0.jsonl:1: the trace has version 2, and this release reads 1": '{"kind":"header","version":2}',
+    "0.jsonl:1: the trace has version 3, and this release reads 1 and 2": '{"kind":"header","version":3}',
     "0.jsonl:2: the header row is missing": changed(RECEIVED, 1),
     "0.jsonl:1: this is no row": gzip.compress(RECEIVED.encode(), mtime=0),
     "0.jsonl:1: a row has at most": "{" * (MAX_ROW_CHARACTERS + 1),

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from pdfsm.runtime.escaping import escaped
-from pdfsm.runtime.trace_rows import PHASES, Phase
-from pdfsm.trace.merging import Side, Transfer
-from pdfsm.trace.reading import Trace
+from pdfsm.observe.escaping import escaped
+from pdfsm.observe.trace.merging import Side, Transfer
+from pdfsm.observe.trace.reading import Trace
+from pdfsm.observe.trace_rows import PHASES, Phase
 
 _SHOWN = 5
 _SHOWN_VIOLATIONS = 20

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from pdfsm.runtime.trace_rows import PHASES, End, Phase
-from pdfsm.trace.reading import Life, Trace
+from pdfsm.observe.trace.reading import Life, Trace
+from pdfsm.observe.trace_rows import PHASES, End, Phase
 
 
 @attrs.frozen(eq=False)

@@ -9,11 +9,13 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from pdfsm.runtime.trace_rows import Step, Vote
-from pdfsm.trace.merging import Transfer
-from pdfsm.trace.reading import Life, Trace
+from pdfsm.observe.trace.merging import Transfer
+from pdfsm.observe.trace.reading import Life, Trace
+from pdfsm.observe.trace_rows import Step, Vote
 
 _Event: TypeAlias = dict[str, Any]
+# Version 1 traces call the receive buffer "inlet".
+_MARKED = ("peer", "recv_buffer", "inlet")
 
 
 def timeline(traces: Sequence[Trace], transfers: Sequence[Transfer]) -> dict[str, Any]:
@@ -75,7 +77,7 @@ class _Drawing:
         yield from self._marks(life, place)
 
     def _marks(self, life: Life, place: _Event) -> Iterator[_Event]:
-        if life.start.request_id is None and life.start.spec not in ("peer", "inlet"):
+        if life.start.request_id is None and life.start.spec not in _MARKED:
             return
         for _, row in life.rows:
             if isinstance(row, Vote):

@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from pdfsm.fsm.spec import Spec
-from pdfsm.runtime.trace_rows import End, Gap, Step, Vote
-from pdfsm.trace.merging import Side, Transfer
-from pdfsm.trace.reading import Life, Trace
+from pdfsm.observe.trace.merging import Side, Transfer
+from pdfsm.observe.trace.reading import Life, Trace
+from pdfsm.observe.trace_rows import End, Gap, Step, Vote
 
 # A rank that closes, or whose group has failed, decides alone.
 _ALONE = ("closed", "group_failed")
 
 
 def violations(
-    traces: Sequence[Trace], transfers: Sequence[Transfer], specs: Mapping[str, Spec]
+    traces: Sequence[Trace], transfers: Sequence[Transfer], specs: Mapping[int, Mapping[str, Spec]]
 ) -> list[str]:
+    """`specs` has the lifecycles of each trace version."""
     found = []
     for trace in traces:
         found += [f"{trace.path}:{line}: the record has not started, or has ended" for line in trace.strays]
         for life in trace.lives:
             start = life.start
             name = start.spec if start.request_id is None else f"request {start.request_id!r}"
-            for line, problem in _replay(life, specs.get(start.spec)):
+            for line, problem in _replay(life, specs[trace.header.version].get(start.spec)):
                 found.append(f"{trace.path}:{line}: {name} {problem}")
                 break
     return found + [

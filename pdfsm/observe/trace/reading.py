@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 import msgspec
 
-from pdfsm.runtime.trace_rows import TRACE_VERSION, Close, End, Gap, Header, Phase, Row, Start, Step, Vote
+from pdfsm.observe.trace_rows import TRACE_VERSION, Close, End, Gap, Header, Phase, Row, Start, Step, Vote
 
 MAX_ROW_CHARACTERS = 1 << 20
 _decode = msgspec.json.Decoder(Row).decode
@@ -135,8 +135,8 @@ def _parse(text: str, place: str) -> Row:
     # The version comes first: a later one may have a header that this release cannot decode.
     if '"version"' in text:
         probe = msgspec.json.decode(text, type=_Version)
-        if probe.kind == "header" and probe.version != TRACE_VERSION:
-            problem = f"the trace has version {probe.version!r}, and this release reads {TRACE_VERSION}"
+        if probe.kind == "header" and probe.version not in (1, TRACE_VERSION):
+            problem = f"the trace has version {probe.version!r}, and this release reads 1 and {TRACE_VERSION}"
             raise TraceError(f"{place}: {problem}. Upgrade pdfsm")
     row: Row = _decode(text)
     return row

@@ -1,0 +1,1 @@
+"""Reads what earlier releases wrote, beside what this one writes."""

@@ -1,0 +1,106 @@
+"""What the names of the version 1 specs are called in this release."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+Renames: TypeAlias = dict[str, dict[str, str | None]]
+"""By kind of name. None is a name without a counterpart, even if this release spells another the same way."""
+
+FILES = {"recv_buffer": "inlet"}
+"""The version 1 name of each lifecycle that had another."""
+
+# A child's case is tried before its base's, so it spells out what the order said in version 1.
+ADDED_UNLESS = {("embedding_receive", "complete", ("is_sharded",)): ("has_mixed_origins",)}
+
+_REQUEST: Renames = {
+    "signal": {"deserted": "rank_missing", "quiet": "drained"},
+    "guard": {"is_quiet": "is_drained"},
+    "action": {
+        "halt": "stop",
+        "share_the_blame": "join_collision",
+        "blame_absent_ranks": "fail_missing_ranks",
+        "blame_abort": "fail_abort",
+        "blame_no_claim": "fail_no_claim",
+        "blame_stall": "fail_stall",
+    },
+}
+_SEND: Renames = {
+    "signal": {"ready": "dst_ready", "pull": "requested", "prealloc_frame": "requested"},
+    "guard": {"has_offered": "has_announced"},
+    "action": {
+        "offer": "announce_chunk",
+        "bind_step": "watch_layers",
+        "await_copy_event": "watch_layers",
+        "write": "join_write",
+        "blame_fingerprint": "fail_fingerprint",
+        "blame_order": "fail_bounds",
+        "blame_shards": "fail_shards",
+        "decline": None,
+    },
+    "resource": {"source pages": "source", "tensor": "source"},
+}
+# What these specs said of a piece belongs to the lifecycle `transfer`, which all payloads share.
+_RECEIVE: Renames = {
+    "signal": {
+        "offered": "chunk_ready",
+        **dict.fromkeys(["granted", "landed", "dropped", "copied", "drain_overdue"]),
+    },
+    "guard": {
+        "has_offer": "has_chunk",
+        **dict.fromkeys(["reads_in_place", "ring_is_unregistered", "is_in_place", "is_confirmed"]),
+        **dict.fromkeys(["copy_failed", "has_another_path", "checksums_differ"]),
+    },
+    "action": {
+        "queue_pulls": "queue_slices",
+        "finish_leg": "finish_session",
+        "blame_mixed_origins": "fail_mixed_origins",
+        "blame_collision": "fail_collision",
+        "blame_lost_claim": "fail_lost_claim",
+        "blame_offer": "fail_chunk",
+        "blame_peer": "fail_peer",
+        "blame_unreached": "fail_unreached",
+        **dict.fromkeys(["register_ring", "send_pull", "send_register_frame", "send_prealloc_frame"]),
+        **dict.fromkeys(["copy_in", "count_piece", "discard_piece", "ask_if_still_held", "fall_back"]),
+        **dict.fromkeys(["blame_copy", "blame_checksum", "fence"]),
+    },
+    "resource": {"room": "rooms", "destination pages": "destination", "tensors": "destination"},
+}
+_PEER: Renames = {
+    "signal": {"hushed": "ping_due", "silent": "peer_timeout", "register_frame": None},
+    "action": {"compare_cards": "compare_infos", "note_ring": None},
+    "resource": {"copy plans": "connection"},
+}
+_ROOM: Renames = {"action": {"seat": "pair", "turn_away": "reject_claim", "start_afresh": "reset"}}
+_INLET: Renames = {
+    "signal": {
+        "orphaned": "retired",
+        "destroyed": "fenced",
+        **dict.fromkeys(["cleared", "overdue", "settled"]),
+    },
+    "guard": dict.fromkeys(["has_no_orphans", "has_overdue_orphans"]),
+    "action": {
+        "open": "register",
+        "admit": "note_descriptor",
+        "destroy": "fence",
+        "retry_pieces": "release_transfers",
+        **dict.fromkeys(["step_aside", "fail_queued", "mark_suspects"]),
+    },
+    "resource": {"ring or engine": "registration", "retired slots": "transfers in doubt"},
+}
+
+
+def _joined(first: Renames, second: Renames) -> Renames:
+    return {kind: first.get(kind, {}) | second.get(kind, {}) for kind in first | second}
+
+
+RENAMES: dict[str, Renames] = {
+    "kv_send": _joined(_REQUEST, _SEND),
+    "embedding_send": _joined(_REQUEST, _SEND),
+    "kv_receive": _joined(_REQUEST, _RECEIVE),
+    "embedding_receive": _joined(_REQUEST, _RECEIVE),
+    "peer": _PEER,
+    "room": _ROOM,
+    "route": {},
+    "inlet": _INLET,
+}
