@@ -29,9 +29,15 @@ def test_a_changed_spec_makes_its_files_stale(tmp_path):
     assert expected <= set(diagrams.stale(specs, FOLDER))
 
 
-@pytest.mark.parametrize("path", sorted(SPECS.glob("*.toml")), ids=lambda path: path.stem)
-def test_nothing_in_a_spec_is_left_out(path):
-    spec = loader.parse(path)
+def test_a_changed_base_makes_the_files_of_its_children_stale(tmp_path):
+    specs = edited(tmp_path, "send", 'emit = "Bootstrapped"', 'emit = "Other"').parent
+    expected = ["embedding_send.md", "embedding_send.svg", "kv_send.md", "kv_send.svg", "overview.svg"]
+    assert diagrams.stale(specs, FOLDER) == expected
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in SPECS.glob("*.toml")} - {"send", "receive"}))
+def test_nothing_in_a_spec_is_left_out(name):
+    spec = loader.parse(SPECS / f"{name}.toml")
     picture = " ".join(ElementTree.parse(FOLDER / f"{spec.name}.svg").getroot().itertext())
     tables, _, mermaid = (FOLDER / f"{spec.name}.md").read_text().partition("```mermaid")
     for each in spec.transitions:
@@ -40,6 +46,11 @@ def test_nothing_in_a_spec_is_left_out(path):
     for state in spec.states.values():
         for name in (*state.deadlines, *(spec.signals[clock].after for clock in state.deadlines)):
             assert name in picture and name in mermaid
+
+
+def test_the_overview_leads_each_side_to_both_endings():
+    words = list(ElementTree.parse(FOLDER / "overview.svg").getroot().itertext())
+    assert (words.count("Success"), words.count("Draining")) == (2, 2)
 
 
 def test_prose_stays_text(tmp_path):

@@ -17,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pdfsm.compat.spec_folder import LIFECYCLES
 from pdfsm.fsm import loader
 from pdfsm.fsm.spec import Spec, Transition
 
@@ -39,6 +40,7 @@ STYLE = "<style>@media (prefers-color-scheme: dark) {{{}}}</style>".format(
     )
 )
 LEAD_WIDTH = 90
+TROUBLED = {"Draining", "Doubtful", "Fencing", "Unfenced", "Broken", "Ended", "SlotInDoubt", "PagesInDoubt"}
 RULES = {"all": "all ranks", "any": "any rank", "absent": "a rank is absent"}
 
 
@@ -48,7 +50,7 @@ RULES = {"all": "all ranks", "any": "any rank", "absent": "a rank is absent"}
 def colours(spec: Spec, state: str) -> tuple[str, str]:
     if spec.states[state].final:
         return {"Success": SUCCESS, "Failed": FAILED}.get(state, ENDED)
-    return TROUBLE if state in ("Draining", "Doubtful", "Fencing", "Ended") else WAITING
+    return TROUBLE if state in TROUBLED else WAITING
 
 
 def origins(spec: Spec, sources: tuple[str, ...]) -> list[str]:
@@ -59,10 +61,16 @@ def origins(spec: Spec, sources: tuple[str, ...]) -> list[str]:
     return list(sources)
 
 
+def is_large(spec: Spec) -> bool:
+    """If so, it is drawn without frames, and with a final state beside each state that leads to it."""
+    return len(spec.states) > 8
+
+
 def edges(spec: Spec) -> dict[tuple[str, str], list[Transition]]:
     found = defaultdict(list)
     for each in spec.transitions:
-        for origin in origins(spec, each.sources) if each.to else ():
+        sources = each.sources if is_large(spec) else origins(spec, each.sources)
+        for origin in sources if each.to else ():
             found[origin, each.to].append(each)
     return found
 
@@ -123,22 +131,32 @@ def state_rows(spec: Spec, name: str) -> Iterator[str]:
 
 def edge_rows(spec: Spec, transitions: list[Transition]) -> Iterator[str]:
     """Neighbours that do the same are written once."""
-    for (actions, emit), alike in itertools.groupby(transitions, lambda each: (effects(each), each.emit)):
+    groups = itertools.groupby(transitions, lambda each: (effects(each), each.emit))
+    for index, ((actions, emit), alike) in enumerate(groups):
+        if index:
+            yield '<td height="7"></td>'
         for each in alike:
             yield cell(each.on, INK, 13, bold=True)
             cause = trigger(spec, each.on).partition(" while ")[0]
             yield from wrapped(cause, 32, CLOCK if spec.signals[each.on].after else INK)
             yield from wrapped(guards(each) and f"[{guards(each)}]", 32, INK)
-        yield from wrapped(actions and f"/ {actions}", 56 if len(transitions) > 4 else 28, FAINT)
+        yield from wrapped(
+            actions and f"/ {actions}", 56 if len(transitions) > 4 else 24 if is_large(spec) else 28, FAINT
+        )
         if emit:
             yield cell(f"emits {emit}", EVENT, 12, bold=True)
+
+
+def node(spec: Spec, origin: str, dest: str) -> str:
+    return f"{dest} from {origin}" if is_large(spec) and spec.states[dest].final else dest
 
 
 def dot(spec: Spec) -> str:
     title = label([cell(spec.name, INK, 20, bold=True), *wrapped(spec.about, 75, FAINT, 13)], 6)
     drawn = edges(spec)
     lines = [
-        f'graph [fontname="{FONT}" bgcolor="{PAPER}" compound=true newrank=true pad=0.25 nodesep=0.45',
+        f'graph [fontname="{FONT}" bgcolor="{PAPER}" compound=true newrank=true pad=0.25',
+        f"nodesep={0.15 if is_large(spec) else 0.45}",
         f"ranksep=0.3 labelloc=t labeljust=l label={title}]",
         f'node [fontname="{FONT}" shape=box style="rounded,filled" penwidth=1.5 margin="0.14,0.08"]',
         f'edge [fontname="{FONT}" color="{FAINT}" penwidth=1.4 arrowsize=0.8]',
@@ -151,7 +169,8 @@ def dot(spec: Spec) -> str:
         # The usual way through runs straight down.
         if (line, fill) in (WAITING, SUCCESS) and sum(dest == name for _, dest in drawn) <= 1:
             look += " group=spine"
-        lines.append(f'"{name}" [{look} label={label(state_rows(spec, name))}]')
+        nodes = dict.fromkeys(node(spec, origin, dest) for origin, dest in drawn if dest == name) or [name]
+        lines += [f'"{each}" [{look} label={label(state_rows(spec, name))}]' for each in nodes]
     for name, members in spec.sets.items():
         if any(origin == name for origin, _ in drawn):
             look = f'label="{name}" fontsize=12 fontcolor="{FAINT}" color="{FAINT}" style="rounded,dashed"'
@@ -162,7 +181,7 @@ def dot(spec: Spec) -> str:
             (spec.sets[origin][-1], f'ltail="cluster_{origin}"') if origin in spec.sets else (origin, "")
         )
         look = f'color="{colours(spec, dest)[0]}" label={label(edge_rows(spec, transitions), 6)}'
-        lines.append(f'"{tail}" -> "{dest}" [{border} {look}]')
+        lines.append(f'"{tail}" -> "{node(spec, origin, dest)}" [{border} {look}]')
     return "digraph {\n" + "\n".join(lines) + "\n}\n"
 
 
@@ -238,8 +257,8 @@ def page(spec: Spec) -> str:
 COLUMN, BOX_WIDTH, BOX_HEIGHT, LEFT = 262, 124, 40, 98
 SENDER_Y, RECEIVER_Y, TROUBLE_Y = 168, 312, 104
 MESSAGES = (
-    (-0.12, "claimed"), (0.12, "accepted"), (0.5, "ready"), (1.0, "offered"),
-    (1.62, "pull"), (1.88, "landed"), (2.18, "finished"),
+    (-0.12, "claimed"), (0.12, "accepted"), (0.5, "dst_ready"), (1.0, "chunk_ready"),
+    (1.52, "requested"), (1.88, "landed"), (2.18, "finished"),
 )  # fmt: skip
 
 
@@ -259,7 +278,7 @@ def arrow(x: float, y: float, to_x: float, to_y: float, colour: str, width: floa
 
 
 def chain(spec: Spec, first: Transition) -> list[Transition]:
-    """Goes on from a transition to a final state, each time by the first way that has no guard."""
+    """Goes on from a transition to a final state, each time by the first way with no guard and no fault."""
     found = [first]
     while not spec.states[found[-1].to].final and len(found) < len(spec.states):
         found.append(
@@ -269,7 +288,11 @@ def chain(spec: Spec, first: Transition) -> list[Transition]:
 
 
 def is_plain(transition: Transition) -> bool:
-    return transition.to is not None and not transition.guarded
+    return (
+        transition.to is not None
+        and not transition.guarded
+        and transition.on not in ("fault", "rank_missing")
+    )
 
 
 def lane(spec: Spec, state: str, column: int, y: int) -> Iterator[str]:
@@ -336,7 +359,8 @@ def overview(sender: Spec, receiver: Spec) -> str:
 
 def sources(specs_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     """By file name: the text of those written here, and the source of those that Graphviz draws."""
-    specs = {spec.name: spec for spec in map(loader.parse, sorted(specs_folder.glob("*.toml")))}
+    paths = [path for path in sorted(specs_folder.glob("*.toml")) if path.stem in LIFECYCLES]
+    specs = {spec.name: spec for spec in map(loader.parse, paths)}
     written = {f"{name}.md": page(spec) for name, spec in specs.items()}
     written["overview.svg"] = overview(specs["kv_send"], specs["kv_receive"])
     return written, {f"{name}.svg": dot(spec) for name, spec in specs.items()}
