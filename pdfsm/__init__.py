@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pdfsm.kv.tables import OwnedPages
     from pdfsm.net.bootstrap_server import BootstrapServer
     from pdfsm.runtime.endpoint import Stats, TransportChoice
-    from pdfsm.runtime.story import Story
+    from pdfsm.observe.story import Story
 
 # Loaded on first use, so that the command line starts without torch.
 _LAZY = {
@@ -41,7 +41,7 @@ _LAZY = {
     "kv.tables": ("OwnedPages",),
     "net.bootstrap_server": ("BootstrapServer",),
     "runtime.endpoint": ("Stats", "TransportChoice"),
-    "runtime.story": ("Story",),
+    "observe.story": ("Story",),
 }
 
 __all__ = [

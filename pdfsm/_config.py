@@ -13,6 +13,7 @@ from pdfsm._events import integer
 MAX_TIMEOUT_S = 1e9
 _MAX_PING_INTERVAL_S = 1.0
 _RETRY_INTERVAL_S = 0.05
+_MIN_FENCE_TIMEOUT_S = 5.0
 
 _INTEGERS = {
     "port": (0, 65535),
@@ -116,6 +117,7 @@ def timeouts(config: Config) -> dict[str, float]:
     return {name: float(getattr(config, name)) for name in _TIMEOUTS} | {
         "ping_interval_s": min(config.peer_timeout_s / 4, _MAX_PING_INTERVAL_S),
         "retry_interval_s": _RETRY_INTERVAL_S,
+        "fence_timeout_s": max(float(config.drain_timeout_s), _MIN_FENCE_TIMEOUT_S),
     }
 
 

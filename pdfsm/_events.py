@@ -49,6 +49,8 @@ class FailureReason(enum.Enum):
     """A collective failed, or a rank never registered the request."""
     INTERNAL_ERROR = "internal_error"
     """One of the endpoint's threads died."""
+    FENCE_FAILED = "fence_failed"
+    """A write could not be stopped. Unlike with any other reason, the pages are not safe to reuse."""
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -156,7 +158,7 @@ class EmbeddingsReady:
 
 @attrs.frozen
 class Failed:
-    """The request ended, and its pages may be reused at once."""
+    """The request ended. Its pages may be reused at once, unless the reason is `FENCE_FAILED`."""
 
     request_id: str
     reason: FailureReason

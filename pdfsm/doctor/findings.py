@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from pdfsm.runtime.escaping import escaped
+from pdfsm.observe.escaping import escaped
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ from pdfsm.doctor.findings import Finding, ok, problem
 from pdfsm.layout import pairing
 from pdfsm.layout.buffers import Layout
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
-from pdfsm.wire.messages import Address, spell
+from pdfsm.wire.messages import Address, format_addr
 from pdfsm.wire.routes import RouteTable
 
 _TIMEOUT_S = 2.0
@@ -28,15 +28,15 @@ def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
         cure = (
             "start the sender with a Config.host that this machine reaches, and check the port and firewall"
         )
-        yield problem("bootstrap", f"{spell(server)} cannot be reached: {error}", cure)
+        yield problem("bootstrap", f"{format_addr(server)} cannot be reached: {error}", cure)
         return
     client = BootstrapClient(server, secret)
     try:
         table = client.table()
     except BootstrapError as error:
-        yield problem("bootstrap", f"{spell(server)} gave no routes: {error}", _cure(str(error)))
+        yield problem("bootstrap", f"{format_addr(server)} gave no routes: {error}", _cure(str(error)))
         return
-    yield ok("bootstrap", f"{spell(server)} serves {table.cargo} with dp_size {table.dp_size}")
+    yield ok("bootstrap", f"{format_addr(server)} serves {table.payload} with dp_size {table.dp_size}")
     is_foreign = any(group.foreign for group in table.groups.values())
     yield ok("version", "a TokenSpeed encoder" if is_foreign else f"protocol {table.protocol}, as here")
     try:
@@ -66,7 +66,7 @@ def _check_ranks(table: RouteTable) -> Iterator[Finding]:
         obstacles = dict(zip(addresses, pool.map(_knock, addresses), strict=True))
     for dp_rank, group in sorted(table.groups.items()):
         for rank, address in enumerate(group.addresses):
-            name = f"rank {rank} of DP group {dp_rank} at {spell(address)}"
+            name = f"rank {rank} of DP group {dp_rank} at {format_addr(address)}"
             if obstacles[address]:
                 cure = "check that it runs, that this machine reaches its advertise_host, and the firewall"
                 yield problem("ranks", f"{name} does not answer: {obstacles[address]}", cure)
@@ -102,4 +102,4 @@ def _describe(layout: Layout) -> Iterator[str]:
         )
         pages = f"{group.pages} slots" if group.slots else f"{group.pages} pages of {group.page_size} tokens"
         shapes = ", ".join(f"{count} buffers of {kind}" for kind, count in kinds.items())
-        yield f"{group.name!r}: {len({each.stage for each in buffers})} layers, {pages}, {shapes}"
+        yield f"{group.name!r}: {len({each.layer for each in buffers})} layers, {pages}, {shapes}"

@@ -17,7 +17,7 @@ from pdfsm.embedding.rows import Shape
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
-from pdfsm.runtime.endpoint import Endpoint, spell_fingerprint
+from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.gates import stream_gate
 from pdfsm.runtime.startup import Holdings
 
@@ -67,7 +67,7 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
     def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
         self._check_new(request_id)
         room = integer("room", room, 0, MAX_ROOM)
-        self._admit(EmbeddingOutgoing(self._node, request_id, room, spell_fingerprint(fingerprint)))
+        self._admit(EmbeddingOutgoing(self._node, request_id, room, format_fingerprint(fingerprint)))
 
     def send(self, request_id: str, tensor: torch.Tensor, deepstack: torch.Tensor | None = None) -> None:
         """Hands over `[rows, hidden]` values. They must stay as they are until the final event."""
@@ -137,7 +137,7 @@ class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
             raise ValueError(f"items must be a list of 1 to {MAX_ITEMS} pdfsm.EmbeddingItem")
         if len({item.info for item in items}) < len(items):
             raise ValueError(f"two items of request {request_id!r} share a room")
-        mark, wanted = spell_fingerprint(fingerprint), []
+        mark, wanted = format_fingerprint(fingerprint), []
         for item in items:
             shape = _shape(item.rows, item.hidden, item.dtype, item.deepstack_width)
             wanted.append(Wanted(item.info, shape, self._allocate(item, shape)))

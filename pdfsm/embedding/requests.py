@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import attrs
 
 from pdfsm._events import BootstrapInfo, EmbeddingsReady, FailureReason
 from pdfsm.embedding.rows import Shape, tiling_problem
 from pdfsm.fsm.record import action, event, guard
-from pdfsm.layout.cuts import Cut
-from pdfsm.layout.pairing import Part
+from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.planner import Memory
-from pdfsm.protocol.claims import InLeg
-from pdfsm.protocol.commands import Gate
-from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.incoming import Incoming
-from pdfsm.protocol.intake import Piece
-from pdfsm.protocol.outgoing import Chunk, Order, Outgoing
-from pdfsm.protocol.receiver import ReceiverNode
-from pdfsm.protocol.room import OutLeg
-from pdfsm.protocol.sender import SenderNode
-from pdfsm.wire.embedding_frames import (
-    REGISTER_ROOM_SENTINEL,
-    EmbeddingArgsRegisterInfo,
-    EmbeddingTransferInfo,
-)
-from pdfsm.wire.messages import Pull, Shard
+from pdfsm.protocol.link.commands import ReadyEvent
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.receive.request import RecvRequest
+from pdfsm.protocol.receive.source import RecvSession
+from pdfsm.protocol.send.destination import SendSession
+from pdfsm.protocol.send.manager import SendManager
+from pdfsm.protocol.send.request import Chunk, SendRequest
+from pdfsm.wire.messages import Segment
+
+if TYPE_CHECKING:
+    import torch
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -37,119 +33,100 @@ class Tensors(Chunk):
 
 @attrs.frozen(eq=False)
 class Wanted:
-    """One item of a request. `memory.owner` is its embedding and its deepstack, or `None` for that."""
+    """One item of a request."""
 
     info: BootstrapInfo
     shape: Shape
     memory: Memory
+    embedding: torch.Tensor
+    deepstack: torch.Tensor | None
 
 
-class EmbeddingOutgoing(Outgoing):
+class EmbeddingSendRequest(SendRequest):
     __slots__ = ("shape",)
 
     SPEC = "embedding_send"
-    SIGNALS = Outgoing.SIGNALS | {"prealloc_frame"}
-    PULL_SIGNAL = "prealloc_frame"
 
-    def __init__(self, node: SenderNode, request_id: str, room: int, fingerprint: str | None = None) -> None:
-        super().__init__(node, request_id, room, fingerprint, stages=1)
+    def __init__(
+        self, manager: SendManager, request_id: str, room: int, fingerprint: str | None = None
+    ) -> None:
+        super().__init__(manager.rooms, manager.collisions, request_id, room, fingerprint, layers=1)
         self.shape: Shape | None = None
 
-    def read(self, order: Order) -> tuple[Sequence[Cut], list[tuple[int, int]]]:
-        frame, claimed = EmbeddingTransferInfo.from_zmq(order.frame), order.leg.claim.shard
-        if self.shape is None or claimed is None or not self.has_offered():
-            raise ValueError("sent a pre-alloc frame before anything was offered")
-        start, stop = frame.row_start, frame.row_start + frame.n_tokens
-        width = claimed.deepstack_width if frame.has_deepstack else 0
-        if problem := self.shape.misfit(
-            Shard(start, frame.n_tokens, frame.span, frame.hidden, frame.dtype, width)
-        ):
-            raise ValueError(problem)
-        if (
-            frame.room != self.room_number
-            or not claimed.row_start <= start < stop <= claimed.row_start + claimed.rows
-        ):
-            raise ValueError(f"asked for rows {start} to {stop} of room {frame.room}, which it did not claim")
-        order.leg.parts = self.shape.parts
-        addresses = zip((frame.dst_embedding_ptr, frame.dst_deepstack_ptr), self.shape.parts, strict=False)
-        return self.shape.cuts(start, stop), [
-            (address, frame.n_tokens * part.unit_bytes) for address, part in addresses
-        ]
+    def mappings_for(self, session: SendSession) -> Sequence[ShardMapping]:
+        return self.shape.mappings if self.shape else ()
+
+    def objection(self, session: SendSession, segment: Segment) -> str | None:
+        shard = session.claim.shard
+        for each in segment.slices:
+            if shard is None or not shard.row_start <= each.start < each.stop <= shard.row_start + shard.rows:
+                return f"asked for rows {each.start} to {each.stop} of room {self.rooms[0]}, which it did not claim"
+        return super().objection(session, segment)
 
     @guard
-    def shards_do_not_fit(self, fact: OutLeg | Tensors) -> bool:
+    def shards_do_not_fit(self, fact: SendSession | Tensors) -> bool:
         return self._misfit(fact) is not None
 
     @action
-    def blame_shards(self, fact: OutLeg | Tensors) -> None:
-        problem = f"in room {self.room_number}, {self._misfit(fact)}. Both sides must describe the same item."
-        self.blame(FailureReason.REQUEST_MISMATCH, problem)
+    def fail_shards(self, fact: SendSession | Tensors) -> None:
+        problem = f"in room {self.rooms[0]}, {self._misfit(fact)}. Both sides must describe the same item."
+        self.fail(FailureReason.REQUEST_MISMATCH, problem)
 
     @action
-    def await_copy_event(self, tensors: Tensors) -> None:
+    def note_shape(self, tensors: Tensors) -> None:
         self.shape = tensors.shape
-        self.bind_step()
 
-    def _misfit(self, fact: OutLeg | Tensors) -> str | None:
-        legs, shape = (
-            (self.legs, fact.shape) if isinstance(fact, Tensors) else ([*self.legs, fact], self.shape)
+    def _misfit(self, fact: SendSession | Tensors) -> str | None:
+        sessions = self.destination.sessions
+        sessions, shape = (
+            (sessions, fact.shape) if isinstance(fact, Tensors) else ([*sessions, fact], self.shape)
         )
         shards = []
-        for leg in legs:
-            if leg.claim.shard is None:
-                return f"{leg.peer.name} named no rows"
-            if shape is not None and (problem := shape.misfit(leg.claim.shard)):
-                return f"{leg.peer.name} {problem}"
-            shards.append(leg.claim.shard)
-        if not legs or len(legs) < legs[0].claim.fanout:
+        for session in sessions:
+            if session.claim.shard is None:
+                return f"{session.peer.name} named no rows"
+            if shape is not None and (problem := shape.misfit(session.claim.shard)):
+                return f"{session.peer.name} {problem}"
+            shards.append(session.claim.shard)
+        if not sessions or len(sessions) < sessions[0].claim.fanout:
             return None
-        return tiling_problem(
-            shards, self.node.card.rank == 0, self.node.card.rank == self.node.card.ranks - 1
-        )
+        return tiling_problem(shards, self.ctx.info.rank == 0, self.ctx.info.rank == self.ctx.info.ranks - 1)
 
 
-class EmbeddingIncoming(Incoming):
-    __slots__ = ("gate", "gathered", "gathers", "shapes", "wanted")
+class EmbeddingRecvRequest(RecvRequest):
+    __slots__ = ("gathered", "gathers", "ready", "shapes", "wanted")
 
     SPEC = "embedding_receive"
-    SIGNALS = Incoming.SIGNALS | {"gathered"}
+    SIGNALS = RecvRequest.SIGNALS | {"gathered"}
 
     def __init__(
         self,
-        node: ReceiverNode,
+        manager: RecvManager,
         request_id: str,
         wanted: Sequence[Wanted],
-        gate: Gate | None = None,
-        gathers: list[EmbeddingIncoming] | None = None,
+        ready: ReadyEvent | None = None,
+        gathers: list[EmbeddingRecvRequest] | None = None,
         fingerprint: str | None = None,
     ) -> None:
         """With `gathers`, each rank takes a shard, and whoever polls empties that list."""
-        super().__init__(node, request_id, [each.info for each in wanted], fingerprint)
-        self.wanted, self.gate, self.gathers, self.gathered = wanted, gate, gathers, False
+        infos = [each.info for each in wanted]
+        super().__init__(manager.routes, manager.collisions, request_id, infos, fingerprint)
+        self.wanted, self.ready, self.gathers, self.gathered = wanted, ready, gathers, False
         self.shapes = {each.info: each.shape for each in wanted}
         # Ranks that expect other shapes must not meet in one collective.
         self.key += repr([attrs.astuple(each.shape) for each in wanted]).encode()
-        rank, ranks = (0, 1) if gathers is None else (node.card.rank, node.card.ranks)
-        for item, each in zip(self.items, wanted, strict=True):
-            item.shard = shard = each.shape.shard(rank, ranks)
-            item.demand = Demand(each.memory, shard.span, shard.row_start, shard.row_start + shard.rows)
+        rank, ranks = (0, 1) if gathers is None else (self.ctx.info.rank, self.ctx.info.ranks)
+        for source, each in zip(self.sources, wanted, strict=True):
+            source.shard = shard = each.shape.shard(rank, ranks)
+            source.range = RecvRange(each.memory, shard.span, shard.row_start, shard.row_start + shard.rows)
 
-    def let_go(self) -> None:
-        super().let_go()
-        self.wanted = ()  # A piece that waits for the fence keeps its request, but not the tensors.
+    def release(self) -> None:
+        super().release()
+        self.wanted = ()  # A transfer that waits for the fence keeps its request, but not the tensors.
 
-    def parts_for(self, leg: InLeg) -> Sequence[Part]:
+    def mappings_for(self, session: RecvSession) -> Sequence[ShardMapping]:
         """Where several encoder ranks hold the item, the first one sends it."""
-        return self._shape(leg).parts if leg is leg.item.legs[0] else ()
-
-    def take(self, leg: InLeg, limit_bytes: int) -> list[Cut]:
-        """A piece is the same rows of both tensors, as one frame can say it."""
-        shape = self._shape(leg)
-        cut, *_ = [leg.todo.popleft() for _ in shape.parts]
-        stop = min(cut.stop, cut.start + max(1, limit_bytes // sum(part.unit_bytes for part in shape.parts)))
-        if stop < cut.stop:
-            leg.todo.extendleft(reversed(shape.cuts(stop, cut.stop)))
-        return shape.cuts(cut.start, stop)
+        return self.shapes[session.source.info].mappings if session is session.source.sessions[0] else ()
 
     @guard
     def is_sharded(self) -> bool:
@@ -157,58 +134,24 @@ class EmbeddingIncoming(Incoming):
 
     @guard
     def has_all_rows(self) -> bool:
-        return self.gathered
+        return self.gathered and (self.watch is None or self.watch.over)
 
     @action
     def await_stream(self) -> None:
-        self.await_gate(self.gate)
-
-    @action
-    def send_register_frame(self, piece: Piece) -> None:
-        assert piece.inlet is not None and piece.inlet.opened is not None
-        ring = piece.inlet.opened.register
-        frame = EmbeddingArgsRegisterInfo(
-            REGISTER_ROOM_SENTINEL, *self.node.card.address, ring.name, ring.base
-        )
-        self.send_register(piece, frame.to_zmq())
-
-    @action
-    def send_prealloc_frame(self, piece: Piece) -> None:
-        leg, rows, shape = piece.leg, piece.cuts[0].units, self._shape(piece.leg)
-        assert leg.peer.landing is not None
-        frame = EmbeddingTransferInfo(
-            leg.item.info.room,
-            *self.node.card.address,
-            mooncake_session_id=leg.peer.landing.name,
-            dst_embedding_ptr=piece.address,
-            dst_deepstack_ptr=piece.address + len(rows) * shape.parts[0].unit_bytes
-            if shape.deepstack_width
-            else 0,
-            n_tokens=len(rows),
-            hidden=shape.hidden,
-            dtype=shape.dtype,
-            has_deepstack=bool(shape.deepstack_width),
-            required_dst_info_num=leg.fanout,
-            row_start=int(rows[0]),
-            span=shape.rows,
-        )
-        leg.peer.send(Pull(leg.ticket, piece.number, piece.path), frame.to_zmq())
-        self.node.intake.expect(piece)
+        self.await_event(self.ready)
 
     @action
     def gather_shards(self) -> None:
-        """The endpoint exchanges the rows, outside the node's lock, and then raises `gathered`."""
+        """The endpoint exchanges the rows, outside the lock, and then raises `gathered`."""
         assert self.gathers is not None
         self.gathers.append(self)
 
     @action
-    def note_all_rows(self) -> None:
+    def note_all_rows(self, ready: ReadyEvent | None) -> None:
         self.gathered = True
+        self.await_event(ready)
 
     @event
     def embeddings_ready(self) -> EmbeddingsReady:
-        pairs: list[Any] = [each.memory.owner for each in self.wanted]
-        return EmbeddingsReady(self.id, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
-
-    def _shape(self, leg: InLeg) -> Shape:
-        return self.shapes[leg.item.info]
+        embeddings = tuple(each.embedding for each in self.wanted)
+        return EmbeddingsReady(self.id, embeddings, tuple(each.deepstack for each in self.wanted))

@@ -11,8 +11,8 @@ import numpy as np
 
 from pdfsm.layout import pairing
 from pdfsm.layout.buffers import MAX_TOKENS, Axis, BufferLayout, GroupLayout, Layout
-from pdfsm.layout.cuts import Cut
-from pdfsm.layout.pairing import Part, Ranked
+from pdfsm.layout.slices import Slice
+from pdfsm.layout.pairing import ShardMapping, Ranked
 from pdfsm.layout.planner import Memory
 from pdfsm.wire.messages import Shard
 
@@ -28,16 +28,16 @@ class Shape:
     deepstack_width: int = 0
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def mappings(self) -> tuple[ShardMapping, ...]:
         """The embedding, and then the deepstack if there is one."""
-        return _parts(self.hidden, self.dtype, self.item_bytes, self.deepstack_width)
+        return _mappings(self.hidden, self.dtype, self.item_bytes, self.deepstack_width)
 
     def memory(self, addresses: Sequence[int], owner: object) -> Memory:
         rows = np.arange(self.rows)
         return Memory(np.array(addresses, np.int64), (rows,) * len(addresses), owner)
 
-    def cuts(self, start: int, stop: int) -> list[Cut]:
-        return [Cut(part, 0, 1, start, stop) for part in range(len(self.parts))]
+    def slices(self, start: int, stop: int) -> list[Slice]:
+        return [Slice(mapping, 0, 1, start, stop) for mapping in range(len(self.mappings))]
 
     def shard(self, rank: int, ranks: int) -> Shard:
         """Contiguous rows in rank order; the first ranks take the remainder."""
@@ -79,7 +79,7 @@ def tiling_problem(shards: Sequence[Shard], holds_first: bool, holds_last: bool)
 
 
 @functools.lru_cache(maxsize=256)
-def _parts(hidden: int, dtype: str, item_bytes: int, deepstack_width: int) -> tuple[Part, ...]:
+def _mappings(hidden: int, dtype: str, item_bytes: int, deepstack_width: int) -> tuple[ShardMapping, ...]:
     widths = {"embedding": hidden} | ({"deepstack": deepstack_width} if deepstack_width else {})
     layout = Layout(
         tuple(GroupLayout(name, page_size=1, pages=MAX_TOKENS) for name in widths),
@@ -99,4 +99,4 @@ def _parts(hidden: int, dtype: str, item_bytes: int, deepstack_width: int) -> tu
             for group, (name, width) in enumerate(widths.items())
         ),
     )
-    return pairing.parts(Ranked(layout, 0, 1), Ranked(layout, 0, 1))
+    return pairing.mappings(Ranked(layout, 0, 1), Ranked(layout, 0, 1))

@@ -82,6 +82,12 @@ class Driver:
             while due and next(iter(due.values())) <= self.now:
                 self.ring(*next(iter(due)))
 
+    def postpone(self, by_s: float, but: str) -> None:
+        """Stops all clocks except those of one timeout, for a time in which this rank did not run."""
+        for timeout, due in self.clocks.items():
+            for clock in due if timeout != but else ():
+                due[clock] += by_s
+
     def ring(self, record: Record, clock: str) -> None:
         """One running clock runs out."""
         machine = self.machines[record.SPEC]
@@ -91,7 +97,7 @@ class Driver:
         else:
             self.signal(record, clock)
 
-    def take_ballot(self) -> list[Vote]:
+    def take_votes(self) -> list[Vote]:
         votes, self.votes, self.urgent = self.votes, [], False
         return [(each.key, signal, carried) for each, signal, carried in votes if self._is_live(each)]
 
@@ -175,7 +181,7 @@ class Driver:
             if machine.agreed:
                 del self.voters[record.key], self.tally.entries[record.key]
             self.observer.ended(record, self.now)
-            record.let_go()
+            record.release()
             return
         for clock, waiting in deadlines.items():
             if waiting is not None and not waiting(record):

@@ -40,7 +40,7 @@ class Record:
         self.running: list[str] = []
         self.voted: list[str] = []
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Once ended, drops whatever refers back to it: a host may run without the cycle collector."""
 
     @guard

@@ -147,12 +147,12 @@ class KVCache:
     def _describe(self, rank: int, ranks: int) -> tuple[Layout, Indices, list[torch.Tensor]]:
         """The layout of this cache as one rank of a group, with each buffer's address and tensor."""
         leaves = [leaf for buffer in self._buffers for leaf in _split_segments(buffer, ranks)]
-        stages = {layer: stage for stage, layer in enumerate(sorted({leaf.layer for leaf in leaves}))}
+        places = {layer: place for place, layer in enumerate(sorted({leaf.layer for leaf in leaves}))}
         groups = list(self._groups)
         layout = Layout(
             tuple(self._group_layout(name, rank) for name in groups),
             tuple(
-                _buffer_layout(leaf, groups.index(leaf.group), stages[leaf.layer], ranks) for leaf in leaves
+                _buffer_layout(leaf, groups.index(leaf.group), places[leaf.layer], ranks) for leaf in leaves
             ),
         )
         return (
@@ -230,7 +230,7 @@ def _split_segments(buffer: Buffer, ranks: int) -> Iterator[Buffer]:
         )
 
 
-def _buffer_layout(buffer: Buffer, group: int, stage: int, ranks: int) -> BufferLayout:
+def _buffer_layout(buffer: Buffer, group: int, layer: int, ranks: int) -> BufferLayout:
     tensor, item_bytes = buffer.tensor, buffer.tensor.element_size()
     axes = {
         name: Axis(name, size, stride * item_bytes)
@@ -251,7 +251,7 @@ def _buffer_layout(buffer: Buffer, group: int, stage: int, ranks: int) -> Buffer
     return BufferLayout(
         name=buffer.name,
         group=group,
-        stage=stage,
+        layer=layer,
         dtype=str(tensor.dtype),
         item_bytes=item_bytes,
         total_heads=total_heads,

@@ -22,7 +22,7 @@ from pdfsm.protocol.demand import Demand
 from pdfsm.protocol.node import Node
 from pdfsm.protocol.receiver import ReceiverNode
 from pdfsm.protocol.sender import SenderNode
-from pdfsm.runtime.endpoint import Endpoint, spell_fingerprint
+from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.gates import stream_gate
 from pdfsm.runtime.startup import Holdings
 
@@ -109,7 +109,7 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
 
     def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
         self._check_new(request_id)
-        room, mark = integer("room", room, 0, MAX_ROOM), spell_fingerprint(fingerprint)
+        room, mark = integer("room", room, 0, MAX_ROOM), format_fingerprint(fingerprint)
         self._admit(KVOutgoing(self._node, request_id, room, mark, self._stages, self._take_slot()))
 
     def begin_forward(self, layers: int | None = None) -> ForwardStep:
@@ -201,7 +201,7 @@ class KVReceiver(_KVEndpoint[ReceiverNode, KVIncoming]):
         if not isinstance(info, BootstrapInfo):
             raise ValueError(f"info must be a pdfsm.BootstrapInfo, not {info!r}")
         self._admit(
-            KVIncoming(self._node, request_id, info, spell_fingerprint(fingerprint), self._take_slot())
+            KVIncoming(self._node, request_id, info, format_fingerprint(fingerprint), self._take_slot())
         )
 
     def receive(self, request_id: str, pages: Pages, num_tokens: int, *, prefix_tokens: int = 0) -> None:

@@ -8,15 +8,16 @@ import attrs
 
 from pdfsm._events import LATER, BootstrapInfo, FirstToken, Later, RemotePrefillDone
 from pdfsm.fsm.record import action, event
-from pdfsm.protocol.claims import InLeg
-from pdfsm.protocol.commands import Gate
-from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.incoming import Incoming
-from pdfsm.protocol.outgoing import Chunk, Outgoing
-from pdfsm.protocol.receiver import ReceiverNode
-from pdfsm.protocol.room import OutLeg
-from pdfsm.protocol.sender import SenderNode
-from pdfsm.wire.messages import Offer, Path, Receipt, Token, pack_tables
+from pdfsm.protocol.link.commands import ReadyEvent
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.receive.request import RecvRequest
+from pdfsm.protocol.receive.source import RecvSession
+from pdfsm.protocol.send.destination import SendSession
+from pdfsm.protocol.send.manager import SendManager
+from pdfsm.protocol.send.request import Chunk, SendRequest
+from pdfsm.wire import tables
+from pdfsm.wire.messages import ChunkReady, Receipt, TableUpdate, Token
 
 
 class Slot(Protocol):
@@ -33,41 +34,47 @@ class KVChunk(Chunk):
 
 
 @attrs.frozen
-class Destination:
-    demand: Demand
-    gate: Gate | None = None
+class DstPages:
+    range: RecvRange
+    ready: ReadyEvent | None = None
+    """The host's own work on the pages must end before ours begins."""
 
 
-class KVOutgoing(Outgoing):
+class KVSendRequest(SendRequest):
     __slots__ = ("slot", "token", "token_is_set")
 
     SPEC = "kv_send"
-    SIGNALS = Outgoing.SIGNALS | {"pull", "first_token"}
-    PULL_SIGNAL = "pull"
+    SIGNALS = SendRequest.SIGNALS | {"first_token"}
 
     def __init__(
         self,
-        node: SenderNode,
+        manager: SendManager,
         request_id: str,
         room: int,
         fingerprint: str | None,
-        stages: int,
+        layers: int,
         slot: Slot | None = None,
     ) -> None:
-        super().__init__(node, request_id, room, fingerprint, stages)
-        self.slot = slot
+        super().__init__(manager.rooms, manager.collisions, request_id, room, fingerprint, layers)
+        self.slot, self.token_is_set = slot, False
         self.token: FirstToken | Later | None = None
-        self.token_is_set = False
 
     def seal(self) -> tuple[bool, Token | None]:
         return self.token is not LATER, Token.of(self.token) if isinstance(self.token, FirstToken) else None
 
-    def tables_for(self, leg: OutLeg) -> tuple[bytes, ...] | None:
-        assert self.memory is not None and self.node.card.layout is not None
-        in_place = Path.CUDA_IPC in leg.peer.terms.paths
-        shown = [in_place or group.partial or group.slots for group in self.node.card.layout.groups]
-        tables = zip(self.memory.tables, shown, strict=True)
-        return pack_tables(table if show else table[:0] for table, show in tables) if any(shown) else None
+    def table_updates(self, session: SendSession) -> tuple[TableUpdate, ...]:
+        """The entries from the first page that earlier chunks did not fill, for the groups that need them."""
+        assert self.ctx.info.layout is not None
+        groups, is_read = self.ctx.info.layout.groups, session.peer.terms.has_mode("read")
+        if not (is_read or any(group.partial or group.slots for group in groups)):
+            return ()
+        shown_tokens = self.shown[0] if self.shown else 0
+        return tuple(
+            tables.pack(table, 0 if group.moves_last else group.full_pages(shown_tokens))
+            if is_read or group.partial or group.slots
+            else tables.pack(tables.EMPTY)
+            for group, table in zip(groups, self.chunks[-1].memory.tables, strict=True)
+        )
 
     @action
     def note_chunk_token(self, chunk: KVChunk) -> None:
@@ -86,33 +93,33 @@ class KVOutgoing(Outgoing):
             self.slot.free()
 
 
-class KVIncoming(Incoming):
+class KVRecvRequest(RecvRequest):
     __slots__ = ("slot",)
 
     SPEC = "kv_receive"
-    SIGNALS = Incoming.SIGNALS | {"receive"}
+    SIGNALS = RecvRequest.SIGNALS | {"receive"}
 
     def __init__(
         self,
-        node: ReceiverNode,
+        manager: RecvManager,
         request_id: str,
         info: BootstrapInfo,
         fingerprint: str | None,
         slot: Slot | None = None,
     ) -> None:
-        super().__init__(node, request_id, (info,), fingerprint)
+        super().__init__(manager.routes, manager.collisions, request_id, (info,), fingerprint)
         self.slot = slot
 
-    def objection(self, leg: InLeg, offer: Offer) -> str | None:
-        limit = self.node.config.max_top_logprobs
-        if offer.token is not None and len(offer.token.top_logprobs) > limit:
-            return f"sends {len(offer.token.top_logprobs)} top logprobs, and max_top_logprobs is {limit} here"
-        return super().objection(leg, offer)
+    def objection(self, session: RecvSession, chunk: ChunkReady) -> str | None:
+        limit = self.ctx.config.max_top_logprobs
+        if chunk.token is not None and len(chunk.token.top_logprobs) > limit:
+            return f"sends {len(chunk.token.top_logprobs)} top logprobs, and max_top_logprobs is {limit} here"
+        return super().objection(session, chunk)
 
     @action
-    def note_destination(self, destination: Destination) -> None:
-        self.items[0].demand = destination.demand
-        self.await_gate(destination.gate)
+    def note_destination(self, pages: DstPages) -> None:
+        self.sources[0].range = pages.range
+        self.await_event(pages.ready)
 
     @action
     def fill_slot(self, receipts: list[Receipt]) -> None:

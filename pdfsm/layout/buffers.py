@@ -53,6 +53,9 @@ class GroupLayout(_Record, frozen=True):
         """How many of the tokens before `position` fall to this rank."""
         return (position - self.dcp_rank + self.dcp_size - 1) // self.dcp_size
 
+    def full_pages(self, num_tokens: int) -> int:
+        return self.rows_below(num_tokens) // self.page_size
+
     def page_range(self, start: int, stop: int) -> range:
         """The entries of the page table that hold this rank's share of tokens `start` to `stop`."""
         low, high = self.rows_below(start), self.rows_below(stop)
@@ -68,7 +71,7 @@ class BufferLayout(_Record, frozen=True):
 
     name: Name
     group: Annotated[int, Meta(ge=0)]
-    stage: Annotated[int, Meta(ge=0, lt=MAX_BUFFERS)]
+    layer: Annotated[int, Meta(ge=0, lt=MAX_BUFFERS)]
     """The place of its layer in the forward pass."""
     dtype: Name
     item_bytes: Annotated[int, Meta(ge=1, le=16)]
@@ -92,8 +95,8 @@ class Layout(_Record, frozen=True):
             raise ValueError("a buffer names a group that does not exist")
 
     @property
-    def stages(self) -> int:
-        return 1 + max(buffer.stage for buffer in self.buffers)
+    def num_layers(self) -> int:
+        return 1 + max(buffer.layer for buffer in self.buffers)
 
 
 def held_heads(total_heads: int, rank: int, ranks: int) -> range:

@@ -21,7 +21,7 @@ class Ranked:
 
 @attrs.frozen(eq=False)
 class Placement:
-    """Where a part lies on one side."""
+    """Where a mapping lies on one side."""
 
     buffers: Indices
     group: int
@@ -33,7 +33,7 @@ class Placement:
 
 
 @attrs.frozen(eq=False)
-class Part:
+class ShardMapping:
     """Buffers of one geometry, of which the same heads go from one rank to another.
 
     A unit is a token, or a page or slot where those move whole. `shape` is one block of units in the
@@ -42,13 +42,13 @@ class Part:
 
     src: Placement
     dst: Placement
-    stages: tuple[int, ...]
+    layers: tuple[int, ...]
     whole_pages: bool
     shape: tuple[int, ...]
     token_axis: int
     item_bytes: int
     region: tuple[int, ...]
-    """Equal for the parts of different senders that fill the same destination."""
+    """Equal for the mappings of different senders that fill the same destination."""
 
     @property
     def block(self) -> int:
@@ -60,7 +60,7 @@ class Part:
 
     @property
     def source_extent_bytes(self) -> int:
-        """How far past a buffer's address the part can reach on the sender."""
+        """How far past a buffer's address the mapping can reach on the sender."""
         src = self.src
         sizes = [src.layout.page_size if axis == self.token_axis else n for axis, n in enumerate(self.shape)]
         in_page = sum((size - 1) * stride for size, stride in zip(sizes, src.strides, strict=True))
@@ -76,8 +76,8 @@ def mismatch(src: Layout, dst: Layout) -> str | None:
     if sent.keys() != wanted.keys():
         name = min(sent.keys() ^ wanted.keys())
         return (
-            f"the sender has {len(sent)} buffers in {src.stages} layers and the receiver {len(wanted)} in "
-            f"{dst.stages}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
+            f"the sender has {len(sent)} buffers in {src.num_layers} layers and the receiver {len(wanted)} in "
+            f"{dst.num_layers}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
         )
     for name, theirs in wanted.items():
         facts = zip(_facts(src, sent[name]), _facts(dst, theirs), strict=False)
@@ -103,7 +103,7 @@ def _facts(layout: Layout, buffer: BufferLayout) -> Iterator[tuple[str, object]]
 def shape_only(layout: Layout) -> list[object]:
     """What all ranks of one group must have in common."""
     groups = [(group.name, group.page_size, group.partial, group.dcp_size) for group in layout.groups]
-    return [groups, *([each.name, each.group, each.stage, *_facts(layout, each)] for each in layout.buffers)]
+    return [groups, *([each.name, each.group, each.layer, *_facts(layout, each)] for each in layout.buffers)]
 
 
 def _suppliers(
@@ -142,11 +142,11 @@ def partners(src: Layout | None, senders: int, receiver: int, receivers: int) ->
     return {sender: sum(sender in each for each in everyone) for sender in sorted(everyone[receiver])}
 
 
-def parts(src: Ranked, dst: Ranked) -> tuple[Part, ...]:
+def mappings(src: Ranked, dst: Ranked) -> tuple[ShardMapping, ...]:
     """What one sender rank owes one receiver rank. Both compute this, and get the same."""
     wanted = {buffer.name: index for index, buffer in enumerate(dst.layout.buffers)}
     batches: dict[tuple[object, ...], list[tuple[int, int]]] = {}
-    for index, ours in sorted(enumerate(src.layout.buffers), key=lambda each: each[1].stage):
+    for index, ours in sorted(enumerate(src.layout.buffers), key=lambda each: each[1].layer):
         theirs = dst.layout.buffers[wanted[ours.name]]
         heads = _common_heads(ours.total_heads, src, dst)
         if not heads:
@@ -155,7 +155,7 @@ def parts(src: Ranked, dst: Ranked) -> tuple[Part, ...]:
         suppliers = _suppliers(ours.total_heads, heads[0], src.ranks, dst.rank, dst.ranks, spread)
         if src.rank in suppliers and (spread or suppliers[index % len(suppliers)] == src.rank):
             batches.setdefault((_geometry(ours), _geometry(theirs)), []).append((index, wanted[ours.name]))
-    return tuple(_part(src, dst, batch) for batch in batches.values())
+    return tuple(_mapping(src, dst, batch) for batch in batches.values())
 
 
 def _geometry(buffer: BufferLayout) -> tuple[object, ...]:
@@ -168,7 +168,7 @@ def _common_heads(total_heads: int, src: Ranked, dst: Ranked) -> range:
     return range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
 
 
-def _part(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> Part:
+def _mapping(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> ShardMapping:
     sent, wanted = zip(*batch, strict=True)
     ours, theirs = src.layout.buffers[sent[0]], dst.layout.buffers[wanted[0]]
     groups = src.layout.groups[ours.group], dst.layout.groups[theirs.group]
@@ -191,10 +191,10 @@ def _part(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> Part:
             strides=tuple(_strides(buffer)[axis] for axis in order),
         )
 
-    return Part(
+    return ShardMapping(
         src=place(src, ours, sent),
         dst=place(dst, theirs, wanted),
-        stages=tuple(src.layout.buffers[index].stage for index in sent),
+        layers=tuple(src.layout.buffers[index].layer for index in sent),
         whole_pages=whole_pages,
         shape=tuple(sizes[axis] for axis in order),
         token_axis=order.index(0),

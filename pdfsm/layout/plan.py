@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 Indices: TypeAlias = npt.NDArray[np.int64]
+_COPIED_ENTRIES = 4096
 
 
 @attrs.frozen(eq=False)
@@ -59,6 +60,19 @@ def contiguous(src: int, dst: int, size_bytes: int) -> Rect:
     return Rect(Side(origin + src, origin, ()), Side(origin + dst, origin, ()), (), size_bytes)
 
 
+def shifted(plan: Plan, by_bytes: int) -> list[Rect]:
+    """The same plan, with its destination that much further on."""
+    return [
+        Rect(
+            each.src,
+            Side(each.dst.bases + by_bytes, each.dst.rows, each.dst.strides, each.dst.packed),
+            each.shape,
+            each.run_bytes,
+        )
+        for each in plan
+    ]
+
+
 def descriptors(plan: Plan) -> tuple[Indices, Indices, Indices]:
     """The plan as (source, destination, length) triples, with neighbours merged within each buffer."""
     sources, destinations, lengths = [], [], []
@@ -70,3 +84,16 @@ def descriptors(plan: Plan) -> tuple[Indices, Indices, Indices]:
         destinations.append((rect.dst.bases[:, None] + dst[starts]).ravel())
         lengths.append(np.tile(np.diff(starts, append=len(src)) * rect.run_bytes, len(rect.src.bases)))
     return np.concatenate(sources), np.concatenate(destinations), np.concatenate(lengths)
+
+
+def extended(table: Indices, start: int, entries: npt.NDArray[np.integer]) -> Indices:
+    """`table[:start]` and then `entries`. A long table grows in place, at a cost in proportion to them."""
+    start = min(start, len(table))
+    stop, room = start + len(entries), table.base
+    if stop <= _COPIED_ENTRIES:
+        return np.concatenate((table[:start], entries), dtype=np.int64)
+    if not isinstance(room, np.ndarray) or len(room) < stop:
+        room = np.empty(2 * stop if start else stop, np.int64)
+        room[:start] = table[:start]
+    room[start:stop] = entries
+    return room[:stop]

@@ -1,4 +1,4 @@
-"""Turns cuts into a copy plan, between two caches or between a cache and packed bytes."""
+"""Turns slices into a copy plan, between two caches or between a cache and packed bytes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from pdfsm.layout.cuts import Cut, Units, as_indices
-from pdfsm.layout.pairing import Part, Placement
+from pdfsm.layout.slices import Slice, Units, as_indices
+from pdfsm.layout.pairing import ShardMapping, Placement
 from pdfsm.layout.plan import Indices, Rect, Side
 
 UNOWNED = -1
@@ -27,34 +27,37 @@ class Memory:
     """Keeps the addresses valid."""
 
 
-def plan(parts: Sequence[Part], cuts: Sequence[Cut], src: Memory | int, dst: Memory | int) -> list[Rect]:
+def plan(
+    mappings: Sequence[ShardMapping], slices: Sequence[Slice], src: Memory | int, dst: Memory | int
+) -> list[Rect]:
     """An integer is the address of packed bytes, which both sides order alike.
 
     Raises `ValueError` if a unit lies outside a page table, or a page outside its pool.
     """
     rects, packed_bytes = [], 0
-    for cut in cuts:
-        part = parts[cut.part]
-        for units, block in _blocks(cut.units, part.block):
-            shape = (*part.shape[: part.token_axis], block, *part.shape[part.token_axis + 1 :])
-            row_bytes = block * part.unit_bytes
+    for wanted in slices:
+        mapping = mappings[wanted.mapping]
+        for units, block in _blocks(wanted.units, mapping.block):
+            shape = (*mapping.shape[: mapping.token_axis], block, *mapping.shape[mapping.token_axis + 1 :])
+            row_bytes = block * mapping.unit_bytes
             buffer_bytes = len(units) * row_bytes
-            ends = (src, part.src), (dst, part.dst)
+            ends = (src, mapping.src), (dst, mapping.dst)
             strides = [
-                at.strides if isinstance(end, Memory) else _packed(shape, part.item_bytes) for end, at in ends
+                at.strides if isinstance(end, Memory) else _packed(shape, mapping.item_bytes)
+                for end, at in ends
             ]
-            sizes, *merged, run_bytes = _merge(shape, strides[0], strides[1], part.item_bytes)
+            sizes, *merged, run_bytes = _merge(shape, strides[0], strides[1], mapping.item_bytes)
             sides = []
             for (end, at), steps in zip(ends, merged, strict=True):
                 if isinstance(end, Memory):
-                    bases = end.bases[at.buffers[cut.first : cut.last]] + at.first_head_bytes
-                    sides.append(Side(bases, _rows(part, at, end, units, block), steps))
+                    bases = end.bases[at.buffers[wanted.first : wanted.last]] + at.first_head_bytes
+                    sides.append(Side(bases, _rows(mapping, at, end, units, block), steps))
                 else:
                     start = end + packed_bytes
-                    bases = start + np.arange(0, (cut.last - cut.first) * buffer_bytes, buffer_bytes)
+                    bases = start + np.arange(0, (wanted.last - wanted.first) * buffer_bytes, buffer_bytes)
                     sides.append(Side(bases, np.arange(0, buffer_bytes, row_bytes), steps, packed=True))
             rects.append(Rect(sides[0], sides[1], sizes, run_bytes))
-            packed_bytes += (cut.last - cut.first) * buffer_bytes
+            packed_bytes += (wanted.last - wanted.first) * buffer_bytes
     return rects
 
 
@@ -76,7 +79,7 @@ def _blocks(units: Units, block: int) -> list[tuple[Indices, int]]:
     return [(each, size) for each, size in ((starts, block), (loose, 1)) if len(each)]
 
 
-def _rows(part: Part, placement: Placement, memory: Memory, units: Indices, block: int) -> Indices:
+def _rows(mapping: ShardMapping, placement: Placement, memory: Memory, units: Indices, block: int) -> Indices:
     table, group = memory.tables[placement.group], placement.layout
     if group.slots and len(table) == 1:
         units = np.zeros_like(units)  # One state serves as both the working copy and the checkpoint.
@@ -84,7 +87,7 @@ def _rows(part: Part, placement: Placement, memory: Memory, units: Indices, bloc
         units, dealt_to = np.divmod(units, group.dcp_size)
         if (dealt_to != group.dcp_rank).any():
             raise ValueError(f"a token of group {group.name!r} belongs to another rank")
-    per_page = 1 if part.whole_pages else group.page_size
+    per_page = 1 if mapping.whole_pages else group.page_size
     entries = units // per_page if per_page > 1 else units
     try:
         pages = table[entries]

@@ -13,9 +13,9 @@ import msgspec
 from pdfsm.layout.buffers import MAX_RANKS, Name
 from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import foreign_group
-from pdfsm.wire.codec import PROTOCOL_VERSION, sign
+from pdfsm.wire.codec import sign
 from pdfsm.wire.messages import Address, Port
-from pdfsm.wire.routes import Cargo, NoRoute, Registration, RouteTable
+from pdfsm.wire.routes import ROUTES_VERSION, Payload, NoRoute, Registration, RouteTable
 
 _TIMEOUT_S = 2.0
 _MAX_REPLY_BYTES = 256 << 20
@@ -51,14 +51,14 @@ class BootstrapClient:
     def register(self, registration: Registration) -> None:
         self.request("PUT", "/route", msgspec.json.encode(registration))
 
-    def look_up(self, cargo: Cargo) -> RouteTable | NoRoute:
+    def look_up(self, payload: Payload) -> RouteTable | NoRoute:
         try:
             table = self.table()
         except BootstrapError as error:
             return NoRoute(str(error), error.final)
-        if table.cargo != cargo:
+        if table.payload != payload:
             return NoRoute(
-                f"its sender moves {table.cargo}, and this receiver {cargo}. Check the port", final=True
+                f"its sender moves {table.payload}, and this receiver {payload}. Check the port", final=True
             )
         return table
 
@@ -68,8 +68,8 @@ class BootstrapClient:
             version = msgspec.json.decode(sizes.pdfsm, type=_Version | None)
             if version is None:
                 return self._foreign_table(sizes)
-            if version.protocol != PROTOCOL_VERSION:
-                why = f"it speaks protocol {version.protocol}, and this side {PROTOCOL_VERSION}"
+            if version.protocol != ROUTES_VERSION:
+                why = f"it speaks protocol {version.protocol}, and this side {ROUTES_VERSION}"
                 raise BootstrapError(f"{why}. Install one release on both", final=True)
             return msgspec.json.decode(sizes.pdfsm, type=RouteTable)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -99,7 +99,7 @@ class BootstrapClient:
             raise BootstrapError("it is neither pdfsm nor a TokenSpeed encoder. Check the port", final=True)
         ranks = [msgspec.json.decode(self._route(rank), type=_Rank) for rank in range(sizes.prefill_tp_size)]
         group = foreign_group([(each.rank_ip, each.rank_port) for each in ranks])
-        return RouteTable(PROTOCOL_VERSION, "embedding", 1, {0: group})
+        return RouteTable(ROUTES_VERSION, "embedding", 1, {0: group})
 
     def _exchange(self, method: str, path: str, body: bytes) -> tuple[int, bytes]:
         headers, nonce = {"Content-Type": "application/json"}, secrets.token_hex(16)

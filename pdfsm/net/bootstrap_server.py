@@ -22,7 +22,7 @@ from pdfsm._config import Config, secret_key
 from pdfsm.net.channel import resolve
 from pdfsm.net.registry import Registry
 from pdfsm.wire.codec import sign
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 from pdfsm.wire.routes import Registration
 
 CHALLENGE, NONCE, SIGNATURE = "Pdfsm-Challenge", "Pdfsm-Nonce", "Pdfsm-Signature"
@@ -56,7 +56,8 @@ class BootstrapServer:
         except OSError as error:
             cure = "Choose another port, or join the server that has it with Config(bootstrap=(host, port))"
             raise OSError(
-                error.errno, f"cannot serve bootstrap at {spell((ip, config.port))}: {error.strerror}. {cure}"
+                error.errno,
+                f"cannot serve bootstrap at {format_addr((ip, config.port))}: {error.strerror}. {cure}",
             ) from None
         self._server.metrics = _metrics
         self.port: int = self._server.server_address[1]

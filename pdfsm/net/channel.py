@@ -9,7 +9,7 @@ from typing import cast
 import zmq
 
 from pdfsm.wire.codec import MAX_MESSAGE_BYTES
-from pdfsm.wire.messages import Address, spell
+from pdfsm.wire.messages import Address, format_addr
 
 _LINGER_MS = 500
 # A peer with this many unread messages counts as disconnected, which bounds what a frozen one costs.
@@ -38,7 +38,7 @@ class Channel:
         self.listener.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.listener.setsockopt(zmq.LINGER, 0)
         try:
-            self.listener.bind(f"tcp://{spell((ip, 0))}")
+            self.listener.bind(f"tcp://{format_addr((ip, 0))}")
         except zmq.ZMQError as error:
             self.close()
             raise OSError(
@@ -84,5 +84,5 @@ class Channel:
         connection.setsockopt(zmq.SNDHWM, _MAX_UNREAD)
         # Reconnecting would hide that messages were lost. Without it, the next send fails.
         connection.setsockopt(zmq.RECONNECT_IVL, -1)
-        connection.connect(f"tcp://{spell(address)}")
+        connection.connect(f"tcp://{format_addr(address)}")
         return connection

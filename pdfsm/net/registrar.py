@@ -11,7 +11,7 @@ import msgspec
 
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.registry import REFRESH_INTERVAL_S
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 from pdfsm.wire.routes import Registration
 
 _log = logging.getLogger("pdfsm")
@@ -20,10 +20,8 @@ _QUIET_RETRIES = 50
 
 
 class Registrar:
-    def __init__(
-        self, client: BootstrapClient, registration: Registration, ailment: Callable[[], str]
-    ) -> None:
-        self._client, self._registration, self._ailment = client, registration, ailment
+    def __init__(self, client: BootstrapClient, registration: Registration, error: Callable[[], str]) -> None:
+        self._client, self._registration, self._error = client, registration, error
         self._stirred, self._stopping = threading.Event(), False
         self.tried = threading.Event()
 
@@ -31,14 +29,14 @@ class Registrar:
         failures = 0
         while not self._stopping:
             try:
-                self._put(ailment=self._ailment())
+                self._put(error=self._error())
                 failures = 0
             except BootstrapError as error:
                 failures += 1
                 if failures == (1 if error.final else _QUIET_RETRIES):
                     _log.warning(
                         "cannot register with the bootstrap server at %s: %r",
-                        spell(self._client.server),
+                        format_addr(self._client.server),
                         str(error),
                     )
             self.tried.set()

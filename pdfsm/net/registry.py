@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from pdfsm.wire.codec import PROTOCOL_VERSION
-from pdfsm.wire.messages import Address
-from pdfsm.wire.routes import Cargo, Registration, RouteTable, SenderGroup
+from pdfsm.wire.messages import WIRE_VERSION, Address
+from pdfsm.wire.routes import ROUTES_VERSION, Payload, Registration, RouteTable, SenderGroup
 
 REFRESH_INTERVAL_S = 2.0
 MAX_REGISTRATIONS = 65536
@@ -19,7 +18,7 @@ _STALE_AFTER_S = 3 * REFRESH_INTERVAL_S
 def foreign_group(addresses: Sequence[Address]) -> SenderGroup:
     """TokenSpeed has no epoch, but its ports are random, which serves as one."""
     digest = hashlib.blake2b(repr(list(addresses)).encode(), digest_size=7).digest()
-    return SenderGroup(int.from_bytes(digest), tuple(addresses), foreign=True)
+    return SenderGroup(int.from_bytes(digest), tuple(addresses), foreign=True, wire=WIRE_VERSION)
 
 
 @attrs.frozen
@@ -31,11 +30,11 @@ class _Entry:
         return self.registration.pdfsm is not None and now - self.time_s > _STALE_AFTER_S
 
 
-def _deployment(registration: Registration) -> tuple[Cargo, int, int]:
+def _deployment(registration: Registration) -> tuple[Payload, int, int]:
     listing = registration.pdfsm
     return (
-        listing.cargo if listing else "embedding",
-        listing.protocol if listing else PROTOCOL_VERSION,
+        listing.payload if listing else "embedding",
+        listing.protocol if listing else ROUTES_VERSION,
         registration.dp_size,
     )
 
@@ -50,13 +49,13 @@ class Registry:
         place, listing = divmod(registration.engine_rank, registration.ranks), registration.pdfsm
         if listing is not None and listing.leaving:
             known = self._entries.get(place)
-            if known and known.registration.pdfsm and known.registration.pdfsm.group == listing.group:
+            if known and known.registration.pdfsm and known.registration.pdfsm.epoch == listing.epoch:
                 del self._entries[place]
             return
         if self.latest is not None and _deployment(self.latest) != _deployment(registration):
             if any(not entry.is_stale(now) for other, entry in self._entries.items() if other != place):
                 raise ValueError(
-                    f"(cargo, protocol, dp_size) is {_deployment(registration)}, but "
+                    f"(payload, protocol, dp_size) is {_deployment(registration)}, but "
                     f"{_deployment(self.latest)} for the ranks that have registered"
                 )
             self._entries.clear()
@@ -71,13 +70,13 @@ class Registry:
     def table(self) -> RouteTable | None:
         if self.latest is None:
             return None
-        cargo, protocol, dp_size = _deployment(self.latest)
+        payload, protocol, dp_size = _deployment(self.latest)
         groups = {dp_rank: self._group(dp_rank) for dp_rank, rank in self._entries if rank == 0}
         return RouteTable(
-            protocol, cargo, dp_size, {dp_rank: group for dp_rank, group in groups.items() if group}
+            protocol, payload, dp_size, {dp_rank: group for dp_rank, group in groups.items() if group}
         )
 
-    def ailments(self, now: float) -> list[str]:
+    def errors(self, now: float) -> list[str]:
         if self.latest is None:
             return ["no rank has registered"]
         problems = []
@@ -90,19 +89,19 @@ class Registry:
                         f"rank {rank} of DP group {dp_rank} "
                         f"{'has gone silent' if entry else 'is not registered'}"
                     )
-                elif entry.registration.pdfsm and entry.registration.pdfsm.ailment:
-                    problems.append(f"rank {rank} of DP group {dp_rank}: {entry.registration.pdfsm.ailment}")
+                elif entry.registration.pdfsm and entry.registration.pdfsm.error:
+                    problems.append(f"rank {rank} of DP group {dp_rank}: {entry.registration.pdfsm.error}")
         return problems
 
     def _group(self, dp_rank: int) -> SenderGroup | None:
         first = self._entries[dp_rank, 0].registration
         entries = [self._entries.get((dp_rank, rank)) for rank in range(first.ranks)]
         members = [entry.registration for entry in entries if entry is not None]
-        if len(members) < first.ranks or len({each.pdfsm and each.pdfsm.group for each in members}) > 1:
+        if len(members) < first.ranks or len({each.pdfsm and each.pdfsm.epoch for each in members}) > 1:
             return None
         addresses = tuple((each.rank_ip, each.rank_port) for each in members)
         return (
-            SenderGroup(first.pdfsm.group, addresses, first.pdfsm.layout)
+            SenderGroup(first.pdfsm.epoch, addresses, first.pdfsm.layout, wire=first.pdfsm.wire)
             if first.pdfsm
             else foreign_group(addresses)
         )

@@ -22,8 +22,8 @@ from pdfsm.protocol.node import Node
 from pdfsm.protocol.request import Request
 from pdfsm.protocol.sender import SenderNode
 from pdfsm.runtime.startup import Holdings, start
-from pdfsm.runtime.story import Story
-from pdfsm.wire.messages import printable, spell
+from pdfsm.observe.story import Story
+from pdfsm.wire.messages import printable, format_addr
 from pdfsm.wire.routes import Cargo
 
 MAX_REQUEST_ID = 1024
@@ -171,7 +171,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         """For each peer rank now linked, by address: what was chosen, and why."""
         with self._loop.lock:
             return {
-                spell(peer.address): TransportChoice(
+                format_addr(peer.address): TransportChoice(
                     peer.terms.paths[0].transport, peer.terms.paths[0].value, peer.terms.why
                 )
                 for peer in self._node.peers.values()
@@ -267,7 +267,7 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         return self._assembly.bootstrap[1]
 
 
-def spell_fingerprint(value: str | bytes | int | None) -> str | None:
+def format_fingerprint(value: str | bytes | int | None) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str | bytes) and not hasattr(value, "__index__"):

@@ -21,7 +21,7 @@ from pdfsm.net.registrar import Registrar
 from pdfsm.protocol.node import Node
 from pdfsm.runtime.assembly import Assembly, report_failed_start
 from pdfsm.runtime.loop import Loop
-from pdfsm.runtime.monitor import Monitor
+from pdfsm.observe.monitor import Monitor
 from pdfsm.transport.in_place import Export
 from pdfsm.transport.memory import machine
 from pdfsm.transport.mover import Mover

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 
 _MAX_CONNECTIONS = 16
 _CLIENT_TIMEOUT_S = 5.0
@@ -28,7 +28,7 @@ class StatusServer(socketserver.ThreadingTCPServer):
         except OSError as error:
             cure = "Each rank adds its number to metrics_port: give every endpoint a free range"
             raise OSError(
-                error.errno, f"cannot serve metrics at {spell((ip, port))}: {error.strerror}. {cure}"
+                error.errno, f"cannot serve metrics at {format_addr((ip, port))}: {error.strerror}. {cure}"
             ) from None
         self.pages = pages
         self.port: int = self.server_address[1]

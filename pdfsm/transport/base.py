@@ -1,36 +1,93 @@
-"""What a transport is: somewhere to land bytes, and a way to write there."""
+"""The seam under the protocol. The core decides what may move and when memory is safe; a transport, how.
+
+Calls that may block are made on a helper thread. All others are made on any thread, one at a time, often
+the scheduler's own, and must return at once. Whatever a call raises fails only the transfers that needed it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol, TypeAlias
+import abc
+from typing import Literal, Protocol, TypeAlias
 
-from pdfsm.protocol.commands import Write
-from pdfsm.transport.memory import Block
-from pdfsm.wire.messages import Register
+from pdfsm.layout.plan import Indices, Plan
+from pdfsm.wire.messages import Caps, Descriptor
 
-Progress: TypeAlias = Callable[[], bool]
-"""Whether a write has landed. Raises `TransportError` if it failed, which does not mean that it stopped."""
-
-
-class Landing(Protocol):
-    register: Register
-    ring: Block | None
-
-    def destroy(self) -> None:
-        """Once this returns, no write changes anything that we will read."""
+Status: TypeAlias = Literal["pending", "done", "failed", "in_doubt"]
+"""After `failed` nothing more is written. After `in_doubt`, anything still may be."""
 
 
-class Writer(Protocol):
-    """Writes to one landing, from one thread."""
-
-    def start(self, write: Write) -> Progress | None:
-        """`None` if there is no room to stage it yet. Sets `write.clean` to False before any byte leaves."""
-
-    def close(self) -> None: ...
+class TransportError(Exception):
+    """A transport cannot do what was asked. The text names the cause."""
 
 
-class Transport(Protocol):
-    def open_landing(self, direct: bool) -> Landing: ...
+class Handle(abc.ABC):
+    """A plan under way. It is polled until it is no longer pending, and never after that."""
 
-    def open_writer(self, landing: Register) -> Writer: ...
+    error = ""
+    poll_interval_s: float | None = None
+    """How soon it is worth polling again. `None` if its end wakes the endpoint."""
+
+    @abc.abstractmethod
+    def poll(self) -> Status: ...
+
+    def cancel(self) -> None:  # noqa: B027
+        """Nobody needs the outcome. From now on it must not stay pending on account of the peer."""
+
+
+class Connection(abc.ABC):
+    """The way to one peer's registered memory."""
+
+    addresses: Indices
+    """For each of the peer's regions, the address that stands for it in plans."""
+    sizes: Indices | None = None
+    """How far plans may reach from each, unless the peer itself refuses what goes too far."""
+
+    @abc.abstractmethod
+    def submit(self, plan: Plan) -> Handle:
+        """Writes to the peer, or in the `read` mode reads from it. If it raises, no byte has moved."""
+
+    def stops(self) -> int | None:
+        """What the peer last passed to `Registration.publish_stops`, if that can be known without asking."""
+        return None
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """May block. No handle is pending. Afterwards, none that was in doubt touches this rank's memory."""
+
+
+class Registration(abc.ABC):
+    """This rank's memory, open to peers."""
+
+    descriptor: Descriptor
+    address = 0
+    """In the `staged` mode: where this rank's copier finds the ring, for as long as this object lives."""
+
+    def publish_stops(self, count: int) -> None:  # noqa: B027
+        """In the `read` mode, this can spare each read its confirmation."""
+
+    @abc.abstractmethod
+    def fence(self) -> None:
+        """May block. Afterwards no peer changes anything that this rank will read."""
+
+
+class Transport(abc.ABC):
+    """One path. It allocates in its constructor."""
+
+    caps: Caps
+
+    @abc.abstractmethod
+    def register(self) -> Registration:
+        """May block. Opens the receiver's ring or cache to writes, or the sender's cache to reads."""
+
+    @abc.abstractmethod
+    def connect(self, descriptor: Descriptor) -> Connection:
+        """May block, and must not hold up other connections meanwhile."""
+
+
+class Copier(Protocol):
+    """Carries out plans between addresses that this rank's device can reach."""
+
+    def start(self, plan: Plan) -> Handle: ...
+
+    def checksum(self, plan: Plan) -> int:
+        """May block. Of the bytes that the plan would pack from address 0 on."""

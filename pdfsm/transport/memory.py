@@ -18,7 +18,7 @@ import torch
 from pdfsm.kernels import cuda_driver, host_copy
 from pdfsm.kernels.device_copy import DeviceCopier
 from pdfsm.layout import planner
-from pdfsm.layout.cuts import Cut, size_bytes
+from pdfsm.layout.slices import Cut, size_bytes
 from pdfsm.layout.pairing import Part
 from pdfsm.layout.plan import Plan
 from pdfsm.layout.planner import Memory

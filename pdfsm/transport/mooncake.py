@@ -10,7 +10,7 @@ from pdfsm._config import Config
 from pdfsm.layout import planner
 from pdfsm.layout.plan import descriptors
 from pdfsm.protocol.commands import Write
-from pdfsm.protocol.ring import Ring
+from pdfsm.layout.ring import Ring
 from pdfsm.transport.base import Progress
 from pdfsm.transport.memory import Block, Copier, TransportError
 from pdfsm.transport.mooncake_engine import Engine

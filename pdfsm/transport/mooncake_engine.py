@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from pdfsm.transport.memory import TransportError
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 
 WHEELS = {
     "mooncake-transfer-engine-non-cuda": "cpu",
@@ -133,7 +133,7 @@ class Engine:
             raise TransportError(
                 f"Mooncake did not start on {host}, with code {code}: set MC_LOG_LEVEL=INFO to see why"
             )
-        self.name = spell((host, self.native.get_rpc_port()))
+        self.name = format_addr((host, self.native.get_rpc_port()))
 
     def _stop(self) -> None:
         # The destructor holds the GIL until the engine's accept() times out, which would stall the
@@ -143,7 +143,7 @@ class Engine:
             with socket.socket(fileno=os.dup(descriptor)) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))
                 host = "::1" if listener.family == socket.AF_INET6 else "127.0.0.1"
-            self.native.send_probe(spell((host, self.native.get_rpc_port())))
+            self.native.send_probe(format_addr((host, self.native.get_rpc_port())))
         self.native = None
 
 

@@ -1,20 +1,36 @@
-"""Envelopes as bytes: a versioned, authenticated last part, after any embedding frame."""
+"""Envelopes as bytes, versioned and authenticated."""
 
 from __future__ import annotations
 
 import hmac
 from collections.abc import Sequence
+from typing import Annotated, get_args
 
 import msgspec
 
-from pdfsm.wire.messages import Envelope
+from pdfsm.wire import version_1
+from pdfsm.wire.messages import MAX_BATCH, WIRE_VERSION, Envelope, Message, Pong
 
-PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 64 << 20
 MAGIC = b"pdfsm"
-_HEADER = MAGIC + bytes([PROTOCOL_VERSION])
+_HEADERS = {version: MAGIC + bytes([version]) for version in (1, WIRE_VERSION)}
 _UNSIGNED = bytes(32)
-_BODY = len(_HEADER) + len(_UNSIGNED)
+_SIGNATURE = len(MAGIC) + 1
+_BODY = _SIGNATURE + len(_UNSIGNED)
+_TAGS = {kind.__struct_config__.tag for kind in get_args(Message)}
+
+
+class _Tagged(msgspec.Struct, array_like=True):
+    tag: str
+
+
+class _Unparsed(msgspec.Struct, array_like=True):
+    link: int
+    nonce: int
+    from_sender: bool
+    sequence: int
+    messages: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_BATCH)]
+
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Envelope).decode
@@ -38,25 +54,37 @@ def sign(secret: bytes | None, *parts: bytes) -> bytes:
     return mac.digest()
 
 
-def encode(envelope: Envelope, frame: Sequence[bytes], secret: bytes | None) -> list[bytes]:
-    body = _encode(envelope)
-    return [*frame, _HEADER + sign(secret, _HEADER, *frame, body) + body]
+def encode(envelope: Envelope, secret: bytes | None, version: int = WIRE_VERSION) -> bytes:
+    header = _HEADERS[1 if version == 1 else WIRE_VERSION]
+    body = version_1.encode(envelope) if version == 1 else _encode(envelope)
+    return header + sign(secret, header, body) + body
 
 
-def decode(parts: Sequence[bytes], secret: bytes | None) -> tuple[Envelope | None, Sequence[bytes]]:
-    """The envelope, and the parts before it. A TokenSpeed peer sends no envelope, and cannot sign."""
-    *frame, last = parts
-    # An address of 8 bytes may happen to begin like the magic word.
-    if not last.startswith(MAGIC) or (frame and len(last) == 8):
+def decode(parts: Sequence[bytes], secret: bytes | None) -> Envelope | None:
+    """`None` for a frame from a TokenSpeed peer, which sends no envelope, and cannot sign."""
+    if len(parts) > 1 or not parts[0].startswith(MAGIC):
         if secret is not None:
             raise Malformed("unauthenticated")
-        return None, parts
-    if not last.startswith(_HEADER):
-        raise Malformed("version", f"this release speaks {PROTOCOL_VERSION}")
-    body = last[_BODY:]
-    if not hmac.compare_digest(last[len(_HEADER) : _BODY], sign(secret, _HEADER, *frame, body)):
+        return None
+    header, signature, body = parts[0][:_SIGNATURE], parts[0][_SIGNATURE:_BODY], parts[0][_BODY:]
+    if header not in _HEADERS.values():
+        raise Malformed("version", f"this release speaks {WIRE_VERSION}")
+    if not hmac.compare_digest(signature, sign(secret, header, body)):
         raise Malformed("unauthenticated")
     try:
-        return _decode(body), frame
+        return version_1.decode(body) if header == _HEADERS[1] else _decode_known(body)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise Malformed("malformed", str(error)) from None
+
+
+def _decode_known(body: bytes) -> Envelope:
+    try:
+        return _decode(body)
+    except msgspec.ValidationError:
+        # A later release may add kinds of message. Each stands for nothing, as a pong does.
+        envelope = msgspec.msgpack.decode(body, type=_Unparsed)
+        envelope.messages = [
+            each if msgspec.msgpack.decode(each, type=_Tagged).tag in _TAGS else msgspec.Raw(_encode(Pong()))
+            for each in envelope.messages
+        ]
+        return _decode(_encode(envelope))

@@ -1,24 +1,23 @@
-"""Every message of the control plane. `docs/wire.md` tells the order they come in."""
+"""Every message of the control plane. `docs/wire.md` tells their order, and how a release may add to them."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterable
 from typing import Annotated, TypeAlias
 
 import msgspec
-import numpy as np
 from msgspec import Meta
 
 from pdfsm._events import MAX_ROOM, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
 from pdfsm.layout.buffers import MAX_BUFFERS, MAX_RANKS, MAX_TOKENS, Layout, Name
-from pdfsm.layout.cuts import MAX_CUTS, Cut
-from pdfsm.layout.plan import Indices
+from pdfsm.layout.slices import MAX_SLICES, Slice
 
+WIRE_VERSION = 2
 MAX_DETAIL = 4000
 MAX_BATCH = 64
+MAX_SEGMENTS = 256
 
 Number = Annotated[int, Meta(ge=0, le=MAX_ROOM)]
+Positive = Annotated[int, Meta(ge=1, le=MAX_ROOM)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
@@ -26,33 +25,22 @@ Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Pointer = Annotated[int, Meta(ge=0, lt=1 << 62)]
 _TokenId = Annotated[int, Meta(ge=0, lt=1 << 31)]
 Address: TypeAlias = tuple[Name, Port]
+_REASONS = {reason.value: reason for reason in FailureReason}
 
 
-class Path(enum.StrEnum):
-    """How bytes travel, best first."""
-
-    CUDA_IPC = "cuda_ipc"
-    SHARED_MEMORY = "shared_memory"
-    DIRECT = "direct"
-    STAGED = "staged"
-
-    @property
-    def transport(self) -> str:
-        return "local" if self in (Path.CUDA_IPC, Path.SHARED_MEMORY) else "mooncake"
-
-
-class _Record(msgspec.Struct, frozen=True, array_like=True):
+class _Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
     pass
 
 
-class _Tagged(_Record, frozen=True, tag=True):
-    pass
-
-
-class Failure(_Tagged, frozen=True):
-    reason: FailureReason
+class Failure(_Record, frozen=True, tag="Failure"):
+    code: Name
     detail: Text
     by_sender: bool
+
+    @property
+    def reason(self) -> FailureReason:
+        """A later release may know more reasons. Its detail still tells the cause."""
+        return _REASONS.get(self.code, FailureReason.PEER_LOST)
 
 
 class Token(_Record, frozen=True):
@@ -72,33 +60,55 @@ class Token(_Record, frozen=True):
         return FirstToken(**msgspec.structs.asdict(self))
 
 
-class Receipt(_Tagged, frozen=True):
+class Receipt(_Record, frozen=True, tag="Receipt"):
     """A receiving rank's account, for its group, of whose data it got: one set of origins per room."""
 
     origins: tuple[tuple[bytes, ...], ...]
     token: Token | None
 
 
-class Card(_Record, frozen=True):
+class Caps(_Record, frozen=True):
+    """One path that bytes can take. It is all that the protocol knows of a transport."""
+
+    transport: Name
+    path: Name
+    mode: Name
+    """`write`: the sender writes the pages. `staged`: it writes a slot, and the receiver scatters.
+    `read`: the receiver reads, and then confirms that the source was held."""
+    max_transfer_bytes: Positive
+    max_in_flight: Positive
+    scope: Name = ""
+    """Two ranks can take the path only if theirs are equal, such as the machine."""
+    scope_name: Name = "network"
+    unavailable_reason: Text = ""
+
+
+class Descriptor(_Record, frozen=True):
+    """What a peer's transport needs to reach registered memory."""
+
+    name: Name
+    addresses: Annotated[tuple[Pointer, ...], Meta(max_length=MAX_BUFFERS)] = ()
+    data: bytes = b""
+
+
+class PeerInfo(_Record, frozen=True):
     """How a rank introduces itself."""
 
-    group: Number
-    """The epoch of the rank's group: random, and new with every start."""
+    epoch: Number
+    """Of the rank's group: random, and new with every start."""
     rank: Number
     ranks: Ranks
     address: Address
-    machine: Name
-    """Equal for processes that can share memory."""
-    paths: dict[Path, Text]
-    """Empty text where the rank can take the path, else why it cannot."""
-    staging_bytes: Annotated[int, Meta(ge=1, le=MAX_ROOM)]
+    paths: Annotated[tuple[Caps, ...], Meta(max_length=64)]
+    """Best first."""
+    staging_bytes: Positive
     verify: bool = False
     layout: Layout | None = None
-    bases: Annotated[tuple[Pointer, ...], Meta(max_length=MAX_BUFFERS)] = ()
-    """The buffers' addresses, where the other side reaches into the cache itself."""
-    ipc: bytes = b""
+    readable: dict[Name, Descriptor] = {}
+    """A sender's cache, for each path on which receivers read it."""
     foreign: bool = False
     """A TokenSpeed peer, for which a bridge speaks."""
+    wire: int = WIRE_VERSION
 
     def __post_init__(self) -> None:
         if self.rank >= self.ranks and not self.foreign:
@@ -116,50 +126,97 @@ class Shard(_Record, frozen=True):
     deepstack_width: Annotated[int, Meta(ge=-1, le=MAX_TOKENS)]
 
 
+class TableUpdate(_Record, frozen=True):
+    """A page table's entries from `start` on, as little-endian int32. Those before it are as they were."""
+
+    start: Tokens
+    entries: bytes
+
+
+class Segment(_Record, frozen=True):
+    """One claim's part of a transfer. In a slot, the segments lie packed one after the other."""
+
+    claim_id: Number
+    size_bytes: Pointer
+    slices: Annotated[tuple[Slice, ...], Meta(max_length=MAX_SLICES)]
+
+
 # Between two ranks.
 
 
-class Hello(_Tagged, frozen=True):
-    card: Card
-    to_group: Number
+class Hello(_Record, frozen=True, tag="Hello"):
+    info: PeerInfo
+    to_epoch: Number
 
 
-class Welcome(_Tagged, frozen=True):
-    card: Card
+class Welcome(_Record, frozen=True, tag="Welcome"):
+    info: PeerInfo
 
 
-class Ping(_Tagged, frozen=True):
+class Ping(_Record, frozen=True, tag="Ping"):
     pass
 
 
-class Pong(_Tagged, frozen=True):
+class Pong(_Record, frozen=True, tag="Pong"):
     pass
 
 
-class Bye(_Tagged, frozen=True):
+class Bye(_Record, frozen=True, tag="Bye"):
     failure: Failure
 
 
-class Register(_Tagged, frozen=True):
-    """The memory that the following pulls point into."""
-
-    path: Path
-    name: Name
-    base: Pointer
-    size_bytes: Pointer
-
-
-class Nudge(_Tagged, frozen=True):
+class Nudge(_Record, frozen=True, tag="Nudge"):
     """To a rank of the same group: keep polling until you have polled so often."""
 
     polls: Number
 
 
-# About one room. The receiver numbers its claims with tickets, so a reused room is a new ticket.
+class BufferInfo(_Record, frozen=True, tag="BufferInfo"):
+    """The receiver's memory that the following transfers point into. A ring has a size."""
+
+    path: Name
+    descriptor: Descriptor
+    size_bytes: Pointer
 
 
-class Claim(_Tagged, frozen=True):
-    ticket: Number
+class PathRejected(_Record, frozen=True, tag="PathRejected"):
+    """The receiver has fallen back to the next path."""
+
+    path: Name
+    why: Text
+
+
+class TransferRequest(_Record, frozen=True, tag="TransferRequest"):
+    """Each attempt has a `number` of its own. After a read, it only asks whether the source was held."""
+
+    number: Number
+    path: Name
+    offset: Pointer
+    segments: Annotated[tuple[Segment, ...], Meta(min_length=1, max_length=MAX_SEGMENTS)]
+
+
+class TransferDone(_Record, frozen=True, tag="TransferDone"):
+    """Nothing more is written. Each segment is stored, from a source held throughout, unless it is `void`."""
+
+    number: Number
+    void: dict[int, Text] = {}
+    checksums: dict[int, Number] = {}
+
+
+class TransferFailed(_Record, frozen=True, tag="TransferFailed"):
+    """If `in_doubt`, some of it may still be written at any time. If `unusable`, the path did not connect."""
+
+    number: Number
+    why: Text
+    in_doubt: bool
+    unusable: bool = False
+
+
+# About one room. The receiver numbers its claims, so a reused room is a new claim.
+
+
+class Claim(_Record, frozen=True, tag="Claim"):
+    claim_id: Number
     room: Number
     fanout: Ranks
     """How many receiver ranks claim this room from this sender rank."""
@@ -167,76 +224,52 @@ class Claim(_Tagged, frozen=True):
     shard: Shard | None = None
 
 
-class Accept(_Tagged, frozen=True):
+class Accept(_Record, frozen=True, tag="Accept"):
     """`origin` names the sender's request. It is `None` until that is registered."""
 
-    ticket: Number
+    claim_id: Number
     origin: Annotated[bytes, Meta(max_length=32)] | None
 
 
-class Ready(_Tagged, frozen=True):
-    """The destination is known and may be written. `tables` is for the direct path."""
+class DstReady(_Record, frozen=True, tag="DstReady"):
+    """The destination is known and may be written. `tables` is for paths that write the pages."""
 
-    ticket: Number
-    tables: tuple[bytes, ...] = ()
+    claim_id: Number
+    tables: tuple[TableUpdate, ...] = ()
 
 
-class Offer(_Tagged, frozen=True):
-    """Tokens before `start` are computed, and those up to `stop` in the first `stages` layers."""
+class ChunkReady(_Record, frozen=True, tag="ChunkReady"):
+    """Tokens before `start` are computed, and those up to `stop` in the first `layers` layers."""
 
-    ticket: Number
+    claim_id: Number
     start: Tokens
     stop: Tokens
-    stages: Annotated[int, Meta(ge=0, le=MAX_BUFFERS)]
+    layers: Annotated[int, Meta(ge=0, le=MAX_BUFFERS)]
     last: bool
     sealed: bool
     """Nothing more follows, and `token` is final."""
     token: Token | None = None
-    tables: tuple[bytes, ...] | None = None
+    tables: tuple[TableUpdate, ...] = ()
     """The sender's page tables, where the receiver needs them and they have changed."""
-    halts: Number = 0
-    """For a read in place: how many requests the sender has halted so far, not counting this one."""
+    stops: Number = 0
+    """For a read: how many requests the sender has stopped so far, of which this is none."""
 
 
-class Pull(_Tagged, frozen=True):
-    """Each attempt at some bytes has a `number` of its own."""
-
-    ticket: Number
-    number: Number
-    path: Path
-    address: Pointer = 0
-    cuts: Annotated[tuple[Cut, ...], Meta(max_length=MAX_CUTS)] = ()
-
-
-class Landed(_Tagged, frozen=True):
-    """Every byte of the pull is stored, and the source was held throughout."""
-
-    number: Number
-    checksum: Number | None = None
-
-
-class Dropped(_Tagged, frozen=True):
-    """The pull was not served. Unless `clean`, part of it may still be written at any time."""
-
-    number: Number
-    clean: bool
-    why: Text
-
-
-class Finished(_Tagged, frozen=True):
-    ticket: Number
+class Finished(_Record, frozen=True, tag="Finished"):
+    claim_id: Number
     unasked_bytes: Number = 0
-    """What was read in place without a pull, so that the sender can count it."""
+    """What was read without asking, so that the sender can count it."""
 
 
-class Cancel(_Tagged, frozen=True):
-    ticket: Number
+class Cancel(_Record, frozen=True, tag="Cancel"):
+    claim_id: Number
     failure: Failure
 
 
 Message: TypeAlias = (
-    Hello | Welcome | Ping | Pong | Bye | Register | Nudge
-    | Claim | Accept | Ready | Offer | Pull | Landed | Dropped | Finished | Cancel
+    Hello | Welcome | Ping | Pong | Bye | Nudge
+    | BufferInfo | PathRejected | TransferRequest | TransferDone | TransferFailed
+    | Claim | Accept | DstReady | ChunkReady | Finished | Cancel
 )  # fmt: skip
 
 
@@ -250,20 +283,12 @@ class Envelope(_Record, frozen=True):
     messages: Annotated[tuple[Message, ...], Meta(min_length=1, max_length=MAX_BATCH)]
 
 
-def pack_tables(tables: Iterable[Indices]) -> tuple[bytes, ...]:
-    return tuple(table.astype("<i4").tobytes() for table in tables)
-
-
-def unpack_tables(tables: Iterable[bytes]) -> tuple[Indices, ...]:
-    return tuple(np.frombuffer(table, "<i4", len(table) // 4).astype(np.int64) for table in tables)
-
-
 def printable(text: str) -> str:
     """Any user text, made fit for the wire."""
     text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= MAX_DETAIL else text[: MAX_DETAIL - 3] + "..."
 
 
-def spell(address: Address) -> str:
+def format_addr(address: Address) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -10,7 +10,10 @@ from msgspec import Meta
 from pdfsm.layout.buffers import MAX_RANKS, Layout, Name
 from pdfsm.wire.messages import Address, Number, Port, Ranks, Text
 
-Cargo: TypeAlias = Literal["kv", "embedding"]
+ROUTES_VERSION = 1
+"""Of these records. Ranks of every wire version find each other through them."""
+
+Payload: TypeAlias = Literal["kv", "embedding"]
 _DpSize = Annotated[int, Meta(ge=1, le=65536)]
 
 
@@ -18,11 +21,12 @@ class Listing(msgspec.Struct, frozen=True):
     """pdfsm's addition to a registration. Only a group's first rank sends the layout."""
 
     protocol: int
-    cargo: Cargo
-    group: Number
-    ailment: Text = ""
+    payload: Payload = msgspec.field(name="cargo")
+    epoch: Number = msgspec.field(name="group")
+    error: Text = msgspec.field(default="", name="ailment")
     leaving: bool = False
     layout: Layout | None = None
+    wire: int = 1
 
 
 class Registration(msgspec.Struct, frozen=True):
@@ -50,13 +54,14 @@ class SenderGroup(msgspec.Struct, frozen=True):
     addresses: Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     layout: Layout | None = None
     foreign: bool = False
+    wire: int = 1
 
 
 class RouteTable(msgspec.Struct, frozen=True):
     """Lists a DP group once all its ranks have registered under one epoch."""
 
     protocol: int
-    cargo: Cargo
+    payload: Payload = msgspec.field(name="cargo")
     dp_size: _DpSize
     groups: dict[int, SenderGroup]
 

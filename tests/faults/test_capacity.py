@@ -6,7 +6,7 @@ import pytest
 
 import pdfsm
 from pdfsm import FailureReason as Reason
-from pdfsm.protocol.ring import Ring
+from pdfsm.layout.ring import Ring
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.pools import Pool, attention

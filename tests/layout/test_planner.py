@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import pdfsm
 from pdfsm.kernels import host_copy
 from pdfsm.kv.tables import destination_tables, masked_groups, source_tables
-from pdfsm.layout import cuts, pairing, planner
+from pdfsm.layout import slices, pairing, planner
 from pdfsm.layout.plan import descriptors
 from pdfsm.protocol.demand import NOTHING_OFFERED, Demand
-from pdfsm.protocol.ring import Ring
+from pdfsm.layout.ring import Ring
 from pdfsm.wire.messages import Offer
 from tests.pools import Buf, Pool, Shape, attention
 
@@ -89,17 +89,17 @@ def sender_masks(shape, ranks, rng):
     return [(chosen == rank % replicas) | (rng.random(PAGES) < 0.3) for rank in range(ranks)]
 
 
-def offers(rng, num_tokens, stages):
+def offers(rng, num_tokens, layers):
     """Chunks and layer groups, of which the receiver sees only some, as when it comes late."""
     stops = [*sorted(rng.integers(0, num_tokens + 1, rng.integers(0, 3)).tolist()), num_tokens]
     every = [
         Offer(0, start, stop, passed, index == len(stops) - 1, False)
         for index, (start, stop) in enumerate(zip([0, *stops], stops, strict=False))
-        for passed in range(stages + 1)
+        for passed in range(layers + 1)
     ]
     return [
         *(offer for offer in every if rng.random() < 0.5),
-        Offer(0, every[-1].start, num_tokens, stages, True, True),
+        Offer(0, every[-1].start, num_tokens, layers, True, True),
     ]
 
 
@@ -117,18 +117,18 @@ def expected_addresses(pool, tables, num_tokens, prefix_tokens, sent_slots):
     return np.sort(np.concatenate(found))
 
 
-def move(parts, taken, source, destination, staged):
+def move(mappings, taken, source, destination, staged):
     if not staged:
-        plan = planner.plan(parts, taken, source, destination)
+        plan = planner.plan(mappings, taken, source, destination)
         for src, dst, length in zip(*descriptors(plan), strict=True):
             host_copy.host_bytes(int(dst), length)[:] = host_copy.host_bytes(int(src), length)
         return plan
-    ring = np.zeros(cuts.size_bytes(parts, taken), np.uint8)
-    gather = planner.plan(parts, taken, source, ring.ctypes.data)
+    ring = np.zeros(slices.size_bytes(mappings, taken), np.uint8)
+    gather = planner.plan(mappings, taken, source, ring.ctypes.data)
     assert np.array_equal(
         np.sort(np.concatenate(byte_addresses(gather))) - ring.ctypes.data, np.arange(len(ring))
     )
-    plan = planner.plan(parts, taken, ring.ctypes.data, destination)
+    plan = planner.plan(mappings, taken, ring.ctypes.data, destination)
     host_copy.copy([*gather, *plan])
     return plan
 
@@ -161,18 +161,18 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
         for partner in fanouts[-1]:
             theirs, source = sources[partner]
             assert pairing.mismatch(theirs, layout) is None
-            parts = pairing.parts(
+            mappings = pairing.mappings(
                 pairing.Ranked(theirs, partner, senders), pairing.Ranked(layout, rank, receivers)
             )
-            demand.watch_coverage(parts)
+            demand.watch_coverage(mappings)
             before, todo = NOTHING_OFFERED, deque()
-            for offer in offers(rng, num_tokens, theirs.stages):
-                assert demand.objection(parts, source.tables, before, offer) is None
-                todo += demand.cuts(partner, parts, source.tables, before, offer)
+            for offer in offers(rng, num_tokens, theirs.layers):
+                assert demand.objection(mappings, source.tables, before, offer) is None
+                todo += demand.slices(partner, mappings, source.tables, before, offer)
                 before = offer
             while todo:
-                taken = cuts.take(parts, todo, int(rng.choice([100, 1000, 100000])))
-                written += byte_addresses(move(parts, taken, source, memory, staged))
+                taken = slices.take(mappings, todo, int(rng.choice([100, 1000, 100000])))
+                written += byte_addresses(move(mappings, taken, source, memory, staged))
         assert demand.gap() is None
         expected = expected_addresses(pool, tables, num_tokens, prefix_tokens, sent_slots)
         assert np.array_equal(np.sort(np.concatenate(written)), expected)
@@ -188,11 +188,11 @@ def test_large_buffers_take_the_fast_gather(ranks):
     source, destination = Pool(shape, 0, ranks[0]), Pool(shape, 0, ranks[1])
     tables = np.random.default_rng(0).permutation(64), np.random.default_rng(1).permutation(64)
     described = [pool.cache._describe(0, pool.ranks) for pool in (source, destination)]
-    parts = pairing.parts(
+    mappings = pairing.mappings(
         *(pairing.Ranked(each[0], 0, count) for each, count in zip(described, ranks, strict=True))
     )
     memories = [planner.Memory(each[1], (table,)) for each, table in zip(described, tables, strict=True)]
-    move(parts, [cuts.Cut(0, 0, 2, 0, 1024)], *memories, staged=True)
+    move(mappings, [slices.Slice(0, 0, 2, 0, 1024)], *memories, staged=True)
     heads = 8 // max(ranks)
     for name in source.bytes:
         assert torch.equal(
@@ -203,9 +203,9 @@ def test_large_buffers_take_the_fast_gather(ranks):
 def test_replicas_share_the_sending():
     layout = Pool(attention(layers=4, axes="page token dim")).cache._describe(0, 1)[0]
     shares = [
-        pairing.parts(pairing.Ranked(layout, rank, 4), pairing.Ranked(layout, 0, 1)) for rank in range(4)
+        pairing.mappings(pairing.Ranked(layout, rank, 4), pairing.Ranked(layout, 0, 1)) for rank in range(4)
     ]
-    assert [len(parts[0].stages) for parts in shares] == [2, 2, 2, 2]
+    assert [len(mappings[0].layers) for mappings in shares] == [2, 2, 2, 2]
     assert [pairing.partners(layout, 8, rank, 8) for rank in range(8)] == [{rank: 1} for rank in range(8)]
 
 

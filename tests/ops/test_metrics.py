@@ -8,7 +8,7 @@ import torch
 import zmq
 
 import pdfsm
-from pdfsm.runtime.metrics import FAMILIES
+from pdfsm.observe.metrics import FAMILIES
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.ops.probes import LOCAL, NEVER_S, SERVED, SHAPE, TOKEN_BYTES, Scrape, get, ports, scrape

@@ -1,6 +1,6 @@
 import pdfsm
 from pdfsm import FailureReason
-from pdfsm.runtime.journal import MAX_RECENT_REQUESTS
+from pdfsm.observe.journal import MAX_RECENT_REQUESTS
 from tests.cluster import endings, shuffled_pair, succeed, transfer, until
 from tests.ops.probes import LOCAL, SHAPE, TOKEN_BYTES
 from tests.pools import Pool

@@ -11,7 +11,7 @@ import torch
 
 import pdfsm
 from pdfsm.cli import main
-from pdfsm.runtime import tracing
+from pdfsm.observe import tracing
 from tests.cluster import endings, transfer, until
 from tests.ops.probes import LOCAL, SERVED, SHAPE, TOKEN_BYTES, keep_log, logged, scrape
 

@@ -11,7 +11,7 @@ from pdfsm.fsm.loader import shipped_specs
 from pdfsm.protocol.incoming import Incoming
 from pdfsm.protocol.intake import Intake
 from pdfsm.protocol.outgoing import Outgoing
-from pdfsm.protocol.ring import Ring
+from pdfsm.layout.ring import Ring
 from pdfsm.protocol.room import Room
 
 

@@ -7,7 +7,7 @@ from pdfsm._events import Failed, FailureReason
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.ring import Ring
+from pdfsm.layout.ring import Ring
 from tests.simulation.clock import Violation
 from tests.simulation.tickets import ABORT_DETAIL
 

@@ -17,7 +17,7 @@ from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import BenchError, Job, Place, Setup, Shape
 from pdfsm.kv.cache import KVCache
 from pdfsm.layout import pairing, planner
-from pdfsm.layout.cuts import Cut
+from pdfsm.layout.slices import Slice
 from pdfsm.layout.plan import Indices, Plan, descriptors
 from pdfsm.transport import mooncake_engine
 from pdfsm.transport.memory import TransportError
@@ -100,7 +100,7 @@ class Planning:
     def __init__(self, place: Place, shape: Shape, pages: int) -> None:
         self._pools = torch.empty((2, shape.buffers, pages, shape.page_tokens, shape.heads, 1))
         described = [KVCache.from_layers(pool[::2], pool[1::2])._describe(0, 1) for pool in self._pools]
-        self._parts = pairing.parts(*(pairing.Ranked(layout, 0, 1) for layout, _, _ in described))
+        self._parts = pairing.mappings(*(pairing.Ranked(layout, 0, 1) for layout, _, _ in described))
         self._bases = [bases for _, bases, _ in described]
         self._tokens, self._page_bytes = pages * shape.page_tokens, self._pools[0, 0, 0].nbytes
         self._tables = [np.random.default_rng(seed).permutation(pages) for seed in range(2)]
@@ -114,7 +114,7 @@ class Planning:
         return statistics.median([timing.time_s(work) for _ in range(calls)])
 
     def _plan(self) -> Plan:
-        cuts = [Cut.of(at, 0, len(part.stages), range(self._tokens)) for at, part in enumerate(self._parts)]
+        cuts = [Slice.of(at, 0, len(part.stages), range(self._tokens)) for at, part in enumerate(self._parts)]
         sides = (
             planner.Memory(bases, (table,)) for bases, table in zip(self._bases, self._tables, strict=True)
         )

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from pdfsm.hosts.tokenspeed._records import TransferPoll
 from pdfsm.hosts.tokenspeed._settings import failure_probability
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 
 _MAX_QUOTED_BYTES = 200
 
@@ -97,7 +97,7 @@ def register_disaggregation_server(
         connection.connect()
         # Without a setting, the address that reaches the balancer is the one that it can reach.
         host = os.environ.get("PDFSM_ADVERTISE_HOST") or connection.sock.getsockname()[0]
-        record.registry_url = f"http://{spell((host.strip('[]'), server_port))}"
+        record.registry_url = f"http://{format_addr((host.strip('[]'), server_port))}"
         body = json.dumps(dataclasses.asdict(record))
         connection.request(
             "POST", f"{url.path.rstrip('/')}/register", body, {"Content-Type": "application/json"}

@@ -1,0 +1,1 @@
+"""Metrics, stories and traces. It watches the protocol, and changes nothing."""

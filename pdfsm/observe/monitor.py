@@ -1,0 +1,141 @@
+"""The driver's observer on a running endpoint. It feeds the journal, the counts, the trace and the log."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from typing import TYPE_CHECKING
+
+from pdfsm._config import Config
+from pdfsm.fsm.driver import Observer
+from pdfsm.fsm.record import Record
+from pdfsm.protocol.inlet import Inlet
+from pdfsm.protocol.peer import Peer
+from pdfsm.protocol.request import Request
+from pdfsm.observe import metrics
+from pdfsm.observe.counts import Counts
+from pdfsm.observe.escaping import escaped
+from pdfsm.observe.journal import Account, Journal
+from pdfsm.runtime.status_server import StatusServer
+from pdfsm.observe.tracing import Tracer
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+    from pdfsm.runtime.loop import Loop
+
+_log = logging.getLogger("pdfsm")
+
+
+class Monitor(Observer):
+    """Built before the ranks meet, so that a port or a folder that is not to be had fails them all."""
+
+    def __init__(self, config: Config, ip: str, spec: str, rank: int, ranks: int) -> None:
+        self.journal, self._counts = Journal(), Counts()
+        self._spec, self._config = spec, config
+        self._source: metrics.Source | None = None
+        self._tracer: Tracer | None = None
+        self._server: StatusServer | None = None
+        with contextlib.ExitStack() as self._resources:
+            if config.metrics_port is not None:
+                port = config.metrics_port and config.metrics_port + config.dp_rank * ranks + rank
+                self._server = StatusServer(ip, port, {"/metrics": self.scrape, "/health": self._health})
+                self._resources.callback(self._server.close)
+            if config.trace_dir is not None:
+                self._tracer = Tracer(config.trace_dir, spec, config.dp_rank, rank)
+                self._resources.callback(self._tracer.close)
+            self._resources = self._resources.pop_all()
+
+    @property
+    def metrics_port(self) -> int | None:
+        return None if self._server is None else self._server.port
+
+    def watch(self, loop: Loop) -> None:
+        trace = None if self._tracer is None else self._tracer.file
+        self._source = metrics.Source(self._spec, loop, self._counts, self.journal, trace)
+        if self._tracer is not None:
+            self._tracer.begin(loop.node.card)
+
+    def register_metrics(self, registry: CollectorRegistry | None, name: str | None) -> None:
+        if self._source is None:
+            raise ValueError("metrics cannot be registered: the endpoint is closed")
+        self._resources.callback(metrics.register(self._source, registry, name))
+
+    def scrape(self) -> tuple[int, bytes]:
+        source = self._source
+        return (503, b"not running") if source is None else (200, metrics.exposition(source))
+
+    def close(self) -> None:
+        self._source = None
+        self._resources.close()
+
+    def started(self, record: Record, now: float) -> None:
+        self._counts.started[record.SPEC] += 1
+        self.journal.started(record, now)
+        if self._tracer is not None:
+            self._tracer.started(record, now)
+
+    def fired(self, record: Record, signal: str, source: str, now: float) -> None:
+        account = self.journal.accounts.get(record)
+        if account is not None:
+            self.journal.fired(record, signal, source, now)
+        if source != record.state:
+            self._counts.transitions[record.SPEC, source, signal, record.state] += 1
+            if isinstance(record, Peer):
+                _log_peer(record, signal, source)
+            elif isinstance(record, Inlet):
+                _log_inlet(record, signal)
+        elif account is None:
+            return  # Heartbeats would fill the trace of an idle endpoint.
+        if self._tracer is not None:
+            self._tracer.fired(record, signal, source, account, now)
+
+    def voted(self, record: Record, signal: str, now: float) -> None:
+        self.journal.voted(record, signal, now)
+        if self._tracer is not None:
+            self._tracer.voted(record, signal, self.journal.accounts[record], now)
+
+    def ended(self, record: Record, now: float) -> None:
+        account = self.journal.accounts.get(record)
+        if account is not None:
+            self.journal.ended(record, now)
+            self._counts.add_request(account)
+            if _log.isEnabledFor(logging.DEBUG) and isinstance(record, Request):
+                _log_ending(record, account)
+        if self._tracer is not None:
+            self._tracer.ended(record, account, now)
+
+    def _health(self) -> tuple[int, bytes]:
+        source = self._source
+        problem = "not running" if source is None else source.loop.ailment
+        if not problem:
+            return 200, b"OK"
+        # This route needs no secret, so with one it tells a stranger nothing more.
+        return 503, b"not healthy" if self._config.secret else escaped(problem).encode()
+
+
+def _log_peer(peer: Peer, signal: str, source: str) -> None:
+    name, terms = escaped(peer.name), peer.terms
+    if peer.state != "Connected":
+        # A sender that is down is dialled again and again. Its requests fail with that cause.
+        lost = source == "Connected" and signal in metrics.LOSSES
+        message = "lost %s (%s), so its requests fail" if lost else "the link to %s ended (%s)"
+        _log.log(logging.WARNING if lost else logging.DEBUG, message, name, signal)
+    elif terms.refusal is not None:
+        _log.warning("every request with %s will fail: %s", name, escaped(terms.refusal.detail))
+    else:
+        path = terms.paths[0]
+        _log.info("linked to %s by %s (%s): %s", name, path.transport, path.value, escaped(terms.why))
+
+
+def _log_inlet(inlet: Inlet, signal: str) -> None:
+    if inlet.state == "Fencing" and signal != "closing":
+        message = "fencing the %s path (%s), as %d writes were never answered. Healthy transfers are retried"
+        _log.warning(message, inlet.path.value, signal, len(inlet.orphans))
+
+
+def _log_ending(request: Request, account: Account) -> None:
+    cause = "" if account.reason is None else f" ({account.reason.name}: {escaped(account.cause)})"
+    _log.debug(
+        "request %r ended in %s after %d bytes%s", request.id, account.state, account.moved_bytes, cause
+    )

@@ -1,0 +1,165 @@
+"""Writes one rank's trace. The driver's thread only queues rows, so the disk never holds up a poll."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import secrets
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+import msgspec
+
+from pdfsm.fsm.record import Record
+from pdfsm.protocol.incoming import Incoming
+from pdfsm.protocol.outgoing import Outgoing
+from pdfsm.observe import trace_rows as rows
+from pdfsm.observe.journal import Account
+from pdfsm.wire.messages import Card, printable, format_addr
+
+MAX_QUEUED_ROWS = 65536
+_ROWS_PER_WRITE = 1024  # Encoding holds the GIL, which the scheduler needs.
+_WRITE_INTERVAL_S = 0.1
+_CLOSE_TIMEOUT_S = 2.0
+
+_log = logging.getLogger("pdfsm")
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+class TraceFile:
+    """A bounded queue of rows, and the thread that empties it. What is lost leaves a `Gap`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        self._queue: deque[rows.Row] = deque()
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._size_bytes = 0
+        # Each counter has one thread that writes it.
+        self._unqueued = self._unqueued_noted = self._unwritten = self._unwritten_noted = 0
+
+    @property
+    def lost_rows(self) -> int:
+        return self._unqueued + self._unwritten
+
+    def add(self, row: rows.Row) -> None:
+        if len(self._queue) >= MAX_QUEUED_ROWS:
+            self._unqueued += 1
+        else:
+            self._note_overflow(row.time_s)
+            self._queue.append(row)
+
+    def begin(self, header: rows.Header) -> None:
+        self._thread = threading.Thread(target=self._run, args=(header,), name="pdfsm-trace", daemon=True)
+        self._thread.start()
+
+    def close(self, time_s: float) -> None:
+        if self._thread is None:
+            os.close(self._descriptor)
+            self.path.unlink(missing_ok=True)
+            return
+        self._note_overflow(time_s)
+        self._queue.append(rows.Close(time_s))
+        self._stopping.set()
+        self._thread.join(_CLOSE_TIMEOUT_S)
+
+    def _note_overflow(self, time_s: float) -> None:
+        if self._unqueued != self._unqueued_noted:
+            self._queue.append(rows.Gap(time_s, self._unqueued - self._unqueued_noted))
+            self._unqueued_noted = self._unqueued
+
+    def _run(self, header: rows.Header) -> None:
+        with contextlib.suppress(OSError):
+            self._append([header])
+        stopping = False
+        while not stopping:
+            stopping = self._stopping.wait(_WRITE_INTERVAL_S)
+            while self._queue:
+                count = min(len(self._queue), _ROWS_PER_WRITE)
+                self._write(header, [self._queue.popleft() for _ in range(count)])
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+
+    def _write(self, header: rows.Header, batch: list[rows.Row]) -> None:
+        owed: list[rows.Row] = [] if self._size_bytes else [header]
+        if self._unwritten != self._unwritten_noted:
+            owed.append(rows.Gap(batch[0].time_s, self._unwritten - self._unwritten_noted))
+        try:
+            self._append(owed + batch)
+            self._unwritten_noted = self._unwritten
+        except OSError as error:
+            if not self._unwritten:
+                _log.warning("the trace %r is losing rows, and transfers go on: %s", str(self.path), error)
+            self._unwritten += len(batch)
+
+    def _append(self, batch: list[rows.Row]) -> None:
+        """All of it or none, so that no half row lies in the middle once the disk has room again."""
+        data, written = _encode_lines(batch), 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._descriptor, data[written:], self._size_bytes + written)
+        except OSError:
+            os.ftruncate(self._descriptor, self._size_bytes)
+            raise
+        self._size_bytes += written
+
+
+class Tracer:
+    """Turns what the driver does into rows. Only requests have an account."""
+
+    def __init__(self, directory: str | os.PathLike[str], spec: str, dp_rank: int, rank: int) -> None:
+        self._spec, self._dp_rank = spec, dp_rank
+        self._start_s, self._unix_s = time.monotonic(), time.time()
+        self._numbers: dict[Record, int] = {}
+        self._next_number = itertools.count()
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self._unix_s))
+        try:
+            Path(directory).mkdir(parents=True, exist_ok=True)
+            self.file = TraceFile(
+                Path(directory, f"{spec}-dp{dp_rank}-rank{rank}-{stamp}-{secrets.token_hex(3)}.jsonl")
+            )
+        except OSError as error:
+            problem = f"cannot write a trace in {os.fspath(directory)!r}: {error.strerror}"
+            raise OSError(error.errno, f"{problem}. Set trace_dir to a folder this user may write") from None
+
+    def begin(self, card: Card) -> None:
+        place = f"{card.group:x}", self._dp_rank, card.rank, card.ranks, format_addr(card.address)
+        self.file.begin(rows.Header(0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place))
+
+    def close(self) -> None:
+        self.file.close(self._since_start(time.monotonic()))
+
+    def started(self, record: Record, now: float) -> None:
+        number = self._numbers[record] = next(self._next_number)
+        row = rows.Start(self._since_start(now), number, record.SPEC, record.state)
+        if isinstance(record, Outgoing):
+            row.request_id, row.rooms = printable(record.id), (record.room_number,)
+        elif isinstance(record, Incoming):
+            row.request_id, row.rooms = printable(record.id), tuple(item.info.room for item in record.items)
+        self.file.add(row)
+
+    def fired(self, record: Record, signal: str, source: str, account: Account | None, now: float) -> None:
+        row = rows.Step(self._since_start(now), self._numbers[record], signal, source, record.state)
+        if account is not None:
+            row.stage, row.phase = account.stage, account.phase
+        self.file.add(row)
+
+    def voted(self, record: Record, signal: str, account: Account, now: float) -> None:
+        time_s = self._since_start(now)
+        self.file.add(rows.Vote(time_s, self._numbers[record], signal, account.stage, account.phase))
+
+    def ended(self, record: Record, account: Account | None, now: float) -> None:
+        row = rows.End(self._since_start(now), self._numbers.pop(record), record.state)
+        if account is not None and isinstance(record, Incoming | Outgoing):
+            row.moved_bytes, row.detail = account.moved_bytes, account.cause
+            row.reason = None if account.reason is None else account.reason.value
+            row.peers = tuple(dict.fromkeys(format_addr(leg.peer.address) for leg in record.legs))
+        self.file.add(row)
+
+    def _since_start(self, now: float) -> float:
+        return max(0, int((now - self._start_s) * 1e6)) / 1e6

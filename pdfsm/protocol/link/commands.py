@@ -1,0 +1,137 @@
+"""Work that the protocol asks for. Each docstring says how the outcome is reported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+import attrs
+
+from pdfsm.fsm.record import Record
+from pdfsm.layout.pairing import ShardMapping
+from pdfsm.layout.plan import Indices
+from pdfsm.layout.planner import Memory
+from pdfsm.layout.slices import Slice
+from pdfsm.wire.messages import WIRE_VERSION, Address, Descriptor, Envelope
+
+
+class ReadyEvent(Protocol):
+    def layers_done(self) -> int:
+        """How many layers the host's device has finished. Any large number means all."""
+
+
+@attrs.frozen
+class Post:
+    """Send in order over the link's own socket. If that is gone: `manager.disconnected(link)`."""
+
+    link: int
+    address: Address
+    message: Envelope | tuple[bytes, ...]
+    """An envelope, or a frame for a TokenSpeed peer."""
+    wire: int = WIRE_VERSION
+
+
+@attrs.frozen
+class HangUp:
+    """Close the link's socket after what was posted, and give up its transfers. Each is still reported."""
+
+    link: int
+
+
+@attrs.frozen
+class LookUp:
+    """Signals `answered` to the route, with a `RouteTable` or `NoRoute`."""
+
+    route: Record
+    server: Address
+
+
+@attrs.define(eq=False)
+class EventWatch:
+    """Whenever the event has moved, sets `done` and signals `computed` to the request, until `over`."""
+
+    request: Record
+    event: ReadyEvent
+    layers: int
+    done: int = 0
+    revoked: bool = False
+
+    @property
+    def over(self) -> bool:
+        return self.revoked or self.done >= self.layers
+
+
+@attrs.frozen
+class Register:
+    """Signals `opened` to the buffer with a `Descriptor`, or `broken` with the cause."""
+
+    buffer: Record
+    path: str
+
+
+@attrs.frozen
+class Fence:
+    """Signals `fenced` to the buffer once no write can land in it any more, or `broken` with the cause."""
+
+    buffer: Record
+    path: str
+
+
+@attrs.frozen
+class PublishStops:
+    """Shows the receivers that read this cache how many requests have stopped. It is done at once."""
+
+    count: int
+
+
+@attrs.define(eq=False)
+class Range:
+    """One request's part of a job. It is left out once it has an `error`, which planning it may set too."""
+
+    index: int
+    mappings: Sequence[ShardMapping]
+    slices: Sequence[Slice]
+    size_bytes: int
+    local: Memory
+    remote: int | tuple[Indices, ...]
+    """An offset in the ring, or the peer's page tables."""
+    error: str | None = None
+    checksum: int | None = None
+
+
+@attrs.define(eq=False)
+class Job:
+    """Bytes to move or to sum. Its outcome is filled in, and then passed to `manager.completed`."""
+
+    link: int
+    number: int
+    ranges: Sequence[Range]
+    path: str = ""
+    descriptor: Descriptor | None = None
+
+    error: str | None = None
+    in_doubt: bool = False
+    """Some of it may still be written at any time."""
+    unusable: bool = False
+    """The path did not connect."""
+    stops: int | None = None
+    """After a read: how many requests the sender had stopped by then, if it shows that."""
+
+
+class Write(Job):
+    """From this rank's pages into the peer's memory."""
+
+
+class Read(Job):
+    """From the peer's pages into this rank's."""
+
+
+class Scatter(Job):
+    """From this rank's ring into its pages."""
+
+
+class Checksum(Job):
+    """Of this rank's pages, for each range."""
+
+
+Command: TypeAlias = Post | HangUp | LookUp | EventWatch | Register | Fence | PublishStops | Job

@@ -1,0 +1,45 @@
+"""What a record knows of its rank: the time, the settings, and how to signal and command."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from pdfsm._config import Config
+from pdfsm._events import MAX_ROOM, FailureReason
+from pdfsm.fsm.driver import Driver
+from pdfsm.fsm.record import Record
+from pdfsm.protocol.link import handshake
+from pdfsm.protocol.link.commands import Command
+from pdfsm.wire.messages import Failure, PeerInfo, printable
+
+
+class Context:
+    def __init__(self, info: PeerInfo, config: Config, is_sender: bool, driver: Driver, seed: int) -> None:
+        self.info, self.config, self.is_sender, self.driver = info, config, is_sender, driver
+        self.commands: list[Command] = []
+        self.closed = False
+        self.moved_bytes = 0
+        self.dropped: Counter[str] = Counter()
+        self._seed = seed
+
+    @property
+    def now(self) -> float:
+        return self.driver.now
+
+    def start(self, record: Record, signal: str, fact: object = None) -> None:
+        self.driver.start(record, signal, fact)
+
+    def signal(self, record: Record, signal: str, fact: object = None) -> None:
+        self.driver.signal(record, signal, fact)
+
+    def command(self, command: Command) -> None:
+        self.commands.append(command)
+
+    def failure(self, reason: FailureReason, problem: str) -> Failure:
+        detail = printable(f"{handshake.name(self.info, self.is_sender)}: {problem}")
+        return Failure(reason.value, detail, self.is_sender)
+
+    def draw(self) -> int:
+        """A number that this rank has not used before."""
+        self._seed = self._seed % MAX_ROOM + 1
+        return self._seed

@@ -1,0 +1,101 @@
+"""What two ranks conclude from each other's `PeerInfo`. Both conclude the same."""
+
+from __future__ import annotations
+
+import attrs
+import msgspec
+
+from pdfsm._events import FailureReason
+from pdfsm.layout import pairing
+from pdfsm.layout.pairing import Ranked, ShardMapping
+from pdfsm.wire import version_1
+from pdfsm.wire.messages import Caps, Failure, PeerInfo, format_addr, printable
+
+
+@attrs.define
+class Terms:
+    agreed: tuple[Caps, ...] = ()
+    """The paths that both can take, with the lower of their limits."""
+    paths: tuple[Caps, ...] = ()
+    """Those that have not been rejected since. The first is in use."""
+    passed_over: tuple[str, ...] = ()
+    mappings: tuple[ShardMapping, ...] = ()
+    verify: bool = False
+    refusal: Failure | None = None
+
+    @property
+    def why(self) -> str:
+        caps = self.paths[0]
+        shared = f"both are on one {caps.scope_name}" if caps.scope else f"both have {caps.transport.title()}"
+        return "; ".join([shared, *self.passed_over])
+
+    def has_mode(self, mode: str) -> bool:
+        return any(caps.mode == mode for caps in self.paths)
+
+    def can_reject(self, path: str) -> bool:
+        return any(caps.path != path for caps in self.paths)
+
+    def reject(self, path: str, why: str) -> bool:
+        """Falls back to the next path, if there is one. Returns whether that changed anything."""
+        left = tuple(caps for caps in self.paths if caps.path != path)
+        if not 0 < len(left) < len(self.paths):
+            return False
+        self.paths, self.passed_over = left, (*self.passed_over, f"not {path}, as {why}")
+        return True
+
+
+def name(info: PeerInfo, sender: bool) -> str:
+    side = "sender" if sender else "receiver"
+    who = f"TokenSpeed {side}" if info.foreign else f"{side} rank {info.rank}"
+    return f"{who} at {format_addr(info.address)}"
+
+
+def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
+    def refuse(reason: FailureReason, problem: str) -> Terms:
+        detail = f"{name(sender, True)} and {name(receiver, False)} {problem}"
+        return Terms(refusal=Failure(reason.value, printable(detail), by_sender=True))
+
+    if 1 in (sender.wire, receiver.wire):
+        return refuse(FailureReason.TRANSPORT_ERROR, f"cannot talk: {version_1.MISMATCH}.")
+    if (sender.layout is None) != (receiver.layout is None):
+        return refuse(FailureReason.LAYOUT_MISMATCH, "differ: one moves KV cache, and the other embeddings")
+    mappings: tuple[ShardMapping, ...] = ()
+    if sender.layout is not None and receiver.layout is not None:
+        if problem := pairing.mismatch(sender.layout, receiver.layout):
+            cure = "Load the same model and cache type on both sides."
+            return refuse(FailureReason.LAYOUT_MISMATCH, f"cannot map their caches: {problem}. {cure}")
+        ours = Ranked(sender.layout, sender.rank, sender.ranks)
+        mappings = pairing.mappings(ours, Ranked(receiver.layout, receiver.rank, receiver.ranks))
+    paths, passed_over = _common_paths(sender, receiver)
+    if not paths:
+        return refuse(FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join(passed_over)}")
+    verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
+    return Terms(paths, paths, passed_over, mappings, verify)
+
+
+def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...], tuple[str, ...]]:
+    """In the receiver's order, and why the better ones were passed over."""
+    offered = {(caps.transport, caps.path, caps.mode): caps for caps in sender.paths}
+    paths: list[Caps] = []
+    reasons: dict[str, list[str]] = {}
+    for theirs in receiver.paths:
+        ours = offered.get((theirs.transport, theirs.path, theirs.mode))
+        if ours is None:
+            reason = "the sender does not support it"
+        elif ours.unavailable_reason == theirs.unavailable_reason != "":
+            reason = ours.unavailable_reason
+        elif ours.unavailable_reason or theirs.unavailable_reason:
+            side, caps = ("receiver", theirs) if theirs.unavailable_reason else ("sender", ours)
+            reason = f"on the {side} {caps.unavailable_reason}"
+        elif ours.scope != theirs.scope:
+            reason = f"the two are not on one {theirs.scope_name}"
+        elif ours.mode == "read" and ours.path not in sender.readable:
+            reason = "the sender has not registered its cache"
+        else:
+            limits = ("max_transfer_bytes", "max_in_flight")
+            lower = {limit: min(getattr(ours, limit), getattr(theirs, limit)) for limit in limits}
+            paths.append(msgspec.structs.replace(theirs, **lower))
+            continue
+        if not paths:
+            reasons.setdefault(reason, []).append(theirs.path)
+    return tuple(paths), tuple(f"not {' or '.join(names)}, as {why}" for why, names in reasons.items())

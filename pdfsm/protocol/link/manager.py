@@ -1,0 +1,144 @@
+"""One rank's side of the protocol. It is not thread-safe, and does no I/O: see `commands`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
+
+from pdfsm._config import Config, timeouts
+from pdfsm._events import FailureReason
+from pdfsm.fsm.driver import Driver, Observer
+from pdfsm.fsm.machine import Machine
+from pdfsm.fsm.record import Record
+from pdfsm.protocol.link.commands import Command, Job
+from pdfsm.protocol.link.context import Context
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.request import Request
+from pdfsm.wire.messages import Bye, Envelope, Failure, Message, PeerInfo, Ping, Pong, Welcome
+
+_PeerT = TypeVar("_PeerT", bound=Peer, covariant=True)
+
+
+class Manager(Generic[_PeerT]):
+    IS_SENDER: ClassVar[bool]
+
+    def __init__(
+        self,
+        info: PeerInfo,
+        config: Config,
+        machines: Mapping[str, Machine],
+        seed: int,
+        observer: Observer | None = None,
+    ) -> None:
+        """`seed` must be random, and differ between ranks: link numbers and nonces count up from it."""
+        self.driver = Driver(machines, timeouts(config), info.rank, info.ranks, observer)
+        self.ctx = Context(info, config, self.IS_SENDER, self.driver, seed)
+        self.peers: dict[int, _PeerT] = {}
+        self.collisions: dict[Hashable, Request] = {}
+        self.refusal: Failure | None = None
+        """Once set, every new request fails with it."""
+        self._unflushed: dict[int, None] = {}
+        self._set_up()
+
+    def register(self, request: Request) -> None:
+        self.ctx.start(request, "registered")
+        if self.refusal is not None:
+            self.ctx.signal(request, "broken", self.refusal)
+
+    def deliver(self, envelope: Envelope) -> None:
+        if envelope.from_sender == self.IS_SENDER:
+            self.ctx.dropped["foreign"] += 1
+            return
+        peer, first, signal = self.peers.get(envelope.link), envelope.messages[0], self.driver.signal
+        if peer is None:
+            self._meet(envelope)
+        elif peer.info is None and isinstance(first, Welcome) and envelope.sequence == 0:
+            peer.nonce, peer.received = envelope.nonce, 1
+            signal(peer, "welcome", first.info)
+        elif peer.info is None and envelope.sequence > 0:
+            signal(peer, "gap")  # The welcome is missing.
+        elif peer.info is None or envelope.nonce != peer.nonce or envelope.sequence < peer.received:
+            self.ctx.dropped["stale"] += 1
+        elif envelope.sequence > peer.received:
+            signal(peer, "gap")
+        else:
+            peer.received += 1
+            signal(peer, "heard")
+            for message in envelope.messages:
+                if isinstance(message, Ping):
+                    peer.send(Pong())
+                elif isinstance(message, Bye):
+                    signal(peer, "bye", message.failure)
+                elif peer.is_open and not isinstance(message, Pong):
+                    self._hear(peer.link, message)
+
+    def deliver_frame(self, frame: Sequence[bytes]) -> None:
+        """A message without an envelope."""
+        self.ctx.dropped["foreign"] += 1
+
+    def disconnected(self, link: int) -> None:
+        if link in self.peers:
+            self.ctx.signal(self.peers[link], "disconnected")
+
+    def flush(self) -> list[Command]:
+        links, self._unflushed = self._unflushed, {}
+        for link in links:
+            if link in self.peers:
+                self.peers[link].flush()
+        commands, self.ctx.commands = self.ctx.commands, []
+        return commands
+
+    def refuse(self, reason: FailureReason, problem: str) -> None:
+        self.refusal = self.refusal or self.ctx.failure(reason, problem)
+
+    def fail_all(self, reason: FailureReason, problem: str) -> None:
+        """Fails every request, now and in future."""
+        self.refusal = self.ctx.failure(reason, problem)
+        for request in list(self.driver.voters.values()):
+            self.ctx.signal(request, "broken", self.refusal)
+
+    def leave_group(self, problem: str) -> None:
+        self.fail_all(FailureReason.GROUP_FAILED, problem)
+        self.driver.leave_group()
+
+    def close(self) -> None:
+        """The requests' final events follow, once the commands are done and their votes counted."""
+        self.ctx.closed = True
+        self.fail_all(FailureReason.CLOSED, "the endpoint was closed")
+        self.driver.leave_group()
+        for record in self._to_close():
+            self.ctx.signal(record, "closing", self.refusal)
+
+    def has_mail(self, link: int) -> None:
+        self._unflushed[link] = None
+
+    # What a side adds.
+
+    @property
+    def error(self) -> str:
+        """What makes this rank unhealthy, or nothing."""
+        return ""
+
+    def give_up(self) -> None:
+        """After `close`: ends the requests whose commands have not ended in time."""
+
+    def connected(self, link: int) -> None:
+        """The terms have been concluded."""
+
+    def lost(self, link: int, failure: Failure) -> None:
+        raise NotImplementedError
+
+    def completed(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def _set_up(self) -> None:
+        raise NotImplementedError
+
+    def _to_close(self) -> list[Record]:
+        raise NotImplementedError
+
+    def _meet(self, envelope: Envelope) -> None:
+        self.ctx.dropped["stale"] += 1
+
+    def _hear(self, link: int, message: Message) -> None:
+        raise NotImplementedError

@@ -1,0 +1,130 @@
+"""The link to one rank of the other side: `specs/peer.toml`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pdfsm._events import FailureReason
+from pdfsm.fsm.record import Record, action
+from pdfsm.protocol.link import handshake
+from pdfsm.protocol.link.commands import HangUp, Post
+from pdfsm.protocol.link.context import Context
+from pdfsm.wire.messages import (
+    MAX_BATCH,
+    Address,
+    Bye,
+    Envelope,
+    Failure,
+    Hello,
+    Message,
+    PeerInfo,
+    Ping,
+    Welcome,
+    format_addr,
+)
+
+_FULL_ENVELOPE_BYTES = 1 << 20
+
+
+class PeerOwner(Protocol):
+    def has_mail(self, link: int) -> None: ...
+
+    def connected(self, link: int) -> None: ...
+
+    def lost(self, link: int, failure: Failure) -> None: ...
+
+
+class Peer(Record):
+    """Delivers each message once and in order, or ends. A lost message therefore never goes unnoticed."""
+
+    __slots__ = (
+        "address", "ctx", "epoch", "info", "is_open", "link", "nonce", "outbox", "outbox_bytes", "owner",
+        "received", "sent", "terms", "wire",
+    )  # fmt: skip
+
+    SPEC = "peer"
+    SIGNALS = frozenset({"dial", "hello", "welcome", "heard", "gap", "bye", "disconnected", "closing"})
+
+    def __init__(self, ctx: Context, owner: PeerOwner, epoch: int, address: Address, wire: int) -> None:
+        super().__init__()
+        self.ctx, self.owner, self.epoch, self.address, self.wire = ctx, owner, epoch, address, wire
+        self.link = self.nonce = self.sent = self.received = self.outbox_bytes = 0
+        self.info: PeerInfo | None = None
+        self.terms, self.is_open = handshake.Terms(), True
+        self.outbox: list[Message] = []
+
+    @property
+    def name(self) -> str:
+        if self.info is None:
+            return f"the sender at {format_addr(self.address)}"
+        return handshake.name(self.info, not self.ctx.is_sender)
+
+    def send(self, message: Message, bulk_bytes: int = 0) -> None:
+        """Messages are batched until the manager flushes, and held back until the other side has answered."""
+        self.outbox.append(message)
+        self.outbox_bytes += bulk_bytes
+        if self.outbox_bytes > _FULL_ENVELOPE_BYTES:
+            self.flush()
+        else:
+            self.owner.has_mail(self.link)
+
+    def flush(self) -> None:
+        if self.info is not None and self.is_open:
+            outbox, self.outbox, self.outbox_bytes = self.outbox, [], 0
+            for start in range(0, len(outbox), MAX_BATCH):
+                self._post(outbox[start : start + MAX_BATCH])
+
+    def _post(self, messages: Sequence[Message]) -> None:
+        envelope = Envelope(self.link, self.nonce, self.ctx.is_sender, self.sent, tuple(messages))
+        self.ctx.command(Post(self.link, self.address, envelope, self.wire))
+        self.sent += 1
+
+    @action
+    def send_hello(self) -> None:
+        self.sent = 0
+        self._post([Hello(self.ctx.info, self.epoch)])
+
+    @action
+    def send_welcome(self) -> None:
+        self._post([Welcome(self.ctx.info)])
+
+    @action
+    def compare_infos(self, info: PeerInfo) -> None:
+        self.info, ours = info, self.ctx.info
+        self.terms = handshake.conclude(ours, info) if self.ctx.is_sender else handshake.conclude(info, ours)
+        self.owner.has_mail(self.link)
+        self.owner.connected(self.link)
+
+    @action
+    def send_ping(self) -> None:
+        self.send(Ping())
+
+    @action
+    def leave(self, failure: Failure) -> None:
+        self.send(Bye(failure))
+        self.flush()
+        self.hang_up(failure)
+
+    @action
+    def hang_up(self, failure: Failure) -> None:
+        self.is_open = False
+        self.outbox.clear()
+        self.ctx.command(HangUp(self.link))
+        self.owner.lost(self.link, failure)
+
+    @action
+    def leave_over_silence(self) -> None:
+        limit = f"peer_timeout_s={self.ctx.config.peer_timeout_s:g}"
+        self._leave_over(f"{self.name} was silent for {limit}: it died or froze, or the network is cut")
+
+    @action
+    def leave_over_gap(self) -> None:
+        self._leave_over(f"a message from {self.name} was lost with its connection")
+
+    @action
+    def leave_over_disconnect(self) -> None:
+        self._leave_over(f"the connection to {self.name} broke: it died, restarted or stopped reading")
+
+    def _leave_over(self, problem: str) -> None:
+        self.leave(self.ctx.failure(FailureReason.PEER_LOST, f"{problem}. Retry the request."))

@@ -1,0 +1,1 @@
+"""The receiving side, which drives every transfer."""

@@ -1,0 +1,83 @@
+"""Memory that peers write into, and the fence that ends their writing: `specs/recv_buffer.toml`."""
+
+from __future__ import annotations
+
+from pdfsm.fsm.record import Record, action, guard
+from pdfsm.layout.ring import Ring
+from pdfsm.protocol.link.commands import Fence, Register
+from pdfsm.protocol.link.context import Context
+from pdfsm.wire.messages import BufferInfo, Caps, Descriptor
+
+
+class RecvBuffer(Record):
+    """A ring, or the cache itself. It outlives its registrations, each of which a fence ends."""
+
+    __slots__ = ("ctx", "error", "exposed", "info", "path", "retired_bytes", "ring", "unfenced")
+
+    SPEC = "recv_buffer"
+    SIGNALS = frozenset({"wanted", "opened", "broken", "retired", "fence", "fenced", "closing"})
+
+    def __init__(self, ctx: Context, caps: Caps) -> None:
+        super().__init__()
+        self.ctx, self.path = ctx, caps.path
+        self.ring = Ring(ctx.config.staging_bytes) if caps.mode == "staged" else None
+        self.info: BufferInfo | None = None
+        """Set while new transfers may point into it."""
+        self.exposed: dict[Record, None] = {}
+        """The transfers that a peer may still write."""
+        self.retired_bytes, self.error, self.unfenced = 0, "", False
+
+    def retire(self, size_bytes: int) -> None:
+        self.retired_bytes += size_bytes
+        self.ctx.signal(self, "retired")
+
+    @guard
+    def is_half_retired(self) -> bool:
+        return self.ring is not None and 2 * self.retired_bytes >= self.ring.size_bytes
+
+    @guard
+    def is_closing(self) -> bool:
+        return self.ctx.closed
+
+    @action
+    def register(self) -> None:
+        self.ctx.command(Register(self, self.path))
+
+    @action
+    def note_descriptor(self, descriptor: Descriptor) -> None:
+        self.info, self.error = (
+            BufferInfo(self.path, descriptor, self.ring.size_bytes if self.ring else 0),
+            "",
+        )
+
+    @action
+    def note_slow_start(self) -> None:
+        self.error = "it took longer than bootstrap_timeout_s"
+
+    @action
+    def note_error(self, why: str) -> None:
+        self.error = why
+
+    @action
+    def clear_error(self) -> None:
+        self.error, self.unfenced = "", False
+
+    @action
+    def fence(self) -> None:
+        self.info = None
+        self._tell_transfers("fencing")
+        self.ctx.command(Fence(self, self.path))
+
+    @action
+    def release_transfers(self) -> None:
+        self.retired_bytes = 0
+        self._tell_transfers("fenced")
+
+    @action
+    def give_up_transfers(self, why: str | None) -> None:
+        self.error, self.unfenced = f"its fence failed: {why or 'it did not end in time'}", True
+        self._tell_transfers("unfenced")
+
+    def _tell_transfers(self, signal: str) -> None:
+        for transfer in list(self.exposed):
+            self.ctx.signal(transfer, signal)

@@ -1,0 +1,181 @@
+"""The search for a sender's ranks through its bootstrap server: `specs/route.toml`."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+
+from pdfsm._events import BootstrapInfo, FailureReason
+from pdfsm.fsm.record import Record, action, guard
+from pdfsm.layout import pairing
+from pdfsm.protocol.link.commands import LookUp
+from pdfsm.protocol.link.context import Context
+from pdfsm.protocol.link.peer import PeerOwner
+from pdfsm.protocol.link.request import Request
+from pdfsm.protocol.receive.source import RecvSession, SenderPeer, Source
+from pdfsm.wire.messages import Address, Claim, format_addr
+from pdfsm.wire.routes import NoRoute, RouteTable, SenderGroup
+
+
+class Routes:
+    """What is known of the senders, and the links to those of their ranks that this one needs."""
+
+    def __init__(
+        self, ctx: Context, owner: PeerOwner, peers: dict[int, SenderPeer], backlog: dict[SenderPeer, None]
+    ) -> None:
+        self.ctx, self._owner, self._peers, self._backlog = ctx, owner, peers, backlog
+        self.rooms: dict[BootstrapInfo, Request] = {}
+        self.searches: dict[Address, Route] = {}
+        self.tables: dict[Address, RouteTable] = {}
+        self._partners: dict[int, list[tuple[SenderPeer, int]]] = {}
+        """By a sender group's epoch: this rank's peers in it, each with its fan-out."""
+
+    def find(self, source: Source) -> None:
+        if self.can_route(source):
+            self.ctx.signal(source.request, "routed", source)
+        elif source.server in self.searches:
+            self.searches[source.server].add(source)
+        elif len(self.searches) >= self.ctx.config.max_peers:
+            self._refuse_peer(source)
+        elif not self.ctx.closed:
+            route = self.searches[source.server] = Route(self, source.server)
+            route.add(source)
+            self.ctx.start(route, "wanted")
+
+    def leave(self, source: Source) -> None:
+        if self.rooms.get(source.info) is source.request:
+            del self.rooms[source.info]
+        route = self.searches.get(source.server)
+        if route is not None and source in route.waiting:
+            route.keep_ending(source)
+
+    def can_route(self, source: Source) -> bool:
+        table = self.tables.get(source.server)
+        return table is not None and (
+            _dp_rank(source, table) in table.groups or _dp_rank(source, table) >= table.dp_size
+        )
+
+    def claim(self, source: Source) -> list[RecvSession]:
+        table, request, info = self.tables[source.server], source.request, source.info
+        group = table.groups.get(_dp_rank(source, table))
+        if group is None:
+            problem = (
+                f"dp_rank is {info.dp_rank}, but {format_addr(source.server)} has dp_size {table.dp_size}"
+            )
+            self.ctx.signal(request, "broken", self.ctx.failure(FailureReason.REQUEST_MISMATCH, problem))
+            return []
+        partners = self._partners.get(group.epoch) or self.dial(group)
+        if not partners:
+            self._refuse_peer(source)
+        sessions = [RecvSession(source, peer, self.ctx.draw(), fanout) for peer, fanout in partners]
+        for each in sessions:
+            each.peer.sessions[each.claim_id] = each
+            each.peer.send(Claim(each.claim_id, info.room, each.fanout, request.fingerprint, source.shard))
+        return sessions
+
+    def dial(self, group: SenderGroup) -> list[tuple[SenderPeer, int]]:
+        ours, theirs = self.ctx.info, group.layout
+        usable = theirs if ours.layout and theirs and pairing.mismatch(theirs, ours.layout) is None else None
+        fanouts = pairing.partners(usable, len(group.addresses), ours.rank, ours.ranks)
+        known = {peer.address: peer for peer in self._peers.values() if peer.epoch == group.epoch}
+        if len(self._peers) + len(fanouts) - len(known) > self.ctx.config.max_peers:
+            return []
+        partners = self._partners[group.epoch] = []
+        for rank, fanout in fanouts.items():
+            peer = known.get(group.addresses[rank])
+            if peer is None:
+                peer = SenderPeer(self.ctx, self._owner, group, rank, self._backlog)
+                self._peers[peer.link] = peer
+                self.ctx.start(peer, "dial")
+            partners.append((peer, fanout))
+        return partners
+
+    def forget(self, epoch: int) -> None:
+        self._partners.pop(epoch, None)
+        for server, table in list(self.tables.items()):
+            if any(group.epoch == epoch for group in table.groups.values()):
+                del self.tables[server]
+
+    def _refuse_peer(self, source: Source) -> None:
+        limit = f"max_peers={self.ctx.config.max_peers}"
+        problem = f"{format_addr(source.server)} would exceed {limit}. Raise that limit."
+        self.ctx.signal(source.request, "broken", self.ctx.failure(FailureReason.LIMIT_EXCEEDED, problem))
+
+
+def _dp_rank(source: Source, table: RouteTable) -> int:
+    return source.info.room % table.dp_size if source.info.dp_rank is None else source.info.dp_rank
+
+
+class Route(Record):
+    __slots__ = ("ctx", "ended", "problem", "routes", "server", "waiting")
+
+    SPEC = "route"
+    SIGNALS = frozenset({"wanted", "answered", "closing"})
+
+    def __init__(self, routes: Routes, server: Address) -> None:
+        super().__init__()
+        self.ctx, self.routes, self.server = routes.ctx, routes, server
+        self.problem = "it has not answered yet"
+        self.waiting: dict[Source, None] = {}
+        self.ended: OrderedDict[int, tuple[Source, float]] = OrderedDict()
+        """By room: sources that ended before the sender heard of them, and until when it is to be told."""
+
+    def add(self, source: Source) -> None:
+        self.waiting[source] = None
+        self.ended.pop(source.info.room, None)
+
+    def keep_ending(self, source: Source) -> None:
+        del self.waiting[source]
+        self.ended[source.info.room] = source, self.ctx.now + self.ctx.config.bootstrap_timeout_s
+        if len(self.ended) > self.ctx.config.max_unclaimed_rooms:
+            self.ended.popitem(last=False)
+
+    @guard
+    def has_no_waiters(self) -> bool:
+        return not (self.waiting or self.ended)
+
+    @guard
+    def has_table(self, answer: RouteTable | NoRoute) -> bool:
+        return isinstance(answer, RouteTable)
+
+    @guard
+    def is_final(self, answer: NoRoute) -> bool:
+        return answer.final
+
+    @action
+    def look_up(self) -> None:
+        self.ctx.command(LookUp(self, self.server))
+
+    @action
+    def hand_out(self, table: RouteTable) -> None:
+        routes = self.routes
+        routes.tables[self.server] = table
+        self.problem = (
+            f"of its {table.dp_size} DP groups only {sorted(table.groups)} have registered all ranks"
+        )
+        for room, (source, _) in list(self.ended.items()):
+            if routes.can_route(source):
+                del self.ended[room]
+                source.close(routes.claim(source))
+        for source in [each for each in self.waiting if routes.can_route(each)]:
+            del self.waiting[source]
+            self.ctx.signal(source.request, "routed", source)
+
+    @action
+    def note_problem(self, answer: NoRoute) -> None:
+        self.problem = answer.why
+
+    @action
+    def fail_waiting(self) -> None:
+        problem = f"the bootstrap server at {format_addr(self.server)} cannot be used: {self.problem}"
+        failure = self.ctx.failure(FailureReason.BOOTSTRAP_REFUSED, problem)
+        for source in self.waiting:
+            self.ctx.signal(source.request, "broken", failure)
+
+    @action
+    def drop_old_endings(self) -> None:
+        while self.ended and next(iter(self.ended.values()))[1] <= self.ctx.now:
+            self.ended.popitem(last=False)
+
+    @action
+    def forget(self) -> None:
+        del self.routes.searches[self.server]

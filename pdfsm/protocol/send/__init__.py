@@ -1,0 +1,1 @@
+"""The sending side: rooms, requests, and the transfers that it serves."""

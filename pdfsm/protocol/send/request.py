@@ -1,0 +1,296 @@
+"""A request on the sending side: `specs/send.toml`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Hashable, Sequence
+
+import attrs
+
+from pdfsm._events import FailureReason, Succeeded
+from pdfsm.fsm.record import action, event, guard
+from pdfsm.layout.pairing import ShardMapping
+from pdfsm.layout.planner import Memory
+from pdfsm.layout.slices import size_bytes
+from pdfsm.protocol.link.commands import PublishStops, Range, ReadyEvent
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.request import Request
+from pdfsm.protocol.send.destination import Destination, SendSession
+from pdfsm.protocol.send.room import Rooms
+from pdfsm.wire.messages import Accept, ChunkReady, Segment, TableUpdate, Token
+
+ENDED = "the request has ended"
+
+
+@attrs.frozen(eq=False)
+class Chunk:
+    """The tokens up to `stop`, readable layer by layer as `ready` lets them go."""
+
+    stop: int
+    last: bool
+    memory: Memory
+    ready: ReadyEvent | None = None
+
+
+@attrs.define(eq=False)
+class RequestedSegment:
+    """One segment of a transfer, on its way through its request's lifecycle."""
+
+    session: SendSession
+    segment: Segment
+    index: int
+    remote: int | None
+    """Its offset in the receiver's ring, if it goes there."""
+    objection: str | None
+    range: Range | None = None
+    confirmed: bool = False
+
+
+class SendRequest(Request):
+    __slots__ = ("announced", "chunks", "destination", "layers", "shown", "start", "table", "writes")
+
+    SIGNALS = Request.SIGNALS | {
+        "claimed",
+        "dst_ready",
+        "send",
+        "requested",
+        "written",
+        "finished",
+        "closing",
+    }
+
+    def __init__(
+        self,
+        rooms: Rooms,
+        collisions: dict[Hashable, Request],
+        request_id: str,
+        room: int,
+        fingerprint: str | None,
+        layers: int,
+    ) -> None:
+        super().__init__(rooms.ctx, collisions, request_id, (room,), fingerprint)
+        self.table, self.layers, self.destination = rooms, layers, Destination()
+        self.chunks: deque[Chunk] = deque()
+        """The first is being announced, and begins at token `start`. The last has the newest page tables."""
+        self.start = 0
+        self.announced: tuple[int, int, int, bool, bool] = (0, 0, 0, False, False)
+        self.shown: tuple[int, bool] | None = None
+        """`stop` and `last` of the chunk whose page tables the receivers have."""
+        self.writes: dict[Range, None] = {}
+
+    # What a payload adds.
+
+    def seal(self) -> tuple[bool, Token | None]:
+        """Whether the last chunk may be announced as final, and the token it carries."""
+        return True, None
+
+    def table_updates(self, session: SendSession) -> tuple[TableUpdate, ...]:
+        return ()
+
+    def mappings_for(self, session: SendSession) -> Sequence[ShardMapping]:
+        return session.peer.terms.mappings
+
+    def objection(self, session: SendSession, segment: Segment) -> str | None:
+        start, stop, layers, last, _ = self.announced
+        mappings = self.mappings_for(session)
+        if not segment.slices or not self.has_announced():
+            return "asked for nothing, or before anything was announced"
+        for each in segment.slices:
+            if each.mapping >= len(mappings) or each.last > len(mappings[each.mapping].layers):
+                return "asked for a buffer that this rank does not owe it"
+            mapping = mappings[each.mapping]
+            group, computed = mapping.src.layout, mapping.layers[each.last - 1] < layers
+            limit = stop if computed else start
+            if mapping.whole_pages:
+                limit = (limit + (group.page_size - 1 if computed and last else 0)) // group.page_size
+            if (group.moves_last and not (computed and last)) or (each.stop > limit and not group.slots):
+                return f"asked for units up to {each.stop}, which were not announced"
+        if (actual_bytes := size_bytes(mappings, segment.slices)) != segment.size_bytes:
+            return f"made room for {segment.size_bytes} bytes, and asked for {actual_bytes}"
+        return None
+
+    def places(self) -> Sequence[int]:
+        return self.rooms
+
+    def peers(self) -> list[Peer]:
+        return [session.peer for session in self.destination.sessions]
+
+    def is_moving(self) -> bool:
+        return bool(self.writes)
+
+    def waiting_for(self) -> str:
+        sessions = self.destination.sessions
+        if self.failure is not None:
+            return f"{len(self.writes)} writes to end" if self.writes else ""
+        if self.chunks and self._layers_done < self.layers:
+            return f"the forward pass to finish layer {self._layers_done + 1} of {self.layers}"
+        if self.chunks and self.chunks[0].last and not self.seal()[0]:
+            return "set_first_token"
+        if self.is_unclaimed():
+            return f"a receiver to register room {self.rooms[0]}; {len(sessions)} of its ranks have"
+        if unready := [each.peer.name for each in sessions if not each.ready]:
+            return f"the destination from {', '.join(unready)}"
+        if not self.chunks or not self.chunks[0].last:
+            return "the host to send the next chunk" if self.chunks else "the host to send"
+        unfinished = [each.peer.name for each in sessions if not each.finished]
+        return f"the bytes to reach {', '.join(unfinished)}" if unfinished else ""
+
+    @property
+    def _layers_done(self) -> int:
+        if self.watch is None or self.watch.done >= self.layers:
+            return self.layers
+        return self.watch.done - self.watch.done % self.ctx.config.layer_interval
+
+    # Guards.
+
+    @guard
+    def is_unclaimed(self) -> bool:
+        return not self.destination.is_complete
+
+    @guard
+    def knows_destination(self) -> bool:
+        return self.destination.is_complete and all(each.ready for each in self.destination.sessions)
+
+    @guard
+    def has_announced(self) -> bool:
+        return any(self.announced)
+
+    @guard
+    def is_under_way(self) -> bool:
+        """Waiting for the host's next chunk, or for the receiver's pages, is mere queueing."""
+        if not self.chunks:
+            return False
+        if self.writes or self._layers_done < self.layers:
+            return True
+        return self.chunks[0].last and not self.announced[4] and not self.seal()[0]
+
+    @guard
+    def is_delivered(self) -> bool:
+        sealed = self.announced[4]
+        return sealed and not self.writes and all(each.finished for each in self.destination.sessions)
+
+    @guard
+    def is_drained(self) -> bool:
+        return self.failure is not None and not self.writes
+
+    @guard
+    def fingerprints_differ(self, session: SendSession) -> bool:
+        theirs = session.claim.fingerprint
+        return None not in (self.fingerprint, theirs) and self.fingerprint != theirs
+
+    @guard
+    def is_out_of_bounds(self, requested: RequestedSegment) -> bool:
+        return (self.objection(requested.session, requested.segment) or requested.objection) is not None
+
+    @guard
+    def write_failed(self, requested: RequestedSegment) -> bool:
+        return requested.range is None or requested.range.error is not None
+
+    # Actions.
+
+    @action
+    def enter_room(self) -> None:
+        self.table.enter(self.rooms[0], "registered", self)
+
+    @action
+    def accept_claim(self, session: SendSession) -> None:
+        self.destination.add(session)
+        session.peer.send(Accept(session.claim.claim_id, hashlib.blake2b(self.key, digest_size=12).digest()))
+
+    @action
+    def queue_chunk(self, chunk: Chunk) -> None:
+        self.chunks.append(chunk)
+
+    @action
+    def watch_layers(self) -> None:
+        """Moves on past finished chunks, and watches the first unfinished one."""
+        while self.chunks:
+            if self.watch is None:
+                self.await_event(self.chunks[0].ready, self.layers)
+            if len(self.chunks) == 1 or self._layers_done < self.layers:
+                return
+            self.start, self.watch = self.chunks.popleft().stop, None
+
+    @action
+    def announce_chunk(self) -> None:
+        if not self.chunks or not self.knows_destination():
+            return
+        chunk, newest, done = self.chunks[0], (self.chunks[-1].stop, self.chunks[-1].last), self._layers_done
+        sealed, token = self.seal() if chunk.last and done == self.layers else (False, None)
+        announced = (self.start, chunk.stop, done, chunk.last, sealed)
+        if announced == self.announced or not (done or self.start):
+            return
+        token_bytes = 16 * (len(token.top_logprobs) + len(token.spec_candidates)) if token else 0
+        for session in self.destination.sessions:
+            tables = () if self.shown == newest else self.table_updates(session)
+            message = ChunkReady(session.claim.claim_id, *announced, token, tables, self.table.stops)
+            session.peer.send(message, token_bytes + sum([len(each.entries) for each in tables]))
+        self.announced, self.shown = announced, newest
+
+    @action
+    def join_write(self, requested: RequestedSegment) -> None:
+        session, segment = requested.session, requested.segment
+        remote = session.tables if requested.remote is None else requested.remote
+        mappings, memory = self.mappings_for(session), self.chunks[-1].memory
+        requested.range = Range(requested.index, mappings, segment.slices, segment.size_bytes, memory, remote)
+        self.writes[requested.range] = None
+
+    @action
+    def confirm_write(self, requested: RequestedSegment) -> None:
+        self.disown_write(requested)
+        self.add_moved(requested.segment.size_bytes)
+        requested.confirmed = True
+
+    @action
+    def disown_write(self, requested: RequestedSegment) -> None:
+        if requested.range is not None:
+            self.writes.pop(requested.range, None)
+
+    @action
+    def abandon_writes(self) -> None:
+        """Safe, because an abandoned write is never confirmed: whatever it reads, no result depends on it."""
+        self.writes.clear()
+
+    @action
+    def stop(self) -> None:
+        for write in self.writes:
+            write.error = write.error or ENDED
+        if self.watch is not None:
+            self.watch.revoked = True
+        is_read = any(caps.mode == "read" for peer in self.peers() for caps in peer.terms.agreed)
+        if is_read and self.chunks and self.has_announced():
+            self.table.stops += 1
+            self.ctx.command(PublishStops(self.table.stops))
+        self.leave_room()
+
+    @action
+    def leave_room(self) -> None:
+        self.table.leave(self.rooms[0], self)
+        self.chunks.clear()
+
+    @action
+    def fail_fingerprint(self, session: SendSession) -> None:
+        self.fail(
+            FailureReason.REQUEST_MISMATCH,
+            f"room {self.rooms[0]} has the fingerprint {self.fingerprint!r} here and "
+            f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired two different requests.",
+        )
+
+    @action
+    def fail_bounds(self, requested: RequestedSegment) -> None:
+        problem = self.objection(requested.session, requested.segment) or requested.objection
+        self.fail(FailureReason.REQUEST_MISMATCH, f"{requested.session.peer.name} {problem}")
+
+    @action
+    def fail_no_claim(self) -> None:
+        self.fail(
+            FailureReason.CLAIM_TIMEOUT,
+            f"no receiver registered room {self.rooms[0]} on all its ranks "
+            f"within {self.limit('claim_timeout_s')}. "
+            "Check that the router gives both sides the same room and DP rank.",
+        )
+
+    @event
+    def succeeded(self) -> Succeeded:
+        return Succeeded(self.id)
