@@ -6,6 +6,7 @@ import enum
 import functools
 import io
 import pickle
+import types
 from collections import deque
 from collections.abc import Hashable
 from typing import Any, TypeVar
@@ -16,21 +17,22 @@ import numpy as np
 
 from pdfsm._config import Config
 from pdfsm._events import BootstrapInfo
-from pdfsm.check.memory import Value
+from pdfsm.check.fake.transport import Path
+from pdfsm.check.pool import Value
 from pdfsm.check.scenarios import Scenario, Script
 from pdfsm.fsm.machine import Machine
-from pdfsm.layout.pairing import Part
+from pdfsm.fsm.record import Record
+from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.planner import Memory
-from pdfsm.protocol.demand import NOTHING_OFFERED
 from pdfsm.wire.messages import Failure
 
 _T = TypeVar("_T")
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, Value})
-_UNIQUE = (enum.Enum, Machine, Scenario, Script)
-_IMMUTABLE = (*_UNIQUE, msgspec.Struct, Config, BootstrapInfo, Part, Memory)
+_UNIQUE = (enum.Enum, Machine, Scenario, Script, Path)
+_IMMUTABLE = (*_UNIQUE, msgspec.Struct, Config, BootstrapInfo, ShardMapping, Memory)
 
 # No guard or action reads these, apart from `clocks`, which repeats each record's `running`.
-_IRRELEVANT = {"moved_bytes", "dropped", "observer", "machines", "timeouts", "clocks", "_absence"}
+_IRRELEVANT = {"moved_bytes", "dropped", "observer", "machines", "timeouts", "clocks", "_absence", "__weakref__", "__orig_class__"}
 _UNORDERED = {"running", "voted"}
 
 
@@ -39,7 +41,6 @@ class Snapshots:
         self._shared: list[Any] = []
         self._by_content: dict[Hashable, int] = {}
         self._by_identity: dict[int, int] = {}
-        self.share(NOTHING_OFFERED)  # The protocol compares it by identity.
 
     def share(self, value: _T) -> _T:
         """The one instance that stands for all immutable values like this one."""
@@ -71,22 +72,25 @@ class Snapshots:
                 words.append(value)
             elif kind in (list, tuple, deque, set, frozenset):
                 words += list, len(value)
-                stack += sorted(value, key=_place) if kind in (set, frozenset) else value
+                stack += sorted(value) if kind in (set, frozenset) else value
             elif isinstance(value, dict):
                 words += dict, len(value)
                 stack += _entries(value)
             elif _is_immutable(kind) or kind is np.ndarray:
                 words += Snapshots, self._number(value)
+            elif kind is types.MethodType:
+                words.append(value.__func__)
+                stack.append(value.__self__)
             elif id(value) in met:
                 words += id, met[id(value)]
             else:
                 met[id(value)] = len(met)
                 words.append(kind)
-                stack += [
-                    sorted(getattr(value, name)) if name in _UNORDERED else getattr(value, name)
-                    for name in _slots(kind) or sorted(vars(value))
-                    if name not in _IRRELEVANT
-                ]
+                stack += [getattr(value, name) for name in _slots(kind)]
+                if isinstance(value, Record):
+                    words += *sorted(value.running), Record, *sorted(value.voted), Record
+                if kind.__dictoffset__:
+                    stack += [each for name, each in sorted(vars(value).items()) if name not in _IRRELEVANT]
         return tuple(words)
 
     def _reference(self, value: object) -> int | None:
@@ -111,12 +115,8 @@ def _is_immutable(kind: type) -> bool:
 @functools.cache
 def _slots(kind: type) -> list[str]:
     names = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
-    return [] if kind.__dictoffset__ else [name for name in names if name != "__weakref__"]
-
-
-def _place(member: Any) -> Any:
-    """Sets hold plain values, or pieces."""
-    return getattr(member, "number", member)
+    left_out = _IRRELEVANT | _UNORDERED if issubclass(kind, Record) else _IRRELEVANT
+    return [name for name in names if name not in left_out]
 
 
 def _entries(mapping: dict[Any, Any]) -> list[Any]:

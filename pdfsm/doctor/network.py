@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.transport import mooncake_engine
-from pdfsm.transport.memory import TransportError
+from pdfsm.transport.base import TransportError
 
 _LDD_TIMEOUT_S = 10.0
 

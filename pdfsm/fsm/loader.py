@@ -54,5 +54,10 @@ def merge(path: Path, folder: Path) -> Merged:
 def validate(merged: Merged, record: type[Record], timeouts: Collection[str]) -> Spec:
     spec = merged.spec()
     for key, problem in validation.problems(spec, record, timeouts):
-        raise SpecError(*merged.locate(key), problem)
+        path, place = merged.locate(key)
+        own = [file.path for file in merged.files if file.path.parent != shipped_specs()]
+        # The shipped specs are valid by themselves, so what breaks one is the user's file.
+        if own and path not in own:
+            path, place = own[-1], f"{place} of the shipped {path.name}"
+        raise SpecError(path, place, problem)
     return spec

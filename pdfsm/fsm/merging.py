@@ -91,6 +91,7 @@ class Merged:
         first: list[Row] = []
         last: list[Row] = []
         for row in rows:
+            self.origins.setdefault(f"signals.{row.transition.on}", row.path)
             if row.case in inherited:
                 self.rows[inherited.pop(row.case)] = row
             elif row.transition.guarded and row.case[:2] in contested:
@@ -108,7 +109,8 @@ class Merged:
     def _add_states(self, path: Path, table: dict[str, Any]) -> None:
         for name, entry in table.get("states", {}).items():
             state, key = self.table["states"].setdefault(name, {}), f"states.{name}"
-            self.origins[key] = path
+            if key not in self.origins or entry.get("final", state.get("final")):
+                self.origins[key] = path
             for field, value in entry.items():
                 if isinstance(value, list):
                     state[field] = list(dict.fromkeys([*state.get(field, []), *value]))

@@ -82,6 +82,15 @@ def test_a_folder_needs_only_what_differs(tmp_path):
     assert changed == {"kv_send": ["unclaimed", "stalled"], "embedding_send": ["stalled"]}
 
 
+def test_a_file_that_breaks_its_shipped_base_is_named(tmp_path):
+    (tmp_path / "peer.toml").write_text('version = 2\nextends = "peer"\ninitial = "Connected"')
+    with pytest.raises(
+        SpecError, match=r"states\.Connecting of the shipped peer\.toml: is unreach"
+    ) as caught:
+        load_machines(tmp_path)
+    assert str(caught.value).startswith(str(tmp_path / "peer.toml"))
+
+
 def test_a_folder_that_would_change_nothing_is_refused(tmp_path):
     with pytest.raises(SpecError, match="absent: folder: does not exist"):
         load_machines(tmp_path / "absent")

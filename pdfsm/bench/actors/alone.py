@@ -20,7 +20,7 @@ from pdfsm.layout import pairing, planner
 from pdfsm.layout.slices import Slice
 from pdfsm.layout.plan import Indices, Plan, descriptors
 from pdfsm.transport import mooncake_engine
-from pdfsm.transport.memory import TransportError
+from pdfsm.transport.base import TransportError
 
 
 class Copying:
