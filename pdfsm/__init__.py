@@ -23,9 +23,9 @@ from pdfsm._events import (
 if TYPE_CHECKING:
     from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
     from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
-    from pdfsm.kv.endpoints import ForwardStep, KVReceiver, KVSender
+    from pdfsm.kv.endpoints import KVReceiver, KVSender
     from pdfsm.kv.metadata import MetadataBuffers
-    from pdfsm.kv.steps import StepCounter
+    from pdfsm.kv.steps import ForwardStep, StepCounter
     from pdfsm.kv.tables import OwnedPages
     from pdfsm.net.bootstrap_server import BootstrapServer
     from pdfsm.runtime.endpoint import Stats, TransportChoice
@@ -35,9 +35,9 @@ if TYPE_CHECKING:
 _LAZY = {
     "embedding.endpoints": ("EmbeddingItem", "EmbeddingReceiver", "EmbeddingSender"),
     "kv.cache": ("Buffer", "BufferGroup", "KVCache"),
-    "kv.endpoints": ("ForwardStep", "KVReceiver", "KVSender"),
+    "kv.endpoints": ("KVReceiver", "KVSender"),
     "kv.metadata": ("MetadataBuffers",),
-    "kv.steps": ("StepCounter",),
+    "kv.steps": ("ForwardStep", "StepCounter"),
     "kv.tables": ("OwnedPages",),
     "net.bootstrap_server": ("BootstrapServer",),
     "runtime.endpoint": ("Stats", "TransportChoice"),

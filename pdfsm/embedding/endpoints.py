@@ -11,15 +11,14 @@ import torch
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
 from pdfsm.embedding.allocator import Allocator
-from pdfsm.embedding.bridge import EncoderNode, PrefillNode
-from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
+from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
+from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
 from pdfsm.embedding.rows import Shape
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
-from pdfsm.layout.planner import Memory
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
-from pdfsm.runtime.gates import stream_gate
-from pdfsm.runtime.startup import Holdings
+from pdfsm.kernels import ready_event
+from pdfsm.runtime.startup import LocalBuffers
 
 MAX_ITEMS = 4096
 MAX_ITEM_BYTES = 64 << 30
@@ -48,10 +47,10 @@ class EmbeddingItem:
             )
 
 
-class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
+class EmbeddingSender(Endpoint[EncoderManager, EmbeddingSendRequest]):
     """One encoder rank's end: a request per item. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
 
-    _NODE, _CARGO = EncoderNode, "embedding"
+    _MANAGER, _PAYLOAD = EncoderManager, "embedding"
 
     def __init__(
         self, config: Config | None = None, group: Any = None, *, device: torch.device | str = "cpu"
@@ -67,7 +66,7 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
     def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
         self._check_new(request_id)
         room = integer("room", room, 0, MAX_ROOM)
-        self._admit(EmbeddingOutgoing(self._node, request_id, room, format_fingerprint(fingerprint)))
+        self._admit(EmbeddingSendRequest(self._manager, request_id, room, format_fingerprint(fingerprint)))
 
     def send(self, request_id: str, tensor: torch.Tensor, deepstack: torch.Tensor | None = None) -> None:
         """Hands over `[rows, hidden]` values. They must stay as they are until the final event."""
@@ -94,26 +93,26 @@ class EmbeddingSender(Endpoint[EncoderNode, EmbeddingOutgoing]):
                 f"the deepstack has {len(given[-1])} rows of {given[-1].dtype}, "
                 f"and the embedding {len(tensor)} of {tensor.dtype}"
             )
-        device = self._holdings.device
+        device = self._local.device
         kept = [each.detach().to(device).contiguous() for each in given]
         shape = _shape(
             len(tensor), tensor.shape[1], tensor.dtype, 0 if deepstack is None else deepstack.shape[1]
         )
         memory = shape.memory([each.data_ptr() for each in kept], kept)
-        self._handed[request_id] = None
-        self._signal(request, "send", Tensors(shape.rows, True, memory, stream_gate(device), shape=shape))
+        self._handed.add(request_id)
+        self._hand_over(request, "send", Tensors(shape.rows, True, memory, ready_event.record(device), shape=shape))
 
-    def _describe(self, rank: int, ranks: int) -> Holdings:
-        return Holdings(_device(self._device))
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
+        return LocalBuffers(_device(self._device))
 
 
-class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
+class EmbeddingReceiver(Endpoint[PrefillManager, EmbeddingRecvRequest]):
     """One prefill rank's end. Its events are `Bootstrapped`, `EmbeddingsReady` and `Failed`.
 
-    With `shard_rows`, each rank pulls only its share of the rows, and the group exchanges them in `poll()`.
+    With `shard_rows`, each rank gets only its share of the rows, and the group exchanges them in `poll()`.
     """
 
-    _NODE, _CARGO = PrefillNode, "embedding"
+    _MANAGER, _PAYLOAD = PrefillManager, "embedding"
 
     def __init__(
         self,
@@ -124,9 +123,9 @@ class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
         shard_rows: bool = False,
     ) -> None:
         self._device, self._shard_rows = device, bool(shard_rows)
-        self._gathers: list[EmbeddingIncoming] = []
+        self._gathers: list[EmbeddingRecvRequest] = []
         super().__init__(config, group)
-        self._allocator = Allocator(self._holdings.device, self.config.staging_bytes)
+        self._allocator = Allocator(self._local.device, self.config.staging_bytes)
 
     def register(
         self, request_id: str, items: Iterable[EmbeddingItem], *, fingerprint: str | bytes | int | None = None
@@ -137,42 +136,36 @@ class EmbeddingReceiver(Endpoint[PrefillNode, EmbeddingIncoming]):
             raise ValueError(f"items must be a list of 1 to {MAX_ITEMS} pdfsm.EmbeddingItem")
         if len({item.info for item in items}) < len(items):
             raise ValueError(f"two items of request {request_id!r} share a room")
-        mark, wanted = format_fingerprint(fingerprint), []
-        for item in items:
-            shape = _shape(item.rows, item.hidden, item.dtype, item.deepstack_width)
-            wanted.append(Wanted(item.info, shape, self._allocate(item, shape)))
+        mark, wanted = format_fingerprint(fingerprint), [self._allocate(item) for item in items]
         gathers = self._gathers if self._shard_rows and self._group.size > 1 else None
-        gate = stream_gate(self._holdings.device)  # torch may hand out memory that queued work still uses.
-        self._admit(EmbeddingIncoming(self._node, request_id, wanted, gate, gathers, mark))
+        ready = ready_event.record(self._local.device)  # torch may hand out memory that queued work still uses.
+        self._admit(EmbeddingRecvRequest(self._manager, request_id, wanted, ready, gathers, mark))
 
-    def _describe(self, rank: int, ranks: int) -> Holdings:
-        return Holdings(_device(self._device), options=self._shard_rows)
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
+        return LocalBuffers(_device(self._device), options=self._shard_rows)
 
-    def _allocate(self, item: EmbeddingItem, shape: Shape) -> Memory:
-        pair = [
-            self._allocator.empty(item.rows, width, item.dtype) if width else None
-            for width in (item.hidden, item.deepstack_width)
-        ]
-        return shape.memory([tensor.data_ptr() for tensor in pair if tensor is not None], pair)
+    def _allocate(self, item: EmbeddingItem) -> Wanted:
+        shape = _shape(item.rows, item.hidden, item.dtype, item.deepstack_width)
+        widths = filter(None, (item.hidden, item.deepstack_width))
+        tensors = [self._allocator.empty(item.rows, width, item.dtype) for width in widths]
+        memory = shape.memory([each.data_ptr() for each in tensors], tensors)
+        return Wanted(item.info, shape, memory, tensors[0], tensors[1] if item.deepstack_width else None)
 
     def _after_agreement(self) -> None:
         requests, ranks = self._gathers[:], self._group.size
         self._gathers.clear()
-        shares = []
+        shares: list[tuple[torch.Tensor, int]] = []
         for wanted in (each for request in requests for each in request.wanted):
-            tensors: Any = wanted.memory.owner
             for rank in range(min(ranks, wanted.shape.rows)):
                 shard = wanted.shape.shard(rank, ranks)
                 shares += [
                     (each.narrow(0, shard.row_start, shard.rows), rank)
-                    for each in tensors
+                    for each in (wanted.embedding, wanted.deepstack)
                     if each is not None
                 ]
         self._group.broadcast(shares)
-        if shares and self._holdings.device.type == "cuda":
-            torch.cuda.current_stream(self._holdings.device).synchronize()
         for request in requests:
-            self._signal(request, "gathered")
+            self._hand_over(request, "gathered", ready_event.record(self._local.device))
 
 
 def _shape(rows: int, hidden: int, dtype: torch.dtype, deepstack_width: int) -> Shape:

@@ -11,7 +11,6 @@ import numpy as np
 
 from pdfsm.layout import pairing
 from pdfsm.layout.buffers import MAX_TOKENS, Axis, BufferLayout, GroupLayout, Layout
-from pdfsm.layout.slices import Slice
 from pdfsm.layout.pairing import ShardMapping, Ranked
 from pdfsm.layout.planner import Memory
 from pdfsm.wire.messages import Shard
@@ -35,9 +34,6 @@ class Shape:
     def memory(self, addresses: Sequence[int], owner: object) -> Memory:
         rows = np.arange(self.rows)
         return Memory(np.array(addresses, np.int64), (rows,) * len(addresses), owner)
-
-    def slices(self, start: int, stop: int) -> list[Slice]:
-        return [Slice(mapping, 0, 1, start, stop) for mapping in range(len(self.mappings))]
 
     def shard(self, rank: int, ranks: int) -> Shard:
         """Contiguous rows in rank order; the first ranks take the remainder."""

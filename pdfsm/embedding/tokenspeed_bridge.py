@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import attrs
 import msgspec
 
 from pdfsm._events import MAX_ROOM, FailureReason
-from pdfsm.embedding.requests import EmbeddingOutgoing
+from pdfsm.embedding.requests import EmbeddingSendRequest
 from pdfsm.embedding.rows import ANY_WIDTH
-from pdfsm.protocol.commands import Command, HangUp, Post
-from pdfsm.protocol.intake import PIECES_PER_RING
-from pdfsm.protocol.node import Node
-from pdfsm.protocol.peer import Peer
-from pdfsm.protocol.receiver import ReceiverNode
-from pdfsm.protocol.sender import SenderNode
+from pdfsm.layout.slices import Slice, size_bytes
+from pdfsm.protocol.link.commands import Command, HangUp, Post
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.send.manager import SendManager
 from pdfsm.wire import messages as wire
 from pdfsm.wire.embedding_frames import (
     REGISTER_ROOM_SENTINEL,
@@ -31,68 +31,63 @@ from pdfsm.wire.embedding_frames import (
     EmbeddingTransferInfo,
     Status,
 )
-from pdfsm.wire.messages import Address, Card, Envelope, Message, Path
-from pdfsm.wire.routes import SenderGroup
+from pdfsm.wire.messages import Address, Caps, Envelope, Message, PeerInfo
 
-_PATHS = {path: "" if path is Path.STAGED else "TokenSpeed knows only Mooncake" for path in Path}
+# No transfer is allowed more than it must have, which is one item.
+_STAGED = Caps("mooncake", "staged", "staged", max_transfer_bytes=1, max_in_flight=1)
 _ALL_MEMORY = (1 << 62) - 1
-_NO_TICKET = -1
+_TRANSFERS_PER_RING = 16
+_RecordT = TypeVar("_RecordT", wire.Claim, PeerInfo)
 
 
 @attrs.define(eq=False)
 class _Link:
     number: int
     address: Address
-    session: str = ""
-    rank: int = 0
     sent: int = 0
-    claims: dict[int, Any] = attrs.Factory(dict)
-    register_frame: Sequence[bytes] = ()
 
 
-class _Bridge(Node):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._links: dict[int, _Link] = {}
+class _Bridge(Manager[Peer]):
+    def _set_up(self) -> None:
+        super()._set_up()
+        self._frames: list[Command] = []
 
-    def deliver(self, envelope: Envelope | None, frame: Sequence[bytes] = ()) -> None:
-        if envelope is not None:
-            super().deliver(envelope, frame)
-            return
+    def deliver_frame(self, frame: Sequence[bytes]) -> None:
         try:
             self._read(frame)
         except (ValueError, msgspec.MsgspecError):
-            self.dropped["malformed"] += 1
+            self.ctx.dropped["malformed"] += 1
 
     def flush(self) -> list[Command]:
-        result: list[Command] = []
+        result, self._frames = self._frames, []
         while commands := super().flush():
             for command in commands:
-                if isinstance(command, Post) and command.envelope and command.link in self._links:
-                    for message in command.envelope.messages:
-                        self._answer(self._links[command.link], message, command.frame, result)
-                    continue
-                result.append(command)
-                if isinstance(command, HangUp) and command.link in self._links:
-                    self._forget(self._links.pop(command.link))
+                if not (isinstance(command, Post) and self._intercept(command)):
+                    result.append(command)
+                result += self._frames  # Before the link hangs up.
+                self._frames = []
+                if isinstance(command, HangUp):
+                    self._forget(command.link)
         return result
 
-    def _say(self, link: _Link, message: Message, frame: Sequence[bytes] = ()) -> None:
+    def _say(self, link: _Link, message: Message) -> None:
         peer = self.peers.get(link.number)
         if peer is not None or not link.sent:
             link.sent += 1
             nonce = peer.nonce if peer else 0
-            super().deliver(
-                Envelope(link.number, nonce, not self.IS_SENDER, link.sent - 1, (message,)), frame
-            )
+            self.deliver(Envelope(link.number, nonce, not self.IS_SENDER, link.sent - 1, (message,)))
+
+    def _post(self, link: _Link, frame: Sequence[bytes]) -> None:
+        self._frames.append(Post(link.number, link.address, tuple(frame)))
 
     def _read(self, frame: Sequence[bytes]) -> None:
         raise NotImplementedError
 
-    def _answer(self, link: _Link, message: Message, frame: Sequence[bytes], out: list[Command]) -> None:
+    def _intercept(self, post: Post) -> bool:
+        """Answers the envelope, if it is for a TokenSpeed peer."""
         raise NotImplementedError
 
-    def _forget(self, link: _Link) -> None:
+    def _forget(self, link: int) -> None:
         raise NotImplementedError
 
 
@@ -100,17 +95,25 @@ class _Bridge(Node):
 class _PreAlloc:
     frame: EmbeddingTransferInfo
     expiry: float
-    unanswered: set[int] = attrs.Factory(set)
+    unanswered: int = 0
     failed: bool = False
 
 
-class EncoderNode(_Bridge, SenderNode):
-    """To the node, a TokenSpeed pre-alloc is a claim, and later the pulls for its rows."""
+@attrs.define(eq=False)
+class _PrefillLink(_Link):
+    session: str = ""
+    claims: dict[int, _PreAlloc] = attrs.Factory(dict)
+    transfers: dict[int, int] = attrs.Factory(dict)
+    """The claim of each."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._sessions: dict[tuple[Address, str], _Link] = {}
-        self._tickets: dict[int, int] = {}
+
+class EncoderManager(_Bridge, SendManager):  # type: ignore[misc]
+    """To the protocol, a TokenSpeed pre-alloc is a claim, and later the transfers of its rows."""
+
+    def _set_up(self) -> None:
+        super()._set_up()
+        self._links: dict[int, _PrefillLink] = {}
+        self._sessions: dict[tuple[Address, str], _PrefillLink] = {}
 
     def _read(self, frame: Sequence[bytes]) -> None:
         if frame[0] == REGISTER_ROOM_SENTINEL.encode():
@@ -121,222 +124,219 @@ class EncoderNode(_Bridge, SenderNode):
         shard = wire.Shard(
             info.row_start, info.n_tokens, info.span, info.hidden, info.dtype, ANY_WIDTH * info.has_deepstack
         )
-        claim = _validated(wire.Claim(self.draw(), info.room, info.required_dst_info_num, None, shard))
+        claim = _validated(wire.Claim(self.ctx.draw(), info.room, info.required_dst_info_num, None, shard))
         link = self._link(info)
         if link is None or any(each.frame == info for each in link.claims.values()):
-            self.dropped["stale"] += 1
+            self.ctx.dropped["stale"] += 1
             return
-        link.claims[claim.ticket] = _PreAlloc(info, self.driver.now + self.config.claim_timeout_s)
+        link.claims[claim.claim_id] = _PreAlloc(info, self.ctx.now + self.ctx.config.claim_timeout_s)
         self._say(link, claim)
-        self._say(link, wire.Ready(claim.ticket))
+        self._say(link, wire.DstReady(claim.claim_id))
         self._expire(link)  # A busy link is never pinged.
 
-    def _link(self, info: EmbeddingTransferInfo) -> _Link | None:
-        key = (info.endpoint, info.dst_port), info.mooncake_session_id
-        if key not in self._sessions and not self.closed:
-            link = _Link(self.draw(), *key)
-            card = _validated(Card(0, link.number, 1, link.address, "", _PATHS, MAX_ROOM, foreign=True))
+    def _link(self, info: EmbeddingTransferInfo) -> _PrefillLink | None:
+        key = address, session = (info.endpoint, info.dst_port), info.mooncake_session_id
+        if key not in self._sessions and not self.ctx.closed:
+            link = _PrefillLink(self.ctx.draw(), address, session=session)
+            peer = _validated(PeerInfo(0, link.number, 1, address, (_STAGED,), MAX_ROOM, foreign=True))
             self._sessions[key] = self._links[link.number] = link
-            self._say(link, wire.Hello(card, self.card.group))
-            self._say(link, wire.Register(Path.STAGED, link.session, 0, _ALL_MEMORY))
+            self._say(link, wire.Hello(peer, self.ctx.info.epoch))
+            self._say(link, wire.BufferInfo(_STAGED.path, wire.Descriptor(session, (0,)), _ALL_MEMORY))
         return self._sessions.get(key)
 
-    def _answer(self, link: _Link, message: Message, frame: Sequence[bytes], out: list[Command]) -> None:
+    def _intercept(self, post: Post) -> bool:
+        if not isinstance(post.message, Envelope) or post.link not in self._links:
+            return False
+        for message in post.message.messages:
+            self._answer(self._links[post.link], message)
+        return True
+
+    def _answer(self, link: _PrefillLink, message: Message) -> None:
         if isinstance(message, wire.Ping) and link.claims:
             self._expire(link)
             self._say(link, wire.Pong())
         elif isinstance(message, wire.Bye):
-            for ticket, claim in list(link.claims.items()):
-                claim.failed, claim.unanswered = True, set()
-                self._conclude(link, ticket, out)
-        elif isinstance(message, wire.Offer) and message.sealed and message.ticket in link.claims:
-            self._pull(link, message.ticket)
-            self._conclude(link, message.ticket, out)
-        elif isinstance(message, wire.Cancel) and message.ticket in link.claims:
-            link.claims[message.ticket].failed = True
-            self._conclude(link, message.ticket, out)
-        elif isinstance(message, wire.Landed | wire.Dropped):
-            ticket = self._tickets.pop(message.number, _NO_TICKET)
-            if ticket in link.claims:
-                link.claims[ticket].unanswered.discard(message.number)
-                if isinstance(message, wire.Dropped):
-                    self._withdraw(
-                        link, ticket, FailureReason.TRANSPORT_ERROR, f"a write failed: {message.why}"
-                    )
-                self._conclude(link, ticket, out)
+            for claim_id, claim in list(link.claims.items()):
+                claim.failed, claim.unanswered = True, 0
+                self._conclude(link, claim_id)
+        elif isinstance(message, wire.ChunkReady) and message.sealed and message.claim_id in link.claims:
+            self._ask(link, message.claim_id)
+        elif isinstance(message, wire.Cancel) and message.claim_id in link.claims:
+            link.claims[message.claim_id].failed = True
+            self._conclude(link, message.claim_id)
+        elif isinstance(message, wire.TransferDone | wire.TransferFailed):
+            claim_id = link.transfers.pop(message.number)
+            why = message.why if isinstance(message, wire.TransferFailed) else message.void.get(0)
+            if claim_id in link.claims:
+                link.claims[claim_id].unanswered -= 1
+                if why is not None:
+                    self._withdraw(link, claim_id, FailureReason.TRANSPORT_ERROR, f"a write failed: {why}")
+                self._conclude(link, claim_id)
 
-    def _pull(self, link: _Link, ticket: int) -> None:
-        whole = link.claims[ticket].frame
-        request = self.rooms[whole.room].request if whole.room in self.rooms else None
-        if not isinstance(request, EmbeddingOutgoing) or request.shape is None:
-            link.claims[ticket].failed = True
-            return
-        row_bytes = [part.unit_bytes for part in request.shape.parts]
-        step = max(1, self.config.staging_bytes // PIECES_PER_RING // sum(row_bytes))
-        for done in range(0, whole.n_tokens, step):
-            piece = attrs.evolve(
-                whole,
-                row_start=whole.row_start + done,
-                n_tokens=min(step, whole.n_tokens - done),
-                dst_embedding_ptr=min(whole.dst_embedding_ptr + done * row_bytes[0], _ALL_MEMORY),
-                dst_deepstack_ptr=min(whole.dst_deepstack_ptr + done * row_bytes[-1], _ALL_MEMORY),
-            )
-            number = self.draw()
-            self._tickets[number] = ticket
-            link.claims[ticket].unanswered.add(number)
-            self._say(link, wire.Pull(ticket, number, Path.STAGED), piece.to_zmq())
+    def _ask(self, link: _PrefillLink, claim_id: int) -> None:
+        claim, request = link.claims[claim_id], self.rooms.request_in(link.claims[claim_id].frame.room)
+        shape, frame = request.shape if isinstance(request, EmbeddingSendRequest) else None, claim.frame
+        claim.failed |= shape is None
+        for index, mapping in enumerate(shape.mappings if shape else ()):
+            address = frame.dst_deepstack_ptr if index else frame.dst_embedding_ptr
+            step = max(1, self.ctx.config.staging_bytes // _TRANSFERS_PER_RING // mapping.unit_bytes)
+            for done in range(0, frame.n_tokens, step):
+                start, rows, number = frame.row_start + done, min(step, frame.n_tokens - done), self.ctx.draw()
+                segment = wire.Segment(claim_id, rows * mapping.unit_bytes, (Slice(index, 0, 1, start, start + rows),))
+                link.transfers[number], claim.unanswered = claim_id, claim.unanswered + 1
+                offset = address + done * mapping.unit_bytes
+                self._say(link, wire.TransferRequest(number, _STAGED.path, offset, (segment,)))
+        self._conclude(link, claim_id)
 
-    def _conclude(self, link: _Link, ticket: int, out: list[Command]) -> None:
+    def _conclude(self, link: _PrefillLink, claim_id: int) -> None:
         """Even a failure waits for the writes under way, since the peer reuses its slot soon after."""
-        claim = link.claims[ticket]
+        claim = link.claims[claim_id]
         if not claim.unanswered:
-            del link.claims[ticket]
-            status = Status(
-                claim.frame.room, STATUS_FAILED if claim.failed else STATUS_SUCCESS, self.card.rank
-            )
-            out.append(Post(link.number, link.address, None, status.to_zmq()))
+            del link.claims[claim_id]
+            status = STATUS_FAILED if claim.failed else STATUS_SUCCESS
+            self._post(link, Status(claim.frame.room, status, self.ctx.info.rank).to_zmq())
             if not claim.failed:
-                self._say(link, wire.Finished(ticket))
+                self._say(link, wire.Finished(claim_id))
 
-    def _expire(self, link: _Link) -> None:
-        overdue = itertools.takewhile(lambda each: each[1].expiry <= self.driver.now, link.claims.items())
-        for ticket, claim in list(overdue):
-            if claim.frame.room in self.parked:
-                self._withdraw(
-                    link, ticket, FailureReason.CLAIM_TIMEOUT, "its pre-alloc outlasted claim_timeout_s"
-                )
-                self._conclude(link, ticket, self.commands)
+    def _expire(self, link: _PrefillLink) -> None:
+        overdue = itertools.takewhile(lambda each: each[1].expiry <= self.ctx.now, link.claims.items())
+        for claim_id, claim in list(overdue):
+            if claim.frame.room in self.rooms.parked:
+                problem = "its pre-alloc outlasted claim_timeout_s"
+                self._withdraw(link, claim_id, FailureReason.CLAIM_TIMEOUT, problem)
+                self._conclude(link, claim_id)
 
-    def _withdraw(self, link: _Link, ticket: int, reason: FailureReason, problem: str) -> None:
-        link.claims[ticket].failed = True
-        failure = self.failure(
-            reason, f"for the TokenSpeed receiver at {wire.format_addr(link.address)}, {problem}"
-        )
-        self._say(link, wire.Cancel(ticket, msgspec.structs.replace(failure, by_sender=False)))
+    def _withdraw(self, link: _PrefillLink, claim_id: int, reason: FailureReason, problem: str) -> None:
+        link.claims[claim_id].failed = True
+        problem = f"for the TokenSpeed receiver at {wire.format_addr(link.address)}, {problem}"
+        failure = msgspec.structs.replace(self.ctx.failure(reason, problem), by_sender=False)
+        self._say(link, wire.Cancel(claim_id, failure))
 
-    def _forget(self, link: _Link) -> None:
-        del self._sessions[link.address, link.session]
-        self._tickets = {
-            number: ticket for number, ticket in self._tickets.items() if self._is_claimed(ticket)
-        }
-
-    def _is_claimed(self, ticket: int) -> bool:
-        return any(ticket in link.claims for link in self._links.values())
+    def _forget(self, link: int) -> None:
+        if (ended := self._links.pop(link, None)) is not None:
+            del self._sessions[ended.address, ended.session]
 
 
 @attrs.define(eq=False)
-class _Claimed:
-    claim: wire.Claim
-    pulled: bool = False
+class _EncoderLink(_Link):
+    rank: int = 0
+    unasked: dict[int, wire.Claim] = attrs.Factory(dict)
+    buffer: wire.BufferInfo | None = None
 
 
 @attrs.frozen
 class _Awaited:
-    link: _Link
-    pull: int | None
+    link: _EncoderLink
+    transfer: int | None
     expiry: float
 
 
-class PrefillNode(_Bridge, ReceiverNode):
-    """To the node, a TokenSpeed encoder offers every item at once, and its status answers the pull."""
+class PrefillManager(_Bridge, RecvManager):  # type: ignore[misc]
+    """To the protocol, a TokenSpeed encoder has every item at once, and its status answers the transfer."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def _set_up(self) -> None:
+        super()._set_up()
+        self._links: dict[int, _EncoderLink] = {}
         self._awaited: dict[tuple[int, int], _Awaited] = {}
         """By room and encoder rank, which is all that a status names."""
-        self._rowless: list[tuple[_Link, wire.Claim]] = []
-
-    def dial(self, group: SenderGroup) -> list[tuple[Peer, int]]:
-        partners = super().dial(group)
-        for peer, _ in partners if group.foreign else ():
-            rank = group.addresses.index(peer.address)
-            self._links.setdefault(peer.link, _Link(peer.link, peer.address, rank=rank))
-        return partners
+        self._rowless: list[tuple[_EncoderLink, wire.Claim]] = []
 
     def flush(self) -> list[Command]:
         commands = super().flush()
-        inlet = self.intake.inlets.get(Path.STAGED)
-        if self._rowless and inlet is not None and inlet.opened is not None:
+        buffer = self.queue.buffers.get(_STAGED.path)
+        if self._rowless and buffer is not None and buffer.info is not None:
+            # The encoder waits for a frame from every rank, also from one with no rows.
             rowless, self._rowless = self._rowless, []
             for link, claim in rowless:
                 if self._await(link, claim.room, None):
-                    frame = self._rowless_frame(claim, inlet.opened.register)
-                    commands.append(Post(link.number, link.address, None, frame))
+                    self._prealloc(link, claim, buffer.info, 0, 0)
                 else:
                     self._rowless.append((link, claim))
+            commands += super().flush()
         return commands
-
-    def _rowless_frame(self, claim: wire.Claim, ring: wire.Register) -> list[bytes]:
-        """The encoder waits for a frame from every rank, also from one with no rows."""
-        assert claim.shard is not None
-        shard, deepstack = claim.shard, bool(claim.shard.deepstack_width)
-        return EmbeddingTransferInfo(
-            claim.room, *self.card.address, ring.name, ring.base, ring.base * deepstack, 0,
-            shard.hidden, shard.dtype, deepstack, claim.fanout, shard.row_start, shard.span,
-        ).to_zmq()  # fmt: skip
 
     def _read(self, frame: Sequence[bytes]) -> None:
         status = Status.from_zmq(frame)
         key = status.room, status.engine_rank
         if status.status not in (STATUS_FAILED, STATUS_SUCCESS) or key not in self._awaited:
-            self.dropped["stale"] += 1
+            self.ctx.dropped["stale"] += 1
             return
         awaited = self._awaited.pop(key)
-        if awaited.pull is not None:
-            failed = wire.Dropped(
-                awaited.pull, False, "it reported a failure, and TokenSpeed sends no reason"
-            )
-            self._say(awaited.link, wire.Landed(awaited.pull) if status.status == STATUS_SUCCESS else failed)
+        if awaited.transfer is not None:
+            why = "it reported a failure, and TokenSpeed sends no reason"
+            done, failed = wire.TransferDone(awaited.transfer), wire.TransferFailed(awaited.transfer, why, True)
+            self._say(awaited.link, done if status.status == STATUS_SUCCESS else failed)
 
-    def _answer(self, link: _Link, message: Message, frame: Sequence[bytes], out: list[Command]) -> None:
+    def _intercept(self, post: Post) -> bool:
+        if post.link not in self._links and post.link in self.peers and self.peers[post.link].foreign:
+            self._links[post.link] = _EncoderLink(post.link, post.address, rank=self.peers[post.link].rank)
+        if not isinstance(post.message, Envelope) or post.link not in self._links:
+            return False
+        for message in post.message.messages:
+            self._answer(self._links[post.link], message)
+        return True
+
+    def _answer(self, link: _EncoderLink, message: Message) -> None:
         if isinstance(message, wire.Hello):
-            self._say(
-                link,
-                wire.Welcome(Card(message.to_group, 0, 1, link.address, "", _PATHS, MAX_ROOM, foreign=True)),
-            )
-        elif isinstance(message, wire.Ping | wire.Register):
+            info = PeerInfo(message.to_epoch, 0, 1, link.address, (_STAGED,), MAX_ROOM, foreign=True)
+            self._say(link, wire.Welcome(info))
+        elif isinstance(message, wire.Ping | wire.BufferInfo):
             # The encoder discards register frames, so repeating one shows whether it is still connected.
-            link.register_frame = frame if isinstance(message, wire.Register) else link.register_frame
-            out += [Post(link.number, link.address, None, link.register_frame)] if link.register_frame else []
+            link.buffer = message if isinstance(message, wire.BufferInfo) else link.buffer
+            if link.buffer is not None:
+                ring, ours = link.buffer.descriptor, self.ctx.info.address
+                frame = EmbeddingArgsRegisterInfo(REGISTER_ROOM_SENTINEL, *ours, ring.name, ring.addresses[0])
+                self._post(link, frame.to_zmq())
             self._say(link, wire.Pong())
         elif isinstance(message, wire.Claim):
-            link.claims[message.ticket] = _Claimed(message)
-            self._say(link, wire.Accept(message.ticket, b"tokenspeed"))
-        elif isinstance(message, wire.Ready):
-            self._say(
-                link,
-                wire.Offer(message.ticket, 0, link.claims[message.ticket].claim.shard.span, 1, True, True),
-            )
-        elif isinstance(message, wire.Pull):
-            self._prealloc(link, message, frame, out)
+            link.unasked[message.claim_id] = message
+            self._say(link, wire.Accept(message.claim_id, b"tokenspeed"))
+        elif isinstance(message, wire.DstReady) and (shard := link.unasked[message.claim_id].shard):
+            self._say(link, wire.ChunkReady(message.claim_id, 0, shard.span, 1, True, True))
+        elif isinstance(message, wire.TransferRequest):
+            self._ask(link, message)
         elif isinstance(message, wire.Finished | wire.Cancel):
-            claimed = link.claims.pop(message.ticket, None)
-            if claimed and not claimed.pulled and isinstance(message, wire.Finished):
-                self._rowless.append((link, claimed.claim))
+            claim = link.unasked.pop(message.claim_id, None)
+            if claim is not None and isinstance(message, wire.Finished):
+                self._rowless.append((link, claim))
 
-    def _prealloc(self, link: _Link, pull: wire.Pull, frame: Sequence[bytes], out: list[Command]) -> None:
-        claimed = link.claims[pull.ticket]
-        if claimed.pulled or not self._await(link, claimed.claim.room, pull.number):
+    def _ask(self, link: _EncoderLink, message: wire.TransferRequest) -> None:
+        (segment,), peer = message.segments, self.peers.get(link.number)
+        session = peer.sessions.get(segment.claim_id) if peer else None
+        claim = link.unasked.pop(segment.claim_id, None)
+        if session and claim and link.buffer and self._await(link, claim.room, message.number):
+            self._prealloc(link, claim, link.buffer, message.offset, size_bytes(session.mappings, segment.slices[:1]))
+        else:
             why = "an earlier pre-alloc for this room is unanswered, and a status would not tell them apart"
-            self._say(link, wire.Dropped(pull.number, True, why))
-            return
-        claimed.pulled = True
-        out.append(Post(link.number, link.address, None, frame))
+            self._say(link, wire.TransferFailed(message.number, why, False))
 
-    def _await(self, link: _Link, room: int, pull: int | None) -> bool:
+    def _prealloc(
+        self, link: _EncoderLink, claim: wire.Claim, buffer: wire.BufferInfo, offset: int, embedding_bytes: int
+    ) -> None:
+        assert claim.shard is not None
+        shard, deepstack = claim.shard, bool(claim.shard.deepstack_width)
+        address, rows = buffer.descriptor.addresses[0] + offset, shard.rows if embedding_bytes else 0
+        frame = EmbeddingTransferInfo(
+            claim.room, *self.ctx.info.address, buffer.descriptor.name, address, (address + embedding_bytes) * deepstack,
+            rows, shard.hidden, shard.dtype, deepstack, claim.fanout, shard.row_start, shard.span,
+        )  # fmt: skip
+        self._post(link, frame.to_zmq())
+
+    def _await(self, link: _EncoderLink, room: int, transfer: int | None) -> bool:
         """False if another pre-alloc awaits the very same status."""
-        now = self.driver.now
+        now, config = self.ctx.now, self.ctx.config
         while self._awaited and next(iter(self._awaited.values())).expiry <= now:
             del self._awaited[next(iter(self._awaited))]
-        awaited = _Awaited(link, pull, now + max(self.config.claim_timeout_s, self.config.transfer_timeout_s))
+        awaited = _Awaited(link, transfer, now + max(config.claim_timeout_s, config.transfer_timeout_s))
         return self._awaited.setdefault((room, link.rank), awaited) is awaited
 
-    def _forget(self, link: _Link) -> None:
-        self._awaited = {key: each for key, each in self._awaited.items() if each.link is not link}
-        self._rowless = [entry for entry in self._rowless if entry[0] is not link]
+    def _forget(self, link: int) -> None:
+        if (ended := self._links.pop(link, None)) is not None:
+            self._awaited = {key: each for key, each in self._awaited.items() if each.link is not ended}
+            self._rowless = [entry for entry in self._rowless if entry[0] is not ended]
 
 
-def _validated(record: Any) -> Any:
+def _validated(record: _RecordT) -> _RecordT:
     """A frame's values must pass the same bounds as a message's."""
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(record), type=type(record))

@@ -2,52 +2,32 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import attrs
-
 from pdfsm._config import Config
-from pdfsm._events import LATER, MAX_ROOM, BootstrapInfo, Event, FirstToken, Later, integer
+from pdfsm._events import LATER, MAX_ROOM, BootstrapInfo, FirstToken, Later, integer
+from pdfsm.kernels import ready_event
 from pdfsm.kv.cache import KVCache
 from pdfsm.kv.metadata import MetadataBuffers
-from pdfsm.kv.requests import Destination, KVChunk, KVIncoming, KVOutgoing
+from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.kv.slots import Slot, Slots
-from pdfsm.kv.steps import StepCounter
-from pdfsm.kv.tables import Pages, destination_tables, keep_earlier, masked_groups, source_tables
+from pdfsm.kv.steps import ForwardStep, StepCounter
+from pdfsm.kv.tables import Pages, SourceTables, destination_tables, masked_groups
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
-from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.node import Node
-from pdfsm.protocol.receiver import ReceiverNode
-from pdfsm.protocol.sender import SenderNode
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
-from pdfsm.runtime.gates import stream_gate
-from pdfsm.runtime.startup import Holdings
+from pdfsm.runtime.startup import LocalBuffers
 
-_NodeT = TypeVar("_NodeT", bound=Node)
-_RequestT = TypeVar("_RequestT", KVOutgoing, KVIncoming)
-
-
-@attrs.frozen
-class ForwardStep:
-    """One forward pass's reservation on the step counter: a step for each of its first `layers` layers."""
-
-    counter: StepCounter = attrs.field(repr=False)
-    first: int
-    layers: int
-
-    def stages_passed(self) -> int:
-        reached = self.counter.query_ready_cache_step()
-        if not StepCounter.is_step_ready(reached, self.first):
-            return 0
-        passed = (reached - self.first) % StepCounter.COUNT_NUM_MAX
-        return sys.maxsize if passed >= self.layers else passed
+_ManagerT = TypeVar("_ManagerT", SendManager, RecvManager)
+_RequestT = TypeVar("_RequestT", KVSendRequest, KVRecvRequest)
 
 
-class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
-    _CARGO = "kv"
+class _KVEndpoint(Endpoint[_ManagerT, _RequestT]):
+    _PAYLOAD = "kv"
 
     def __init__(
         self, cache: KVCache, config: Config | None, group: Any, metadata: MetadataBuffers | None
@@ -60,7 +40,7 @@ class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
         request = self._live.get(request_id)
         return request.slot.index if request is not None and isinstance(request.slot, Slot) else None
 
-    def _describe(self, rank: int, ranks: int) -> Holdings:
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         if not isinstance(self._cache, KVCache):
             raise ValueError(f"cache must be a pdfsm.KVCache, not {type(self._cache).__name__}")
         if (
@@ -72,22 +52,20 @@ class _KVEndpoint(Endpoint[_NodeT, _RequestT]):
                 f"max_top_logprobs={self.config.max_top_logprobs}: make the two equal"
             )
         self._layout, self._bases, tensors = self._cache._describe(rank, ranks)
-        return Holdings(self._cache.device, self._layout, tensors)
+        return LocalBuffers(self._cache.device, self._layout, tensors)
 
     def _take_slot(self) -> Slot | None:
         return None if self._slots is None else self._slots.take()
 
-    def _take_events(self) -> list[Event]:
-        events = super()._take_events()
+    def _after_events(self) -> None:
         if self._slots is not None:
             self._slots.settle()
-        return events
 
 
-class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
+class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
     """One prefill rank's end. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
 
-    _NODE = SenderNode
+    _MANAGER = SendManager
 
     def __init__(
         self,
@@ -98,9 +76,8 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
         step_counter: StepCounter | None = None,
         metadata: MetadataBuffers | None = None,
     ) -> None:
+        self._own_counter = step_counter
         super().__init__(cache, config, group, metadata)
-        self.step_counter = step_counter or StepCounter(cache.device)
-        self._stages = self._layout.stages
 
     @property
     def port(self) -> int:
@@ -110,17 +87,15 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
     def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
         self._check_new(request_id)
         room, mark = integer("room", room, 0, MAX_ROOM), format_fingerprint(fingerprint)
-        self._admit(KVOutgoing(self._node, request_id, room, mark, self._stages, self._take_slot()))
+        self._admit(KVSendRequest(self._manager, request_id, room, mark, self._layers, self._take_slot()))
 
     def begin_forward(self, layers: int | None = None) -> ForwardStep:
         """Call once per forward pass that records on `step_counter`, then `record_cache()` after each layer.
 
         `layers` is how often the pass records, if not once for each layer of the cache.
         """
-        layers = self._stages if layers is None else integer("layers", layers, 1, 1 << 20)
-        step = ForwardStep(self.step_counter, self.step_counter.current_step()[0], layers)
-        self.step_counter.advance_step(layers, 0)
-        return step
+        layers = self._layers if layers is None else integer("layers", layers, 1, 1 << 20)
+        return self.step_counter._reserve(layers)
 
     def send(
         self,
@@ -135,28 +110,29 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
         """Hands over the tokens before `num_tokens`. Their pages must not change until the final event."""
         if (request := self._live.get(request_id)) is None:
             return
-        earlier: KVChunk | None = self._handed.get(request_id)
-        if earlier is not None and earlier.last:
+        earlier = self._tables.get(request_id) or SourceTables(self._layout)
+        if request_id in self._handed:
             raise ValueError(
                 f"request {request_id!r} has had its last chunk: pass last=False for those before it"
             )
-        num_tokens = integer("num_tokens", num_tokens, earlier.stop if earlier else 0, MAX_TOKENS)
+        num_tokens = integer("num_tokens", num_tokens, earlier.num_tokens, MAX_TOKENS)
         if not isinstance(ready, ForwardStep | None):
             raise ValueError(f"ready must be what begin_forward returned, not {ready!r}")
         if first_token is not LATER:
             self._check_token(first_token)
-        tables = source_tables(self._layout, pages, num_tokens, bool(last))
-        if earlier is not None:
-            keep_earlier(self._layout, tables, earlier.memory.tables, earlier.stop)
-        memory, gate = Memory(self._bases, tables, self._cache), ready or stream_gate(self._holdings.device)
-        self._handed[request_id] = chunk = KVChunk(num_tokens, bool(last), memory, gate, first_token)
-        self._signal(request, "send", chunk)
+        memory = Memory(self._bases, earlier.extend(pages, num_tokens, bool(last)), self._cache)
+        chunk = KVChunk(num_tokens, bool(last), memory, ready or ready_event.record(self._local.device), first_token)
+        if last:
+            self._handed.add(request_id)
+        else:
+            self._tables[request_id] = earlier
+        self._hand_over(request, "send", chunk)
 
     def set_first_token(self, request_id: str, token: FirstToken | None) -> None:
         """Supplies the token that `send` deferred with `LATER`. `None` says that there is none."""
         if (request := self._live.get(request_id)) is not None:
             self._check_token(token)
-            self._signal(request, "first_token", token)
+            self._hand_over(request, "first_token", token)
 
     def set_first_tokens(self, request_ids: Sequence[str]) -> None:
         """Like `set_first_token`, with the tokens read in one batch from the requests' rows in `metadata`."""
@@ -169,6 +145,17 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
         for request_id, token in zip(slots, tokens, strict=True):
             self.set_first_token(request_id, token)
 
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
+        local = super()._describe(rank, ranks)
+        self.step_counter = self._own_counter or StepCounter(local.device)
+        self._layers = self._layout.num_layers
+        self._tables: dict[str, SourceTables] = {}
+        return local
+
+    def _forget(self, request_id: str) -> None:
+        super()._forget(request_id)
+        self._tables.pop(request_id, None)
+
     def _check_token(self, token: object) -> None:
         if not isinstance(token, FirstToken | None):
             raise ValueError(f"the first token must be a pdfsm.FirstToken, not {token!r}")
@@ -179,10 +166,10 @@ class KVSender(_KVEndpoint[SenderNode, KVOutgoing]):
             )
 
 
-class KVReceiver(_KVEndpoint[ReceiverNode, KVIncoming]):
+class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
     """One decode rank's end. Its events are `Bootstrapped`, `RemotePrefillDone` and `Failed`."""
 
-    _NODE = ReceiverNode
+    _MANAGER = RecvManager
 
     def __init__(
         self,
@@ -201,7 +188,7 @@ class KVReceiver(_KVEndpoint[ReceiverNode, KVIncoming]):
         if not isinstance(info, BootstrapInfo):
             raise ValueError(f"info must be a pdfsm.BootstrapInfo, not {info!r}")
         self._admit(
-            KVIncoming(self._node, request_id, info, format_fingerprint(fingerprint), self._take_slot())
+            KVRecvRequest(self._manager, request_id, info, format_fingerprint(fingerprint), self._take_slot())
         )
 
     def receive(self, request_id: str, pages: Pages, num_tokens: int, *, prefix_tokens: int = 0) -> None:
@@ -215,6 +202,6 @@ class KVReceiver(_KVEndpoint[ReceiverNode, KVIncoming]):
         memory = Memory(
             self._bases, destination_tables(self._layout, pages, num_tokens, prefix_tokens), self._cache
         )
-        demand = Demand(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(self._layout, pages))
-        self._handed[request_id] = None
-        self._signal(request, "receive", Destination(demand, stream_gate(self._holdings.device)))
+        wanted = RecvRange(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(self._layout, pages))
+        self._handed.add(request_id)
+        self._hand_over(request, "receive", DstPages(wanted, ready_event.record(self._local.device)))

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from pdfsm.layout.buffers import GroupLayout, Layout
-from pdfsm.layout.plan import Indices
+from pdfsm.layout.plan import Indices, extended
 from pdfsm.layout.planner import UNOWNED
 
 MAX_SLOTS = 1024
@@ -28,14 +28,30 @@ Pages: TypeAlias = Any
 """A list, array or tensor, `OwnedPages`, or a mapping from group name to one of those."""
 
 
-def source_tables(layout: Layout, pages: Pages, num_tokens: int, last: bool) -> tuple[Indices, ...]:
-    tables = []
-    for group, given in zip(layout.groups, _by_group(layout, pages), strict=True):
-        if isinstance(given, OwnedPages) and not group.partial:
-            raise ValueError(f"group {group.name!r} needs BufferGroup(partial=True) to send OwnedPages")
-        skipped = group.moves_last and not last
-        tables.append(np.empty(0, np.int64) if skipped else _table(group, given, num_tokens))
-    return tuple(tables)
+class SourceTables:
+    """One sending request's tables. A chunk costs in proportion to the pages that it adds."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.num_tokens, self._layout = 0, layout
+        self._tables = [np.empty(0, np.int64)] * len(layout.groups)
+        self._owned = [0] * len(layout.groups)
+        """How many of each table's full pages this rank owns."""
+
+    def extend(self, pages: Pages, num_tokens: int, last: bool) -> tuple[Indices, ...]:
+        """Pages that an earlier chunk filled are read where it said, whatever a later table says."""
+        added = []
+        for index, (group, given) in enumerate(zip(self._layout.groups, _by_group(self._layout, pages), strict=True)):
+            if isinstance(given, OwnedPages) and not group.partial:
+                raise ValueError(f"group {group.name!r} needs BufferGroup(partial=True) to send OwnedPages")
+            if last or not group.moves_last:
+                start = 0 if group.moves_last else group.full_pages(self.num_tokens)
+                added.append((index, group, start, _table(group, given, num_tokens, start, self._owned[index], last)))
+        for index, group, start, entries in added:
+            self._tables[index] = extended(self._tables[index], start, entries) if start else entries
+            if not last:
+                self._owned[index] += int((entries[: group.full_pages(num_tokens) - start] != UNOWNED).sum())
+        self.num_tokens = num_tokens
+        return tuple(self._tables)
 
 
 def destination_tables(
@@ -59,15 +75,6 @@ def destination_tables(
     return tuple(tables)
 
 
-def keep_earlier(
-    layout: Layout, tables: tuple[Indices, ...], earlier: tuple[Indices, ...], num_tokens: int
-) -> None:
-    """Pages that an earlier chunk filled are read where it said, whatever a later table says."""
-    for group, table, old in zip(layout.groups, tables, earlier, strict=True):
-        full_pages = min(len(old), group.rows_below(num_tokens) // group.page_size)
-        table[:full_pages] = old[:full_pages]
-
-
 def masked_groups(layout: Layout, pages: Pages) -> frozenset[int]:
     return frozenset(
         index for index, given in enumerate(_by_group(layout, pages)) if isinstance(given, OwnedPages)
@@ -85,56 +92,53 @@ def _by_group(layout: Layout, pages: Pages) -> list[Any]:
     return [pages.get(name) for name in names]
 
 
-def _table(group: GroupLayout, given: Any, num_tokens: int) -> Indices:
-    """The entries that hold tokens. Those before a window are never read, whatever they say."""
+def _table(
+    group: GroupLayout, given: Any, num_tokens: int, start: int = 0, owned_before: int = 0, last: bool = True
+) -> Indices:
+    """The entries from `start` on that hold tokens. Those before a window are never read, whatever they say."""
     if given is None:
         raise ValueError(f"pages has no table for group {group.name!r}")
-    owned = None
-    if isinstance(given, OwnedPages) and not group.slots:
-        owned, listed = (
-            _array(given.mask, "b", "an ownership mask"),
-            _array(given.pages, "iu", "a page table"),
-        )
-        if len(listed) != owned.sum():
-            raise ValueError(
-                f"the mask of group {group.name!r} owns {owned.sum()} pages, but lists {len(listed)}"
-            )
+    used = None if group.slots else group.page_range(group.first_token(num_tokens, 0), num_tokens)
+    if used and used.stop > MAX_PAGES:
+        raise ValueError(f"{used.stop} pages of group {group.name!r} exceed the limit of {MAX_PAGES} for a request")
+    owned, stop = None, None if used is None else used.stop
+    if isinstance(given, OwnedPages) and used is not None:
+        owned = _array(given.mask, "b", "an ownership mask", start, stop).astype(bool)
+        listed = _array(given.pages, "iu", "a page table", owned_before, owned_before + owned.sum())
+        # The whole mask is counted only with the last chunk, or if it must be wrong.
+        if last or len(listed) < owned.sum():
+            count = _array(given.mask, "b", "an ownership mask").sum()
+            if count != len(given.pages) or len(listed) < owned.sum():
+                raise ValueError(f"the mask of group {group.name!r} owns {count} pages, but lists {len(given.pages)}")
         table = np.full(len(owned), UNOWNED, np.int64)
-        table[owned.astype(bool)] = listed
+        table[owned] = listed
     else:
-        table = _array(given, "iu", "a page table")
-    used = (
-        range(len(table)) if group.slots else group.page_range(group.first_token(num_tokens, 0), num_tokens)
-    )
-    if group.slots and len(table) > MAX_SLOTS:
+        table = _array(given, "iu", "a page table", start, stop)
+    if used is None and len(table) > MAX_SLOTS:
         raise ValueError(f"{len(table)} slots of group {group.name!r} exceed the limit of {MAX_SLOTS}")
-    if used.stop > MAX_PAGES:
-        raise ValueError(
-            f"{used.stop} pages of group {group.name!r} exceed the limit of {MAX_PAGES} for a request"
-        )
-    if len(table) < used.stop:
-        raise ValueError(
-            f"{num_tokens} tokens need {used.stop} pages of group {group.name!r}, not {len(table)}"
-        )
-    copy: Indices = table[: used.stop].astype(np.int64)
-    copy[: used.start] = UNOWNED
-    outside = copy[used.start :].view(np.uint64) >= group.pages  # Negative pages wrap around.
+    length = len(given.mask if isinstance(given, OwnedPages) else given)
+    if used is not None and length < used.stop:
+        raise ValueError(f"{num_tokens} tokens need {used.stop} pages of group {group.name!r}, not {length}")
+    copy: Indices = table.astype(np.int64)
+    first = 0 if used is None else max(0, used.start - start)
+    copy[:first] = UNOWNED
+    outside = copy[first:].view(np.uint64) >= group.pages  # Negative pages wrap around.
     if owned is not None:
-        outside &= owned[used.start : used.stop].astype(bool)
+        outside &= owned[first:]
     if outside.any():
-        page = table[used.start + outside.argmax()]
-        raise ValueError(
-            f"page {page} is out of range: group {group.name!r} has pages 0 to {group.pages - 1}"
-        )
+        page = table[first + outside.argmax()]
+        raise ValueError(f"page {page} is out of range: group {group.name!r} has pages 0 to {group.pages - 1}")
     return copy
 
 
-def _array(values: Any, kinds: str, what: str) -> np.ndarray[Any, Any]:
+def _array(values: Any, kinds: str, what: str, start: int = 0, stop: int | None = None) -> np.ndarray[Any, Any]:
     wanted = "booleans" if kinds == "b" else "integers"
     try:
+        if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) == 1:
+            values, start, stop = values[start:stop], 0, None  # Converting the rest would cost the most.
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{what} must be a flat list of {wanted}: {error}") from None
     if array.ndim != 1 or (len(array) and array.dtype.kind not in kinds):
         raise ValueError(f"{what} must be a flat list of {wanted}, not {array.dtype} of shape {array.shape}")
-    return array
+    return array[start:stop]

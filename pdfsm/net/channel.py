@@ -14,7 +14,7 @@ from pdfsm.wire.messages import Address, format_addr
 _LINGER_MS = 500
 # A peer with this many unread messages counts as disconnected, which bounds what a frozen one costs.
 _MAX_UNREAD = 65536
-_MAX_RECEIVED_AT_ONCE = 256
+MAX_RECEIVED_AT_ONCE = 256
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -45,11 +45,13 @@ class Channel:
                 error.errno,
                 f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine",
             ) from None
+        self.descriptor = cast(int, self.listener.get(zmq.FD))
+        """Readable when messages may have arrived since `receive` last ran dry."""
         self.port = int(self.listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def receive(self) -> list[list[bytes]]:
         messages: list[list[bytes]] = []
-        while len(messages) < _MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
+        while len(messages) < MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
             parts = [self.listener.recv(_NOBLOCK, copy=False)]
             while parts[-1].more:
                 parts.append(self.listener.recv(_NOBLOCK, copy=False))

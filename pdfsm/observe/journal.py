@@ -13,9 +13,7 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.incoming import Incoming
-from pdfsm.protocol.outgoing import Outgoing
-from pdfsm.protocol.request import Request
+from pdfsm.protocol.link.request import Request
 from pdfsm.observe.story import Step, Story
 from pdfsm.observe.trace_rows import PHASES, Phase
 
@@ -98,7 +96,7 @@ class Journal(Observer):
         if account is None:
             return None
         if request is not None:
-            account.settle(request, request.node.driver.now)
+            account.settle(request, request.ctx.driver.now)
         steps = [
             Step(first_s, *step, count, last_s) for step, (first_s, last_s, count) in account.steps.items()
         ]
@@ -118,7 +116,7 @@ class Journal(Observer):
         key = (record.SPEC, record.state, *record.voted)
         if key not in self._stages:
             assert isinstance(record, Request)
-            machine = record.node.driver.machines[record.SPEC]
+            machine = record.ctx.driver.machines[record.SPEC]
             stage = _follow(machine, record.state, record.voted)
             self._stages[key] = stage, stage in machine.final
         stage, is_final = self._stages[key]
@@ -141,10 +139,7 @@ def _follow(machine: Machine, state: str, votes: Sequence[str]) -> str:
 
 
 def _is_moving(record: Record) -> bool:
-    if isinstance(record, Outgoing):
-        return bool(record.writes)
-    assert isinstance(record, Incoming)
-    return bool(record.moving)
+    return isinstance(record, Request) and record.is_moving()
 
 
 def _waiting_for(request: Request) -> str:
@@ -154,7 +149,7 @@ def _waiting_for(request: Request) -> str:
 
 def _awaited_ranks(request: Request) -> str:
     """Who in this rank's own group is behind, as of the last exchange of votes."""
-    driver = request.node.driver
+    driver = request.ctx.driver
     if driver.tally.size == 1:
         return ""
     machine, entry = driver.machines[request.SPEC], driver.tally.entries.get(request.key)

@@ -1,4 +1,4 @@
-"""Prometheus metrics, built at scrape time from the counts, the specs and the node.
+"""Prometheus metrics, built at scrape time from the counts, the specs and the manager.
 
 No label holds a request id, a room or an address, so the number of series is fixed by the specs.
 """
@@ -12,22 +12,20 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import attrs
 import prometheus_client
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
 
-from pdfsm.protocol.node import Node
-from pdfsm.protocol.receiver import ReceiverNode
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.observe.counts import BUCKETS_S, Counts
 from pdfsm.observe.journal import Journal
 from pdfsm.observe.tracing import TraceFile
-from pdfsm.wire.messages import Path, printable
-
-if TYPE_CHECKING:
-    from pdfsm.runtime.loop import Loop
+from pdfsm.wire.messages import printable
 
 FAMILIES = {
     "requests": ("gauge", "Live requests, by state."),
@@ -46,7 +44,8 @@ FAMILIES = {
     "healthy": ("gauge", "1 while the rank's threads and its group work."),
     "trace_lost_rows": ("counter", "Trace rows that a slow or full disk cost."),
 }
-LOSSES = ("silent", "disconnected", "gap")
+LOSSES = {"peer_timeout": "silent", "disconnected": "disconnected", "gap": "gap"}
+"""The signals that end a link without a goodbye, and their labels."""
 _DROPS = ("foreign", "malformed", "stale", "unauthenticated", "version")
 _BOUNDS = (*map(str, BUCKETS_S), "+Inf")
 
@@ -59,38 +58,38 @@ class Source:
     """One endpoint on one rank."""
 
     spec: str
-    loop: Loop
+    manager: Manager[Peer]
+    lock: contextlib.AbstractContextManager[object]
+    error: Callable[[], str]
     counts: Counts
     journal: Journal
     trace: TraceFile | None
 
     def labels(self, name: str) -> dict[str, str]:
-        node = self.loop.node
-        place = {"dp_rank": str(node.config.dp_rank), "rank": str(node.card.rank)}
+        place = {"dp_rank": str(self.manager.ctx.config.dp_rank), "rank": str(self.manager.ctx.info.rank)}
         return {"role": self.spec, "endpoint": name, **place}
 
     def samples(self) -> list[_Sample]:
-        node = self.loop.node
         # A poll may wait for this lock, so only copy under it.
-        with self.loop.lock:
+        with self.lock:
             started, transitions = self.counts.started[self.spec], Counter(self.counts.transitions)
             durations = {key: list(each) for key, each in self.counts.durations.items()}
-            samples = [*self._levels(), *_links(node), *_rings(node)]
+            samples = [*self._levels(), *_links(self.manager), *_rings(self.manager)]
         return [*samples, *self._lifecycles(started, transitions), *_histograms(durations)]
 
     def _levels(self) -> Iterator[_Sample]:
         oldest = next(iter(self.journal.accounts.values()), None)
         age_s = 0.0 if oldest is None else time.monotonic() - oldest.since_s + sum(oldest.spent_s.values())
         yield "oldest_request_seconds", {}, age_s
-        yield "moved_bytes", {}, self.loop.node.moved_bytes
-        yield "healthy", {}, not self.loop.ailment
+        yield "moved_bytes", {}, self.manager.ctx.moved_bytes
+        yield "healthy", {}, not self.error()
         for reason, count in self.counts.failures.items():
             yield "failures", {"reason": reason.value}, count
         if self.trace is not None:
             yield "trace_lost_rows", {}, self.trace.lost_rows
 
     def _lifecycles(self, started: int, transitions: Counter[tuple[str, str, str, str]]) -> Iterator[_Sample]:
-        spec = self.loop.node.driver.machines[self.spec].spec
+        spec = self.manager.driver.machines[self.spec].spec
         population, losses, fences = Counter({spec.initial: started}), Counter[str](), 0
         for (name, source, signal, dest), count in sorted(transitions.items()):
             yield "transitions", {"spec": name, "source": source, "signal": signal, "dest": dest}, count
@@ -98,38 +97,36 @@ class Source:
                 population.update({source: -count, dest: count})
             elif (name, source) == ("peer", "Connected"):
                 losses[signal] += count
-            elif (name, dest) == ("inlet", "Fencing") and signal != "closing":
+            elif (name, dest) == ("recv_buffer", "Fencing") and signal != "closing":
                 fences += count
         for name, state in spec.states.items():
             yield "requests_ended" if state.final else "requests", {"state": name}, population[name]
-        for signal in LOSSES:
-            yield "peers_lost", {"signal": signal}, losses[signal]
-        if isinstance(self.loop.node, ReceiverNode):
+        for signal, label in LOSSES.items():
+            yield "peers_lost", {"signal": label}, losses[signal]
+        if isinstance(self.manager, RecvManager):
             yield "fences", {}, fences
 
 
-def _links(node: Node) -> Iterator[_Sample]:
-    paths = Counter(
-        peer.terms.paths[0].value if peer.terms.paths and not peer.terms.refusal else "none"
-        for peer in node.peers.values()
-    )
-    for path in (*(each.value for each in Path), "none"):
+def _links(manager: Manager[Peer]) -> Iterator[_Sample]:
+    ctx = manager.ctx
+    paths = Counter(peer.terms.paths[0].path if peer.terms.paths else "none" for peer in manager.peers.values())
+    for path in (*(caps.path for caps in ctx.info.paths), "none"):
         yield "peers", {"path": path}, paths[path]
-    for kind in dict.fromkeys((*_DROPS, *node.dropped)):
-        yield "dropped_messages", {"kind": kind}, node.dropped[kind]
+    for kind in dict.fromkeys((*_DROPS, *ctx.dropped)):
+        yield "dropped_messages", {"kind": kind}, ctx.dropped[kind]
     # Every message restarts its peer's lease, and the clocks are in the order of their starts.
-    due_s = next(iter(node.driver.clocks["peer_timeout_s"].values()), None)
-    silence_s = 0.0 if due_s is None else time.monotonic() - due_s + node.config.peer_timeout_s
+    due_s = next(iter(manager.driver.clocks["peer_timeout_s"].values()), None)
+    silence_s = 0.0 if due_s is None else time.monotonic() - due_s + ctx.config.peer_timeout_s
     yield "peer_silence_seconds", {}, max(0.0, silence_s)
 
 
-def _rings(node: Node) -> Iterator[_Sample]:
-    for path, inlet in node.intake.inlets.items() if isinstance(node, ReceiverNode) else ():
-        if (ring := inlet.ring) is not None:
-            retired_bytes = min(ring.used_bytes, sum(piece.size_bytes for piece in inlet.orphans))
-            yield "ring_bytes", {"path": path.value, "use": "free"}, ring.size_bytes - ring.used_bytes
-            yield "ring_bytes", {"path": path.value, "use": "used"}, ring.used_bytes - retired_bytes
-            yield "ring_bytes", {"path": path.value, "use": "retired"}, retired_bytes
+def _rings(manager: Manager[Peer]) -> Iterator[_Sample]:
+    for path, buffer in manager.queue.buffers.items() if isinstance(manager, RecvManager) else ():
+        if (ring := buffer.ring) is not None:
+            retired_bytes = min(ring.used_bytes, buffer.retired_bytes)
+            yield "ring_bytes", {"path": path, "use": "free"}, ring.size_bytes - ring.used_bytes
+            yield "ring_bytes", {"path": path, "use": "used"}, ring.used_bytes - retired_bytes
+            yield "ring_bytes", {"path": path, "use": "retired"}, retired_bytes
 
 
 def _histograms(durations: dict[tuple[str, str], list[float]]) -> Iterator[_Sample]:

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.inlet import Inlet
-from pdfsm.protocol.peer import Peer
-from pdfsm.protocol.request import Request
+from pdfsm.protocol.receive.recv_buffer import RecvBuffer
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.request import Request
 from pdfsm.observe import metrics
 from pdfsm.observe.counts import Counts
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.journal import Account, Journal
-from pdfsm.runtime.status_server import StatusServer
+from pdfsm.net.status_server import StatusServer
 from pdfsm.observe.tracing import Tracer
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
-
-    from pdfsm.runtime.loop import Loop
 
 _log = logging.getLogger("pdfsm")
 
@@ -50,11 +48,11 @@ class Monitor(Observer):
     def metrics_port(self) -> int | None:
         return None if self._server is None else self._server.port
 
-    def watch(self, loop: Loop) -> None:
+    def watch(self, manager: Manager[Peer], lock: contextlib.AbstractContextManager[object], error: Callable[[], str]) -> None:
         trace = None if self._tracer is None else self._tracer.file
-        self._source = metrics.Source(self._spec, loop, self._counts, self.journal, trace)
+        self._source = metrics.Source(self._spec, manager, lock, error, self._counts, self.journal, trace)
         if self._tracer is not None:
-            self._tracer.begin(loop.node.card)
+            self._tracer.begin(manager.ctx.info)
 
     def register_metrics(self, registry: CollectorRegistry | None, name: str | None) -> None:
         if self._source is None:
@@ -83,8 +81,8 @@ class Monitor(Observer):
             self._counts.transitions[record.SPEC, source, signal, record.state] += 1
             if isinstance(record, Peer):
                 _log_peer(record, signal, source)
-            elif isinstance(record, Inlet):
-                _log_inlet(record, signal)
+            elif isinstance(record, RecvBuffer):
+                _log_buffer(record, signal)
         elif account is None:
             return  # Heartbeats would fill the trace of an idle endpoint.
         if self._tracer is not None:
@@ -107,7 +105,7 @@ class Monitor(Observer):
 
     def _health(self) -> tuple[int, bytes]:
         source = self._source
-        problem = "not running" if source is None else source.loop.ailment
+        problem = "not running" if source is None else source.error()
         if not problem:
             return 200, b"OK"
         # This route needs no secret, so with one it tells a stranger nothing more.
@@ -125,13 +123,15 @@ def _log_peer(peer: Peer, signal: str, source: str) -> None:
         _log.warning("every request with %s will fail: %s", name, escaped(terms.refusal.detail))
     else:
         path = terms.paths[0]
-        _log.info("linked to %s by %s (%s): %s", name, path.transport, path.value, escaped(terms.why))
+        _log.info("linked to %s by %s (%s): %s", name, path.transport, path.path, escaped(terms.why))
 
 
-def _log_inlet(inlet: Inlet, signal: str) -> None:
-    if inlet.state == "Fencing" and signal != "closing":
-        message = "fencing the %s path (%s), as %d writes were never answered. Healthy transfers are retried"
-        _log.warning(message, inlet.path.value, signal, len(inlet.orphans))
+def _log_buffer(buffer: RecvBuffer, signal: str) -> None:
+    if buffer.state == "Fencing" and signal != "closing":
+        message = "fencing the %s path (%s), as writes were never answered. Healthy transfers are retried"
+        _log.warning(message, buffer.path, signal)
+    elif buffer.state in ("Broken", "Unfenced"):
+        _log.error("the %s path cannot be used: %s", buffer.path, escaped(buffer.error))
 
 
 def _log_ending(request: Request, account: Account) -> None:

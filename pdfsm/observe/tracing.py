@@ -15,11 +15,10 @@ from pathlib import Path
 import msgspec
 
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.incoming import Incoming
-from pdfsm.protocol.outgoing import Outgoing
+from pdfsm.protocol.link.request import Request
 from pdfsm.observe import trace_rows as rows
 from pdfsm.observe.journal import Account
-from pdfsm.wire.messages import Card, printable, format_addr
+from pdfsm.wire.messages import PeerInfo, printable, format_addr
 
 MAX_QUEUED_ROWS = 65536
 _ROWS_PER_WRITE = 1024  # Encoding holds the GIL, which the scheduler needs.
@@ -127,8 +126,8 @@ class Tracer:
             problem = f"cannot write a trace in {os.fspath(directory)!r}: {error.strerror}"
             raise OSError(error.errno, f"{problem}. Set trace_dir to a folder this user may write") from None
 
-    def begin(self, card: Card) -> None:
-        place = f"{card.group:x}", self._dp_rank, card.rank, card.ranks, format_addr(card.address)
+    def begin(self, info: PeerInfo) -> None:
+        place = f"{info.epoch:x}", self._dp_rank, info.rank, info.ranks, format_addr(info.address)
         self.file.begin(rows.Header(0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place))
 
     def close(self) -> None:
@@ -137,10 +136,8 @@ class Tracer:
     def started(self, record: Record, now: float) -> None:
         number = self._numbers[record] = next(self._next_number)
         row = rows.Start(self._since_start(now), number, record.SPEC, record.state)
-        if isinstance(record, Outgoing):
-            row.request_id, row.rooms = printable(record.id), (record.room_number,)
-        elif isinstance(record, Incoming):
-            row.request_id, row.rooms = printable(record.id), tuple(item.info.room for item in record.items)
+        if isinstance(record, Request):
+            row.request_id, row.rooms = printable(record.id), tuple(record.rooms)
         self.file.add(row)
 
     def fired(self, record: Record, signal: str, source: str, account: Account | None, now: float) -> None:
@@ -155,10 +152,10 @@ class Tracer:
 
     def ended(self, record: Record, account: Account | None, now: float) -> None:
         row = rows.End(self._since_start(now), self._numbers.pop(record), record.state)
-        if account is not None and isinstance(record, Incoming | Outgoing):
+        if account is not None and isinstance(record, Request):
             row.moved_bytes, row.detail = account.moved_bytes, account.cause
             row.reason = None if account.reason is None else account.reason.value
-            row.peers = tuple(dict.fromkeys(format_addr(leg.peer.address) for leg in record.legs))
+            row.peers = tuple(dict.fromkeys(format_addr(peer.address) for peer in record.peers()))
         self.file.add(row)
 
     def _since_start(self, now: float) -> float:

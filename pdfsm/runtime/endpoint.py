@@ -10,6 +10,7 @@ import operator
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
 import attrs
@@ -17,22 +18,32 @@ from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
 from pdfsm._events import Bootstrapped, Event, FailureReason
+from pdfsm.fsm.agreement import Vote
 from pdfsm.net.group import Group, GroupError
-from pdfsm.protocol.node import Node
-from pdfsm.protocol.request import Request
-from pdfsm.protocol.sender import SenderNode
-from pdfsm.runtime.startup import Holdings, start
 from pdfsm.observe.story import Story
-from pdfsm.wire.messages import printable, format_addr
-from pdfsm.wire.routes import Cargo
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.request import Request
+from pdfsm.runtime.interrupts import DeferredSignals
+from pdfsm.runtime.startup import LocalBuffers, start
+from pdfsm.wire.messages import format_addr, printable
+from pdfsm.wire.routes import Payload
 
 MAX_REQUEST_ID = 1024
 _MAX_FINGERPRINT = 128
 _CLOSE_TIMEOUT_S = 10.0
-_NodeT = TypeVar("_NodeT", bound=Node)
+# Calls that follow each other this closely are a burst, and the next turn takes them together.
+_BURST_GAP_S = 0.0003
+_ManagerT = TypeVar("_ManagerT", bound=Manager[Peer], covariant=True)
 _RequestT = TypeVar("_RequestT", bound=Request)
-_sharing: dict[int, list[Endpoint[Any, Any]]] = {}
+_sharing: dict[int, list[_Waiter]] = {}
 """The open endpoints of each group. A host sleeps in one of them, and then polls them all."""
+
+
+@attrs.frozen(eq=False)
+class _Waiter:
+    news: threading.Event
+    has_news: Callable[[], bool]
 
 
 @attrs.frozen
@@ -51,106 +62,99 @@ class Stats:
     healthy: bool
 
 
-class Endpoint(Generic[_NodeT, _RequestT]):
+class Endpoint(Generic[_ManagerT, _RequestT]):
     """Call it from one thread at a time. `wait`, `story`, `stats` and `transports` may overlap others."""
 
-    _NODE: ClassVar[type[Node]]
-    _CARGO: ClassVar[Cargo]
+    _MANAGER: ClassVar[type[Manager[Peer]]]
+    _PAYLOAD: ClassVar[Payload]
 
     def __init__(self, config: Config | None, group: Any) -> None:
         if not isinstance(config, Config | None):
             raise ValueError(f"config must be a pdfsm.Config, not {type(config).__name__}")
-        self.config = config or Config()
-        self._group = Group(group, self.config.group_timeout_s)
+        self.config = config = config or Config()
         self._live: dict[str, _RequestT] = {}
-        self._handed: dict[str, Any] = {}
-        """What the host last passed for a live request."""
-        self._closed, self._process = False, os.getpid()
-        with contextlib.ExitStack() as self._resources:
-            rank = start(self._NODE, self._CARGO, self.config, self._group, self._describe, self._resources)
-            self._resources = self._resources.pop_all()
-        self._holdings, self._assembly, self._monitor = rank.holdings, rank.assembly, rank.monitor
-        self._loop, self._export = rank.loop, rank.export
-        self._node, self._driver = cast(_NodeT, rank.loop.node), rank.loop.node.driver
-        self._group_id = id(group)
-        self._mates = _sharing.setdefault(self._group_id, []) if self._group.size > 1 else []
-        self._mates.append(self)
-        self._loop.on_nudge = self._wake_mates
-        atexit.register(self.close)
+        self._handed: set[str] = set()
+        """The live requests for which the host has passed all that it will."""
+        self._events: list[Event] = []
+        self._closed, self._process, self._handed_s = False, os.getpid(), 0.0
+        with contextlib.ExitStack() as resources:
+            with DeferredSignals():
+                self._group = Group(group, config.group_timeout_s, config.host, config.advertise_host)
+                resources.callback(self._group.close)
+                rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
+                self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
+                self._progress, self._readable = rank.progress, rank.sleeper.readable
+                self._manager, self._driver = cast(_ManagerT, rank.progress.manager), rank.progress.manager.driver
+                self._join_mates(group, resources)
+                resources.callback(atexit.unregister, self.close)
+                atexit.register(self.close)
+            self._resources = resources.pop_all()
 
     def abort(self, request_id: str, detail: str = "") -> None:
         """Asks for the request to fail. Success may still win, so wait for the final event."""
         if (request := self._live.get(request_id)) is not None:
-            self._signal(request, "abort", printable(str(detail)))
+            self._progress.submit(self._driver.signal, request, "abort", printable(str(detail)))
 
     def poll(self) -> list[Event]:
         """The events since the last poll. Every rank of a group must call it equally often."""
-        if self._assembly.doorbell is not None:
+        if self._sync.doorbell is not None:
             self._poll_group()
-        elif self._loop.inbox or self._driver.votes:
-            self._poll_alone()
-        if self._loop.moving:
-            self._loop.give_way()
-        return self._take_events() if self._driver.events else []
+        elif self._progress.busy or self._driver.votes or self._readable[0]:
+            with DeferredSignals():
+                self._poll_alone()
+        if not self._events:
+            return []
+        events, self._events = self._events, []
+        return events
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        loop, deadline = self._loop, math.inf if timeout_s is None else time.monotonic() + timeout_s
+        news, deadline = self._waiter.news, math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
-            loop.news.clear()
-            if self._driver.urgent or self._closed or any(each._is_awaited() for each in self._mates[:]):
+            news.clear()
+            if self._closed or any([each.has_news() for each in self._mates[:]]):
                 return True
-            if not loop.news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
+            if not news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
         """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
         self.refuse_new()
-        events, deadline = [], None if timeout_s is None else time.monotonic() + timeout_s
-        while self._live and not self._closed:
-            if deadline is not None and time.monotonic() >= deadline:
-                deadline = None
-                for request_id in self._live:
-                    self.abort(request_id, f"it did not end within {timeout_s:g} s of drain")
-            self.wait(None if deadline is None else deadline - time.monotonic())
-            events += self.poll()
-        return events + self.close()
+        events: list[Event] = []
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        try:
+            while self._live and not self._closed:
+                if deadline is not None and time.monotonic() >= deadline:
+                    deadline = None
+                    for request_id in self._live:
+                        self.abort(request_id, f"it did not end within {timeout_s:g} s of drain")
+                self.wait(None if deadline is None else deadline - time.monotonic())
+                events += self.poll()
+        finally:
+            self._events[:0] = events  # An interrupted drain leaves them to the next call.
+        return self.close()
 
     def refuse_new(self) -> None:
         """From now on, `register` leads to `Failed` on both sides. Live requests go on."""
-        self._loop.submit(
-            self._node.refuse, FailureReason.CLOSED, "the endpoint is draining. Use another one."
-        )
+        problem = "the endpoint is draining. Use another one."
+        self._progress.submit(self._manager.refuse, FailureReason.CLOSED, problem)
 
     def close(self) -> list[Event]:
         """Tells the peers, stops all writing, and returns the remaining final events."""
-        if self._closed or os.getpid() != self._process:  # A forked child has none of the threads.
+        if os.getpid() != self._process:  # A forked child has none of the threads.
             return []
-        self._closed = True
-        atexit.unregister(self.close)
-        self._mates.remove(self)
-        if not self._mates:
-            _sharing.pop(self._group_id, None)
-        if self._assembly.doorbell is None:
-            self._poll_alone()
-        self._assembly.leave()
-        self._loop.submit(self._node.close)
-        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
-        self._poll_alone()
-        while self._driver.voters and time.monotonic() < deadline:
-            self._loop.news.wait(0.01)
-            self._loop.news.clear()
-            self._poll_alone()
-        self._resources.close()
-        self._poll_alone()
-        self._monitor.close()
-        self._loop.news.set()
-        return self._take_events()
+        if not self._closed:
+            with DeferredSignals(), self._resources:
+                self._closed = True
+                self._end_requests()
+            self._waiter.news.set()
+        events, self._events = self._events, []
+        return events
 
     def story(self, request_id: str) -> Story | None:
         """What happened to a live or recent request, and what it waits for."""
-        with self._loop.lock:
-            self._loop.feed()
+        with DeferredSignals(), self._progress.lock:
+            self._progress.feed(len(self._progress.inbox))
             return self._monitor.journal.story(request_id)
 
     def register_metrics(self, registry: CollectorRegistry | None = None, name: str | None = None) -> None:
@@ -163,19 +167,18 @@ class Endpoint(Generic[_NodeT, _RequestT]):
         return self._monitor.metrics_port
 
     def stats(self) -> Stats:
-        node, healthy = self._node, not (self._closed or self._loop.ailment)
-        with self._loop.lock:
-            return Stats(len(self._live), node.moved_bytes, len(node.peers), node.dropped.total(), healthy)
+        ctx, peers = self._manager.ctx, self._manager.peers
+        with self._progress.lock:
+            healthy = not (self._closed or self._progress.error)
+            return Stats(len(self._live), ctx.moved_bytes, len(peers), ctx.dropped.total(), healthy)
 
     def transports(self) -> dict[str, TransportChoice]:
         """For each peer rank now linked, by address: what was chosen, and why."""
-        with self._loop.lock:
+        with self._progress.lock:
             return {
-                format_addr(peer.address): TransportChoice(
-                    peer.terms.paths[0].transport, peer.terms.paths[0].value, peer.terms.why
-                )
-                for peer in self._node.peers.values()
-                if peer.terms.paths
+                format_addr(peer.address): TransportChoice(caps.transport, caps.path, peer.terms.why)
+                for peer in self._manager.peers.values()
+                for caps in peer.terms.paths[:1]
             }
 
     def __enter__(self) -> Self:
@@ -186,11 +189,18 @@ class Endpoint(Generic[_NodeT, _RequestT]):
 
     # For the four endpoints.
 
-    def _describe(self, rank: int, ranks: int) -> Holdings:
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         raise NotImplementedError
 
     def _after_agreement(self) -> None:
         """Collectives that the agreed transitions ask for. May raise `GroupError`."""
+
+    def _after_events(self) -> None:
+        """The transitions of one poll have fired."""
+
+    def _forget(self, request_id: str) -> None:
+        self._live.pop(request_id, None)
+        self._handed.discard(request_id)
 
     def _check_new(self, request_id: str) -> None:
         if not isinstance(request_id, str) or len(request_id) > MAX_REQUEST_ID:
@@ -203,68 +213,117 @@ class Endpoint(Generic[_NodeT, _RequestT]):
             raise ValueError(f"request {request_id!r} cannot be registered: the endpoint is closed")
 
     def _admit(self, request: _RequestT) -> None:
+        # In this order, an interrupt cannot leave a request live that will never end.
+        self._progress.submit(self._manager.register, request)
         self._live[request.id] = request
-        self._loop.submit(self._node.register, request)
 
-    def _signal(self, request: _RequestT, signal: str, fact: object = None) -> None:
-        self._loop.submit(self._driver.signal, request, signal, fact)
+    def _hand_over(self, request: _RequestT, signal: str, fact: object) -> None:
+        """Bytes wait for this, so it does not wait for another thread to get the GIL."""
+        if time.monotonic() - self._handed_s < _BURST_GAP_S:
+            self._progress.submit(self._driver.signal, request, signal, fact)
+        else:
+            with DeferredSignals():
+                self._progress.inbox.append((self._driver.signal, (request, signal, fact)))
+                self._progress.turn_inline()
+        self._handed_s = time.monotonic()
 
-    def _take_events(self) -> list[Event]:
-        events, self._driver.events = self._driver.events, []
-        if self._export is not None and isinstance(self._node, SenderNode):
-            self._export.publish(self._node.halts)  # Before the host can reuse any page.
-        for event in events:
-            if type(event) is not Bootstrapped:
-                del self._live[event.request_id]
-                self._handed.pop(event.request_id, None)
-        return events
+    def _bootstrap_port(self) -> int:
+        assert self._sync.bootstrap is not None
+        return self._sync.bootstrap[1]
 
-    # Polling.
+    # Waiting.
 
-    def _is_awaited(self) -> bool:
-        return self._assembly.doorbell is not None and self._assembly.polls < self._loop.polls_wanted
+    def _join_mates(self, group: object, resources: contextlib.ExitStack) -> None:
+        key = id(self if group is None else group)
+        self._waiter, self._mates = _Waiter(threading.Event(), self._has_news), _sharing.setdefault(key, [])
+        self._mates.append(self._waiter)
+        self._progress.on_news = self._wake_mates
+        resources.callback(self._leave_mates, key)
+
+    def _leave_mates(self, key: int) -> None:
+        self._mates.remove(self._waiter)
+        if not self._mates:
+            _sharing.pop(key, None)
+
+    def _has_news(self) -> bool:
+        is_awaited = self._sync.doorbell is not None and self._sync.polls < self._progress.polls_wanted
+        return self._driver.urgent or is_awaited or bool(self._events)
 
     def _wake_mates(self) -> None:
         for each in self._mates[:]:
-            each._loop.news.set()
+            if not each.news.is_set():
+                each.news.set()
+
+    # Polling.
 
     def _poll_alone(self) -> None:
-        with self._loop.lock:
-            self._loop.feed()
-            while self._driver.votes:
-                self._driver.count([self._driver.take_ballot()])
-            self._loop.wake_if_owed()
+        self._progress.turn_inline(self._count_own_votes)
+        self._take_events()
+
+    def _count_own_votes(self) -> None:
+        while self._driver.votes:
+            self._driver.count([self._driver.take_votes()])
 
     def _poll_group(self) -> None:
-        loop, driver, assembly = self._loop, self._driver, self._assembly
+        progress, driver, sync = self._progress, self._driver, self._sync
         try:
-            if assembly.has_news():
-                with loop.lock:
-                    loop.feed()
-                    ballot = driver.take_ballot()
-                ballots = assembly.exchange(ballot)
-                with loop.lock:
-                    driver.now = time.monotonic()
-                    driver.count(ballots)
-                    loop.wake_if_owed()
-                self._after_agreement()
-            if loop.inbox:
-                with loop.lock:
-                    loop.feed()
-            news = driver.urgent
-            assembly.ring(news)
-            if news:
-                loop.polls_wanted = max(loop.polls_wanted, assembly.polls + 1)
+            has_news = sync.has_news()
+            if not (has_news or progress.busy or driver.urgent or self._readable[0]):
+                sync.ring(False)
+                return
+            with DeferredSignals():
+                if has_news:
+                    self._agree()
+                else:
+                    progress.turn_inline()
+                news = driver.urgent
+                sync.ring(news)
+                if news:
+                    progress.polls_wanted = max(progress.polls_wanted, sync.polls + 1)
         except GroupError as error:
-            assembly.leave()
-            loop.ailment = f"its group failed: {error}"
-            loop.on_ailment()
-            loop.submit(self._node.leave_group, f"{loop.ailment}. Restart all ranks of the group.")
-            self._poll_alone()
+            with DeferredSignals():
+                sync.leave()
+                progress.note_error(f"its group failed: {error}")
+                progress.submit(self._manager.leave_group, f"{progress.error}. Restart all ranks of the group.")
+                self._poll_all()
 
-    def _bootstrap_port(self) -> int:
-        assert self._assembly.bootstrap is not None
-        return self._assembly.bootstrap[1]
+    def _agree(self) -> None:
+        ours: list[Vote] = []
+        self._progress.turn_inline(lambda: ours.extend(self._driver.take_votes()))
+        votes = self._sync.exchange(ours)
+        self._progress.turn_inline(lambda: self._driver.count(votes))
+        self._take_events()
+        self._after_agreement()
+
+    def _poll_all(self) -> None:
+        """Once the rank is alone. Its votes must not be counted before the calls that came first."""
+        while self._progress.inbox:
+            self._progress.turn_inline()
+        self._poll_alone()
+
+    def _take_events(self) -> None:
+        if self._driver.events:
+            events, self._driver.events = self._driver.events, []
+            self._events += events
+            for event in events:
+                if type(event) is not Bootstrapped:
+                    self._forget(event.request_id)
+            self._after_events()
+
+    def _end_requests(self) -> None:
+        progress, executor = self._progress, self._progress.executor
+        if self._sync.doorbell is None:
+            self._poll_all()
+        self._sync.leave()
+        progress.submit(self._manager.close)
+        progress.submit(executor.close)
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        self._poll_all()
+        while (self._driver.voters or executor.is_closing()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self._poll_alone()
+        progress.submit(self._manager.give_up)
+        self._poll_all()
 
 
 def format_fingerprint(value: str | bytes | int | None) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Mapping
 
 import attrs
@@ -20,7 +21,7 @@ from pdfsm.wire.messages import Descriptor
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 _log = logging.getLogger("pdfsm")
-_WATCH_INTERVAL_S = 0.0001
+_WATCH_INTERVAL_S = 0.00025
 
 
 @attrs.define(eq=False)
@@ -57,17 +58,20 @@ class CommandExecutor:
         self.tasks: list[Runnable] = []
         self.watches: list[EventWatch] = []
         self.closed = False
+        self._commands: deque[Command] = deque()
+        """Kept here, so that one which raises does not lose those behind it."""
 
     def step(self) -> bool:
         """Reports what has ended and starts what is asked for, until neither is left. Returns if any was."""
         worked = False
         while True:
-            found, asked = self._collect(), self.manager.flush()
-            if not (found or asked):
+            found = self._collect()
+            self._commands += self.manager.flush()
+            if not (found or self._commands):
                 return worked
             worked = True
-            for command in asked:
-                self._execute(command)
+            while self._commands:
+                self._execute(self._commands.popleft())
 
     def poll_interval_s(self) -> float | None:
         """How soon `step` should be called even if nothing wakes the endpoint."""
@@ -76,7 +80,15 @@ class CommandExecutor:
 
     def close(self) -> None:
         """After the manager's. Goes on in `step`."""
+        self.step()
         self.closed = True
+        self._fence_all()
+
+    def is_closing(self) -> bool:
+        """Whether memory is still in use. A first contact or a lookup touches none, and may take long."""
+        return bool(self.running) or any(task.name not in ("connect", "lookup") for task in self.tasks)
+
+    def _fence_all(self) -> None:
         while self.registrations:
             self._run(Task("fence", self._fence_unused, self.registrations.popitem()[1], self._warn))
 
@@ -274,7 +286,7 @@ class CommandExecutor:
         self.registrations[task.about.path] = task.result
         self.manager.ctx.signal(task.about.buffer, "opened", task.result.descriptor)
         if self.closed:
-            self.close()
+            self._fence_all()
 
     def _fence(self, about: tuple[commands.Fence, Registration]) -> None:
         about[1].fence()

@@ -1,17 +1,17 @@
-"""The only place that starts an endpoint's threads."""
+"""The only place that starts an endpoint's threads, and the helpers that do what blocks."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeAlias
 
-OnDeath: TypeAlias = Callable[[str, BaseException], None]
+from pdfsm.runtime.tasks import Runnable
 
 # A process aborts if it exits while a thread is inside Mooncake, whose first contact can take 60 s.
 _MAX_EXIT_WAIT_S = 65.0
@@ -19,8 +19,9 @@ _stragglers: list[threading.Thread] = []
 
 
 class Threads:
-    def __init__(self, on_death: OnDeath) -> None:
-        self._on_death = on_death
+    def __init__(self, on_start: Callable[[], None]) -> None:
+        self.on_death: Callable[[str, BaseException], None] | None = None
+        self._on_start = on_start
         self._running: list[threading.Thread] = []
 
     def start(self, name: str, target: Callable[[], None]) -> None:
@@ -28,45 +29,52 @@ class Threads:
         thread.start()
         self._running = [*filter(threading.Thread.is_alive, self._running), thread]
 
+    def join(self, timeout_s: float) -> None:
+        _join(self._running, timeout_s)
+        _stragglers[:] = filter(threading.Thread.is_alive, _stragglers + self._running)
+        self.on_death = None
+
     def _run(self, name: str, target: Callable[[], None]) -> None:
         # The same share of the CPU, but waking up does not preempt the scheduler in the middle of its step.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        self.guard(name, target)
-
-    def guard(self, name: str, target: Callable[[], None]) -> bool:
         try:
+            self._on_start()
             target()
         except BaseException as error:
-            self._on_death(name, error)
-            return False
-        return True
-
-    def join(self, timeout_s: float) -> None:
-        _join(self._running, timeout_s)
-        _stragglers[:] = filter(threading.Thread.is_alive, _stragglers + self._running)
+            if self.on_death is not None:
+                self.on_death(name, error)
 
 
-class Worker:
-    """Runs jobs one after the other. A job that raises does not stop those behind it."""
+class HelperPool:
+    """One thread stays. A task that finds it busy gets its own, or waits for it if none can be started."""
 
-    def __init__(self, threads: Threads, name: str) -> None:
-        self._threads, self._name = threads, name
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    def __init__(self, threads: Threads, wake: Callable[[], None]) -> None:
+        self._threads, self._wake = threads, wake
+        self._queue: queue.SimpleQueue[Runnable | None] = queue.SimpleQueue()
+        self._queued: set[Runnable] = set()
+        threads.start("helper", self._serve)
 
-    def start(self) -> None:
-        self._threads.start(self._name, self._run)
-
-    def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
+    def submit(self, task: Runnable) -> None:
+        if self._queued:
+            with contextlib.suppress(RuntimeError):
+                self._threads.start(task.name, functools.partial(self._run, task))
+                return
+        self._queued.add(task)
+        self._queue.put(task)
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        self._queue.put(None)
 
-    def _run(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            self._threads.guard(self._name, job)
-            del job
+    def _serve(self) -> None:
+        while (task := self._queue.get()) is not None:
+            self._run(task)
+            del task
+
+    def _run(self, task: Runnable) -> None:
+        task.run()
+        self._queued.discard(task)
+        self._wake()
 
 
 def _join(threads: list[threading.Thread], timeout_s: float) -> None:

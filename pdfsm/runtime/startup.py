@@ -1,16 +1,17 @@
-"""Builds one rank: its transports and sockets, its place in the group, its node, and its listing."""
+"""Builds one rank: its transports and sockets, its place in the group, its manager, and its listing."""
 
 from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import attrs
 import torch
 
 from pdfsm._config import Config, secret_key
 from pdfsm._lifecycles import shipped_machines
+from pdfsm.kernels import cuda_driver
 from pdfsm.layout.buffers import Layout
 from pdfsm.layout.pairing import shape_only
 from pdfsm.net.bootstrap_client import BootstrapClient
@@ -18,22 +19,28 @@ from pdfsm.net.bootstrap_server import BootstrapServer, warn_if_exposed
 from pdfsm.net.channel import Channel, resolve
 from pdfsm.net.group import Group
 from pdfsm.net.registrar import Registrar
-from pdfsm.protocol.node import Node
-from pdfsm.runtime.assembly import Assembly, report_failed_start
-from pdfsm.runtime.loop import Loop
 from pdfsm.observe.monitor import Monitor
-from pdfsm.transport.in_place import Export
-from pdfsm.transport.memory import machine
-from pdfsm.transport.mover import Mover
-from pdfsm.wire.codec import PROTOCOL_VERSION
-from pdfsm.wire.messages import Address, Card, Path, printable
-from pdfsm.wire.routes import Cargo, Listing, Registration
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.runtime.executor import CommandExecutor
+from pdfsm.runtime.group_sync import GroupSync, report_failed_start
+from pdfsm.runtime.helpers import HelperPool, Threads
+from pdfsm.runtime.network import SocketNetwork
+from pdfsm.runtime.progress import ProgressThread
+from pdfsm.runtime.sleeper import Sleeper
+from pdfsm.transport.base import Copier
+from pdfsm.transport.copier import GpuCopier, HostCopier
+from pdfsm.transport.registry import TransportRegistry
+from pdfsm.wire.messages import WIRE_VERSION, Address, PeerInfo, printable
+from pdfsm.wire.routes import ROUTES_VERSION, Listing, Payload, Registration
 
 _JOIN_TIMEOUT_S = 3.0
+# While one waits for the GIL, the other copies.
+_COPY_THREADS = 2
 
 
 @attrs.frozen
-class Holdings:
+class LocalBuffers:
     """What an endpoint moves from or into. Embeddings have a device, and no pool."""
 
     device: torch.device
@@ -45,85 +52,91 @@ class Holdings:
 
 @attrs.frozen
 class Rank:
-    holdings: Holdings
-    assembly: Assembly
+    local: LocalBuffers
+    sync: GroupSync
     monitor: Monitor
-    loop: Loop
-    export: Export | None
+    progress: ProgressThread
+    sleeper: Sleeper
 
 
 def start(
-    kind: type[Node],
-    cargo: Cargo,
+    kind: type[Manager[Peer]],
+    payload: Payload,
     config: Config,
     group: Group,
-    describe: Callable[[int, int], Holdings],
+    describe: Callable[[int, int], LocalBuffers],
     resources: contextlib.ExitStack,
 ) -> Rank:
-    """Closing `resources` stops all that was started, except the monitor, which must see the last events."""
-    with contextlib.ExitStack() as until_looping:
-        try:
-            held, ip = describe(group.rank, group.size), resolve(config.host)
-            host = config.advertise_host or ip
-            mover = Mover(config, host, held.device, held.tensors, kind.IS_SENDER)
-            spec = f"{cargo}_{'send' if kind.IS_SENDER else 'receive'}"
-            monitor = Monitor(config, ip, spec, group.rank, group.size)
-            until_looping.callback(monitor.close)
-            bootstrap = config.bootstrap if kind.IS_SENDER else None
-            if kind.IS_SENDER and bootstrap is None and group.rank == 0:
-                server = resources.enter_context(BootstrapServer(config, _metrics=monitor.scrape))
-                bootstrap = host, server.port
-            else:
-                warn_if_exposed(ip, config)
-            channel = Channel(ip, config.max_peers + group.size)
-            until_looping.callback(channel.close)
-        except Exception as error:
-            report_failed_start(group, error)
-            raise
-        shape, address = held.layout and shape_only(held.layout), (host, channel.port)
-        likeness = spec, shape, held.options, config.dp_rank, config.dp_size, secret_key(config)
-        assembly = Assembly(group, address, bootstrap, likeness, config.group_timeout_s)
-        card = _card(kind, config, assembly, address, held, mover)
-        loop = Loop(
-            kind(card, config, shipped_machines(), secrets.randbits(62), monitor), cargo, channel, mover
-        )
-        until_looping.pop_all()
-    resources.callback(loop.stop, _JOIN_TIMEOUT_S)
-    monitor.watch(loop)
-    assembly.nudge = loop.nudge
-    if assembly.bootstrap is not None:
-        resources.callback(_stay_listed(loop, cargo, assembly.bootstrap).stop)
-    return Rank(held, assembly, monitor, loop, mover.export)
+    """Closing `resources` stops all that was started, also if this raises."""
+    spec, secret = f"{payload}_{'send' if kind.IS_SENDER else 'receive'}", secret_key(config)
+    try:
+        local, ip = describe(group.rank, group.size), resolve(config.host)
+        host = config.advertise_host or ip
+        monitor = Monitor(config, ip, spec, group.rank, group.size)
+        resources.callback(monitor.close)
+        bootstrap = config.bootstrap if kind.IS_SENDER else None
+        if kind.IS_SENDER and bootstrap is None and group.rank == 0:
+            bootstrap = host, resources.enter_context(BootstrapServer(config, _metrics=monitor.scrape)).port
+        else:
+            warn_if_exposed(ip, config)
+        threads = Threads(cuda_driver.ignore_captures if local.device.type == "cuda" else lambda: None)
+        resources.callback(threads.join, _JOIN_TIMEOUT_S)
+        network = SocketNetwork(Channel(ip, config.max_peers + group.size), payload, secret)
+        resources.callback(network.close)
+        sleeper = Sleeper(network.channel.descriptor)
+        helpers = HelperPool(threads, sleeper.wake)
+        resources.callback(helpers.stop)
+        copier, copies = _start_copier(local.device, threads, sleeper, resources)
+        registry = TransportRegistry(config, ip, copier, local.device, local.tensors, kind.IS_SENDER)
+        resources.callback(registry.close)
+    except BaseException as error:
+        report_failed_start(group, error)
+        raise
+    shape, address = local.layout and shape_only(local.layout), (host, network.channel.port)
+    common = spec, shape, local.options, config.dp_rank, config.dp_size, secret
+    sync = GroupSync(group, address, bootstrap, common, config.group_timeout_s)
+    readable = {path: each.descriptor for path, each in registry.registrations.items() if kind.IS_SENDER}
+    info = PeerInfo(
+        sync.epoch, group.rank, group.size, address, tuple(registry.paths), config.staging_bytes,
+        bool(config.verify), local.layout, readable,
+    )  # fmt: skip
+    manager = kind(info, config, shipped_machines(), secrets.randbits(62), monitor)
+    executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
+    registry.registrations = executor.registrations
+    progress = ProgressThread(executor, network, sleeper, copies)
+    threads.on_death, sync.nudge = progress.note_death, progress.nudge
+    monitor.watch(manager, progress.lock, lambda: progress.error)
+    resources.callback(progress.stop)
+    threads.start("progress", progress.run)
+    if sync.bootstrap is not None:
+        _stay_listed(progress, threads, payload, sync.bootstrap, resources)
+    return Rank(local, sync, monitor, progress, sleeper)
 
 
-def _card(
-    kind: type[Node], config: Config, assembly: Assembly, address: Address, held: Holdings, mover: Mover
-) -> Card:
-    is_exposed = not mover.paths[Path.CUDA_IPC if kind.IS_SENDER else Path.DIRECT]
-    return Card(
-        group=assembly.epoch,
-        rank=assembly.group.rank,
-        ranks=assembly.group.size,
-        address=address,
-        machine=machine(),
-        paths={path: printable(obstacle) for path, obstacle in mover.paths.items()},
-        staging_bytes=config.staging_bytes,
-        verify=bool(config.verify),
-        layout=held.layout,
-        bases=tuple(tensor.data_ptr() for tensor in held.tensors) if is_exposed else (),
-        ipc=mover.export.encoded if mover.export else b"",
-    )
+def _start_copier(
+    device: torch.device, threads: Threads, sleeper: Sleeper, resources: contextlib.ExitStack
+) -> tuple[Copier, Collection[object]]:
+    if device.type == "cuda":
+        return GpuCopier(device), ()
+    copier = HostCopier(sleeper.wake)
+    resources.callback(copier.stop)
+    for _ in range(_COPY_THREADS):
+        threads.start("copier", copier.run)
+    return copier, copier.unfinished
 
 
-def _stay_listed(loop: Loop, cargo: Cargo, server: Address) -> Registrar:
-    card, config = loop.node.card, loop.node.config
-    listing = Listing(PROTOCOL_VERSION, cargo, card.group, layout=None if card.rank else card.layout)
-    world_size, engine_rank = card.ranks * config.dp_size, config.dp_rank * card.ranks + card.rank
-    registration = Registration(world_size, config.dp_size, *card.address, engine_rank, pdfsm=listing)
+def _stay_listed(
+    progress: ProgressThread, threads: Threads, payload: Payload, server: Address, resources: contextlib.ExitStack
+) -> None:
+    info, config = progress.manager.ctx.info, progress.manager.ctx.config
+    layout = None if info.rank else info.layout
+    listing = Listing(ROUTES_VERSION, payload, info.epoch, layout=layout, wire=WIRE_VERSION)
+    world_size, engine_rank = info.ranks * config.dp_size, config.dp_rank * info.ranks + info.rank
+    registration = Registration(world_size, config.dp_size, *info.address, engine_rank, pdfsm=listing)
     client = BootstrapClient(server, secret_key(config))
-    registrar = Registrar(client, registration, lambda: printable(loop.ailment))
-    loop.on_ailment = registrar.refresh
-    loop.threads.start("registrar", registrar.run)
+    registrar = Registrar(client, registration, lambda: printable(progress.error))
+    progress.on_error = registrar.refresh
+    resources.callback(registrar.stop)
+    threads.start("registrar", registrar.run)
     if config.bootstrap is None:
         registrar.tried.wait(_JOIN_TIMEOUT_S)
-    return registrar

@@ -1,33 +1,25 @@
-"""Memory that bytes pass through, and the copier that fills and empties it."""
+"""Memory that bytes pass through: private, shared between processes, or on a GPU."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import mmap
 import os
 import secrets
 import threading
 import weakref
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from pdfsm.kernels import cuda_driver, host_copy
-from pdfsm.kernels.device_copy import DeviceCopier
-from pdfsm.layout import planner
-from pdfsm.layout.slices import Cut, size_bytes
-from pdfsm.layout.pairing import Part
-from pdfsm.layout.plan import Plan
-from pdfsm.layout.planner import Memory
+from pdfsm.kernels import cuda_driver
+from pdfsm.transport.base import TransportError
 
+MACHINE = "machine (with one user and process namespace)"
 _SHARED_PREFIX = "pdfsm-"
-
-
-class TransportError(Exception):
-    """A transport cannot do what was asked. The text names the cause."""
 
 
 def machine() -> str:
@@ -50,8 +42,15 @@ class SharedFile:
         os.ftruncate(self._descriptor, size_bytes)
         self.name = f"{os.getpid()}/{self._descriptor}/{token}"
 
+    def shut_out_users(self) -> bool:
+        """Whether no `is_user` maps it any more. Then none can again."""
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
 
-def map_shared(name: str, size_bytes: int) -> mmap.mmap:
+
+def map_shared(name: str, size_bytes: int, is_user: bool = False) -> mmap.mmap:
     """Maps the `SharedFile` of that name, and never whatever else its descriptor number has become."""
     try:
         process, number, token = name.split("/")
@@ -62,6 +61,8 @@ def map_shared(name: str, size_bytes: int) -> mmap.mmap:
         try:
             if os.readlink(f"/proc/self/fd/{descriptor}") != expected:
                 raise ValueError("it has been closed")
+            if is_user:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return mmap.mmap(descriptor, size_bytes)
         finally:
             os.close(descriptor)
@@ -70,58 +71,36 @@ def map_shared(name: str, size_bytes: int) -> mmap.mmap:
 
 
 class Block:
-    """`address` is for Mooncake and `copy_address` for the copier. It lives as long as this object."""
+    """`address` is for a transport and `copy_address` for the copier. It lives as long as this object."""
 
-    def __init__(self, memory: mmap.mmap | torch.Tensor, device: torch.device) -> None:
+    def __init__(self, memory: mmap.mmap | cuda_driver.DeviceMemory, device: torch.device) -> None:
         self._memory = memory
-        if isinstance(memory, torch.Tensor):
-            self.address = self.copy_address = memory.data_ptr()
+        if not isinstance(memory, mmap.mmap):
+            self.address = self.copy_address = memory.address
+            self.size_bytes = memory.size_bytes
+            weakref.finalize(self, _in_background, memory.free).atexit = False
             return
         self.address = self.copy_address = np.frombuffer(memory, np.uint8).ctypes.data
+        self.size_bytes = len(memory)
         if device.type == "cuda":
             self.copy_address = cuda_driver.pin(self.address, len(memory), device)
-            weakref.finalize(self, _unpin, memory, self.address, device).atexit = False
+            weakref.finalize(self, _in_background, _unpin, memory, self.address, device).atexit = False
 
     @classmethod
     def private(cls, size_bytes: int, device: torch.device, on_device: bool = False) -> Block:
         if on_device and device.type == "cuda":
-            return cls(torch.empty(size_bytes, dtype=torch.uint8, device=device), device)
+            return cls(cuda_driver.DeviceMemory(size_bytes, device), device)
         memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
         if Path("/sys/kernel/mm/transparent_hugepage").exists():
             memory.madvise(mmap.MADV_HUGEPAGE)
         return cls(memory, device)
 
 
-def _unpin(memory: mmap.mmap, address: int, device: torch.device) -> None:
-    """It waits for all work on the card, and the last reference may be dropped on any thread."""
+def _unpin(_kept_mapped: mmap.mmap, address: int, device: torch.device) -> None:
+    cuda_driver.unpin(address, device)
 
-    def unpin(_kept_mapped: mmap.mmap) -> None:
-        cuda_driver.unpin(address, device)
 
+def _in_background(release: Callable[..., None], *arguments: object) -> None:
+    """Releasing waits for all work on the GPU, and the last reference may be dropped on any thread."""
     with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
-        threading.Thread(target=unpin, args=(memory,), name="pdfsm-unpin", daemon=False).start()
-
-
-class Copier:
-    """Carries out plans where the cache lives. A copy has ended when the call returns."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._on_card = DeviceCopier(device) if device.type == "cuda" else None
-
-    def copy(self, plan: Plan) -> None:
-        if self._on_card is None:
-            host_copy.copy(plan)
-        else:
-            self._on_card.copy(plan)
-
-    def checksum(self, parts: Sequence[Part], cuts: Sequence[Cut], memory: Memory, is_source: bool) -> int:
-        """Reads the pages themselves, so it covers every copy and every link between the two caches."""
-        scratch = torch.empty(
-            size_bytes(parts, cuts), dtype=torch.uint8, device="cpu", pin_memory=bool(self._on_card)
-        )
-        if is_source:
-            self.copy(planner.plan(parts, cuts, memory, scratch.data_ptr()))
-        else:
-            self.copy([rect.reversed() for rect in planner.plan(parts, cuts, scratch.data_ptr(), memory)])
-        return zlib.crc32(scratch.numpy().data)
+        threading.Thread(target=release, args=arguments, name="pdfsm-release", daemon=False).start()

@@ -1,91 +1,112 @@
-"""One rank's transports: what it can offer its peers, and the last copy on the receiving side."""
+"""One rank's transports, best first. All their memory is allocated here, before the host takes the rest."""
 
 from __future__ import annotations
 
+import ipaddress
+import time
 from collections.abc import Sequence
 
+import msgspec
 import torch
 
 from pdfsm._config import Config
-from pdfsm.layout import planner
-from pdfsm.layout.planner import Memory
-from pdfsm.protocol.commands import Copy
 from pdfsm.transport import mooncake_engine
-from pdfsm.transport.base import Landing, Transport
+from pdfsm.transport.base import Copier, Registration, Transport, TransportError
 from pdfsm.transport.cuda_ipc import IpcUnavailable
-from pdfsm.transport.in_place import Export, Import
-from pdfsm.transport.local import LocalTransport
-from pdfsm.transport.memory import Copier, TransportError
+from pdfsm.transport.cuda_paths import CudaIpcTransport, DeviceRingTransport
+from pdfsm.transport.memory import Block
 from pdfsm.transport.mooncake import MooncakeTransport
-from pdfsm.wire.messages import Path
+from pdfsm.transport.shm import SharedMemoryTransport
+from pdfsm.transport.staging import StagedTransport, staged_caps
+from pdfsm.wire.messages import Caps, printable
+
+# From this length on, a run costs less over TCP as a descriptor of its own than as part of a gather.
+_MIN_UNSTAGED_RUN_BYTES = 512 << 10
+_NO_POOL = "embeddings have no pool to share"
 
 
-class Mover:
+class TransportRegistry:
     def __init__(
-        self, config: Config, host: str, device: torch.device, cache: Sequence[torch.Tensor], is_sender: bool
+        self,
+        config: Config,
+        ip: str,
+        copier: Copier,
+        device: torch.device,
+        cache: Sequence[torch.Tensor],
+        is_sender: bool,
     ) -> None:
         """`cache` is empty where each request brings its own tensors."""
-        self.copier = Copier(device)
-        self.transports: dict[str, Transport] = {
-            "local": LocalTransport(self.copier, config.staging_bytes),
-            "mooncake": MooncakeTransport(config, host, self.copier, _extents(cache)),
-        }
-        self.export: Export | None = None
-        self._imports: dict[int, Import] = {}
-        local = "" if config.transport != "mooncake" else "transport is 'mooncake'"
-        remote = _mooncake_obstacle(config, host)
-        self.paths = {
-            Path.CUDA_IPC: local or self._export(device, cache, is_sender),
-            Path.SHARED_MEMORY: local,
-            Path.DIRECT: remote or _direct_obstacle(config, device, cache, is_sender),
-            Path.STAGED: remote,
-        }
-
-    def open_landing(self, path: Path) -> Landing:
-        return self.transports[path.transport].open_landing(direct=path is Path.DIRECT)
-
-    def copy_in(self, copy: Copy) -> None:
+        self.paths: list[Caps] = []
+        self.transports: dict[str, Transport] = {}
+        self.registrations: dict[str, Registration] = {}
+        self._config, self._copier, self._device, self._is_sender = config, copier, device, is_sender
         try:
-            if copy.revoked:
-                return
-            if isinstance(copy.source, Memory):
-                if copy.link not in self._imports:
-                    self._imports[copy.link] = Import(copy.ipc, self.copier)
-                self._imports[copy.link].read(copy, copy.source)
-            elif copy.source is not None:
-                source = copy.handle.ring.copy_address + copy.source - copy.handle.register.base
-                self.copier.copy(planner.plan(copy.parts, copy.cuts, source, copy.destination))
-            if copy.verify:
-                copy.checksum = self.copier.checksum(copy.parts, copy.cuts, copy.destination, is_source=False)
-        except (IpcUnavailable, ValueError) as error:
-            copy.error = str(error)
+            self._add_local(cache)
+            self._add_mooncake(ip, cache)
+        except BaseException:
+            self.close()
+            raise
 
-    def forget(self, link: int) -> None:
-        if link in self._imports:
-            self._imports.pop(link).close()
+    def close(self) -> None:
+        """For a start that fails. Otherwise the executor takes the registrations over."""
+        while self.registrations:
+            self.registrations.popitem()[1].fence()
 
-    def _export(self, device: torch.device, cache: Sequence[torch.Tensor], is_sender: bool) -> str:
-        if device.type != "cuda":
-            return "the data is in host memory"
-        if not cache:
-            return "embeddings have no pool to share"
+    def _add(self, transport: Transport, unavailable_reason: str, registers: bool) -> None:
+        path = transport.caps.path
         try:
-            self.export = Export(device, cache) if is_sender else None
+            if registers and not unavailable_reason:
+                self.registrations[path] = transport.register()
         except IpcUnavailable as error:
-            return str(error)
-        return ""
+            unavailable_reason = str(error)
+        if not unavailable_reason:
+            self.transports[path] = transport
+        self._list(transport.caps, unavailable_reason)
+
+    def _list(self, caps: Caps, unavailable_reason: str) -> None:
+        self.paths.append(msgspec.structs.replace(caps, unavailable_reason=printable(unavailable_reason)))
+
+    def _add_local(self, cache: Sequence[torch.Tensor]) -> None:
+        copier, device, staging_bytes = self._copier, self._device, self._config.staging_bytes
+        off = "transport is 'mooncake'" if self._config.transport == "mooncake" else ""
+        on_host = off or ("" if device.type == "cuda" else "the data is in host memory")
+        self._add(CudaIpcTransport(copier, device, cache), on_host or ("" if cache else _NO_POOL), self._is_sender)
+        self._add(DeviceRingTransport(copier, device, staging_bytes), on_host, not self._is_sender)
+        self._add(SharedMemoryTransport(copier, device, staging_bytes), off, not self._is_sender)
+
+    def _add_mooncake(self, ip: str, cache: Sequence[torch.Tensor]) -> None:
+        config, host, on_gpu = self._config, self._config.advertise_host or ip, self._device.type == "cuda"
+        off = no_direct = _mooncake_unavailable_reason(config, host)
+        if not off and not cache:
+            no_direct = _NO_POOL
+        elif not off and not self._is_sender and config.mooncake_path != "direct":
+            no_direct = "mooncake_path is 'staged'"
+        elif not off and on_gpu and not getattr(mooncake_engine.load(), "SUPPORT_CUDA", False):
+            no_direct = "the Mooncake wheel has no CUDA support"
+        # An engine listens on all interfaces, so one that is likely to stay unused starts only on demand.
+        is_needed = config.transport == "mooncake" or not ipaddress.ip_address(ip).is_loopback
+        registers = is_needed and not self._is_sender
+        direct = MooncakeTransport(host, config.rdma_device, [_extent(tensor) for tensor in cache])
+        self._add(direct, no_direct, registers)
+        if off:
+            self._list(staged_caps(direct.caps, config.staging_bytes), off)
+            return
+        # A network card reads device memory; TCP needs it in pinned host memory.
+        ring = Block.private(config.staging_bytes, self._device, on_device=config.rdma_device is not None)
+        inner = MooncakeTransport(host, config.rdma_device, [(ring.address, ring.size_bytes)])
+        run_bytes = None if on_gpu or config.rdma_device is not None else _MIN_UNSTAGED_RUN_BYTES
+        staged = StagedTransport(inner, ring, self._copier, time.monotonic, run_bytes)
+        self._add(staged, "", registers and bool(no_direct))
 
 
-def _mooncake_obstacle(config: Config, host: str) -> str:
+def _mooncake_unavailable_reason(config: Config, host: str) -> str:
     if config.transport == "local":
         return "transport is 'local'"
     if config.rdma_device is not None:
         present = mooncake_engine.rdma_devices()
         # Mooncake would take TCP without a word.
         if missing := set(config.rdma_device.split(",")) - set(present):
-            raise ValueError(
-                f"rdma_device {min(missing)!r} does not exist; this machine has {present or 'none'}"
-            )
+            raise ValueError(f"rdma_device {min(missing)!r} does not exist; this machine has {present or 'none'}")
         if mooncake_engine.forces_tcp():
             raise ValueError("rdma_device is set, but MC_FORCE_TCP would make Mooncake take TCP: unset one")
     try:
@@ -97,27 +118,6 @@ def _mooncake_obstacle(config: Config, host: str) -> str:
     return ""
 
 
-def _direct_obstacle(
-    config: Config, device: torch.device, cache: Sequence[torch.Tensor], is_sender: bool
-) -> str:
-    if not cache:
-        return "embeddings have no pool to share"
-    if not is_sender and config.mooncake_path != "direct":
-        return "mooncake_path is 'staged'"
-    if device.type == "cuda" and not getattr(mooncake_engine.load(), "SUPPORT_CUDA", False):
-        return "the Mooncake wheel has no CUDA support"
-    return ""
-
-
-def _extents(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """The memory under the tensors, as ranges that do not overlap, which Mooncake would refuse."""
-    merged: list[list[int]] = []
-    for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        start = tensor.data_ptr()
-        stop = start + (last + 1) * tensor.element_size()
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], stop)
-        else:
-            merged.append([start, stop])
-    return [(start, stop - start) for start, stop in merged]
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), (last + 1) * tensor.element_size()

@@ -1,56 +1,55 @@
-"""The transport for one machine: the sender gathers straight into the receiver's shared ring."""
+"""Between processes of one machine: the sender gathers straight into the receiver's ring in shared memory."""
 
 from __future__ import annotations
 
-import itertools
+import numpy as np
+import torch
 
-from pdfsm.layout import planner
-from pdfsm.protocol.commands import Write
-from pdfsm.transport.base import Progress
-from pdfsm.transport.memory import Block, Copier, SharedFile, TransportError, map_shared
-from pdfsm.wire.messages import Path, Register
-
-# Pulls address the ring as if it began here, since the two processes map it at different places.
-_BASE = 1 << 32
+from pdfsm.layout.plan import Plan
+from pdfsm.transport.base import Connection, Copier, Handle, Registration, Transport
+from pdfsm.transport.memory import MACHINE, Block, SharedFile, machine, map_shared
+from pdfsm.wire.messages import Caps, Descriptor
 
 
-class LocalTransport:
-    def __init__(self, copier: Copier, staging_bytes: int) -> None:
-        self.copier, self.staging_bytes = copier, staging_bytes
-
-    def open_landing(self, direct: bool) -> _Landing:
-        return _Landing(self)
-
-    def open_writer(self, landing: Register) -> _Writer:
-        return _Writer(self.copier, landing)
+def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int) -> Caps:
+    return Caps("local", path, mode, max_transfer_bytes, max_in_flight, machine(), MACHINE)
 
 
-class _Landing:
-    def __init__(self, transport: LocalTransport) -> None:
-        size_bytes = transport.staging_bytes
+class SharedMemoryTransport(Transport):
+    def __init__(self, copier: Copier, device: torch.device, staging_bytes: int) -> None:
+        self.caps = local_caps("shared_memory", "staged", 32 << 20, 4)
+        self._copier, self._device, self._staging_bytes = copier, device, staging_bytes
+
+    def register(self) -> Registration:
+        return _SharedRing(self._staging_bytes, self._device)
+
+    def connect(self, descriptor: Descriptor) -> Connection:
+        ring = Block(map_shared(descriptor.name, int.from_bytes(descriptor.data)), self._device)
+        return RingConnection(self._copier, ring)
+
+
+class _SharedRing(Registration):
+    def __init__(self, size_bytes: int, device: torch.device) -> None:
         self._file = SharedFile(size_bytes)
-        self.register = Register(Path.SHARED_MEMORY, self._file.name, _BASE, size_bytes)
-        self.ring: Block | None = Block(map_shared(self._file.name, size_bytes), transport.copier.device)
+        self._ring = Block(map_shared(self._file.name, size_bytes), device)
+        self.address = self._ring.copy_address
+        self.descriptor = Descriptor(self._file.name, data=size_bytes.to_bytes(8))
 
-    def destroy(self) -> None:
-        """A frozen sender may go on writing its own mapping, of which we read no slot again."""
+    def fence(self) -> None:
+        """A frozen sender may go on writing its own mapping, so the next ring is new memory."""
         self._file.close()
 
 
-class _Writer:
-    def __init__(self, copier: Copier, landing: Register) -> None:
-        self._copier, self._base = copier, landing.base
-        self._ring: Block | None = Block(map_shared(landing.name, landing.size_bytes), copier.device)
+class RingConnection(Connection):
+    """To a ring that this process can reach itself."""
 
-    def start(self, write: Write) -> Progress:
-        assert self._ring is not None
-        if any(
-            start + size != following for (start, size), (following, _) in itertools.pairwise(write.spans)
-        ):
-            raise TransportError("a piece in shared memory must be contiguous")
-        target = self._ring.copy_address + write.spans[0][0] - self._base
-        self._copier.copy(planner.plan(write.parts, write.cuts, write.source, target))
-        return lambda: True
+    def __init__(self, copier: Copier, ring: Block) -> None:
+        self._copier = copier
+        self._ring: Block | None = ring
+        self.addresses, self.sizes = np.array([ring.copy_address]), np.array([ring.size_bytes])
+
+    def submit(self, plan: Plan) -> Handle:
+        return self._copier.start(plan)
 
     def close(self) -> None:
         self._ring = None

@@ -10,7 +10,7 @@ import msgspec
 from pdfsm.layout.plan import Plan, contiguous, descriptors, shifted
 from pdfsm.layout.ring import Ring
 from pdfsm.transport.base import Connection, Copier, Handle, Registration, Status, Transport, TransportError
-from pdfsm.wire.messages import Descriptor
+from pdfsm.wire.messages import Caps, Descriptor
 
 _TRANSFERS_PER_RING = 16
 _SHARE_OF_FREE_BYTES = 4
@@ -26,6 +26,11 @@ class RingMemory(Protocol):
     size_bytes: int
 
 
+def staged_caps(inner: Caps, ring_bytes: int) -> Caps:
+    limit_bytes = min(inner.max_transfer_bytes, ring_bytes // _TRANSFERS_PER_RING)
+    return msgspec.structs.replace(inner, path="staged", mode="staged", max_transfer_bytes=limit_bytes)
+
+
 class StagedTransport(Transport):
     def __init__(
         self,
@@ -36,10 +41,7 @@ class StagedTransport(Transport):
         min_unstaged_run_bytes: int | None = None,
     ) -> None:
         """`inner` moves `memory`. If it can write from elsewhere too, runs that long are not gathered."""
-        limit_bytes = min(inner.caps.max_transfer_bytes, memory.size_bytes // _TRANSFERS_PER_RING)
-        self.caps = msgspec.structs.replace(
-            inner.caps, path="staged", mode="staged", max_transfer_bytes=limit_bytes
-        )
+        self.caps = staged_caps(inner.caps, memory.size_bytes)
         self.inner, self.memory, self.copier, self.clock = inner, memory, copier, clock
         self.min_unstaged_run_bytes = min_unstaged_run_bytes
         self.ring = Ring(memory.size_bytes)

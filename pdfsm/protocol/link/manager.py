@@ -37,6 +37,8 @@ class Manager(Generic[_PeerT]):
         self.collisions: dict[Hashable, Request] = {}
         self.refusal: Failure | None = None
         """Once set, every new request fails with it."""
+        self.heard = 0
+        """Messages so far, heartbeats aside."""
         self._unflushed: dict[int, None] = {}
         self._set_up()
 
@@ -70,6 +72,7 @@ class Manager(Generic[_PeerT]):
                 elif isinstance(message, Bye):
                     signal(peer, "bye", message.failure)
                 elif peer.is_open and not isinstance(message, Pong):
+                    self.heard += 1
                     self._hear(peer.link, message)
 
     def deliver_frame(self, frame: Sequence[bytes]) -> None:

@@ -46,7 +46,8 @@ class TransferQueue:
 
     def _take_turn(self, peer: SenderPeer, full: set[str]) -> bool:
         caps, first = peer.terms.paths[0], next(iter(peer.waiting))
-        if len(peer.transfers) >= caps.max_in_flight:
+        # A TokenSpeed peer answers in any order, and only once every rank has asked, so it gets no limit.
+        if len(peer.transfers) >= caps.max_in_flight and not peer.foreign:
             return False
         buffer = self.buffer_for(caps)
         if buffer is not None and buffer.error:
@@ -68,7 +69,7 @@ class TransferQueue:
                 return True
             # A peer gets half of what the others leave, so frozen peers never hold the whole ring.
             share_bytes = (ring.size_bytes - ring.used_bytes + peer.staged_bytes) // 2
-            if peer.staged_bytes and peer.staged_bytes + least_bytes > share_bytes:
+            if peer.staged_bytes and peer.staged_bytes + least_bytes > share_bytes and not peer.foreign:
                 return False
             if least_bytes > (free_bytes := ring.largest_free_bytes):
                 full.add(caps.path)
@@ -96,7 +97,7 @@ class TransferQueue:
 
 def _least_bytes(session: RecvSession) -> int:
     """One unit. A TokenSpeed peer takes one destination for all of an item's rows."""
-    if session.peer.info is not None and session.peer.info.foreign:
+    if session.peer.foreign:
         return slices.size_bytes(session.mappings, session.todo)
     return session.mappings[session.todo[0].mapping].unit_bytes
 

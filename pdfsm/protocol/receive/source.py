@@ -31,14 +31,14 @@ from pdfsm.wire.routes import SenderGroup
 
 
 class SenderPeer(Peer):
-    __slots__ = ("backlog", "buffer", "sessions", "staged_bytes", "transfers", "waiting")
+    __slots__ = ("backlog", "buffer", "foreign", "rank", "sessions", "staged_bytes", "transfers", "waiting")
 
     def __init__(
         self, ctx: Context, owner: PeerOwner, group: SenderGroup, rank: int, backlog: dict[SenderPeer, None]
     ) -> None:
         """`backlog` lists the peers that have waiting sessions, in the order of their turns."""
         super().__init__(ctx, owner, group.epoch, group.addresses[rank], group.wire)
-        self.link, self.backlog = ctx.draw(), backlog
+        self.link, self.backlog, self.rank, self.foreign = ctx.draw(), backlog, rank, group.foreign
         self.sessions: dict[int, RecvSession] = {}
         self.waiting: dict[RecvSession, None] = {}
         self.transfers: dict[int, Record] = {}

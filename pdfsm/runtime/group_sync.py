@@ -13,18 +13,19 @@ import msgspec
 from pdfsm.fsm.agreement import Vote
 from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, SharedDoorbell, SocketDoorbell
 from pdfsm.net.group import Group, GroupError
-from pdfsm.transport.memory import SharedFile, TransportError, machine, map_shared
+from pdfsm.transport.base import TransportError
+from pdfsm.transport.memory import SharedFile, machine, map_shared
 from pdfsm.wire.messages import Address, Failure, Receipt
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_ballot = msgspec.msgpack.Decoder(list[tuple[bytes, str, Failure | Receipt | None]]).decode
+_decode_votes = msgspec.msgpack.Decoder(list[tuple[bytes, str, Failure | Receipt | None]]).decode
 
 
 class _Member(msgspec.Struct, frozen=True):
     problem: str = ""
     address: tuple[str, int] = ("", 0)
     bootstrap: tuple[str, int] | None = None
-    likeness: bytes = b""
+    config_hash: bytes = b""
     epoch: int = 0
     machine: str = ""
     process: int = 0
@@ -37,15 +38,15 @@ def report_failed_start(group: Group, error: BaseException) -> None:
         group.gather(_encode(_Member(problem=ascii(error))))
 
 
-class Assembly:
+class GroupSync:
     def __init__(
-        self, group: Group, address: Address, bootstrap: Address | None, likeness: object, timeout_s: float
+        self, group: Group, address: Address, bootstrap: Address | None, common: object, timeout_s: float
     ) -> None:
-        """`likeness` is whatever must be the same on all ranks."""
+        """`common` is whatever must be the same on all ranks."""
         self.group, self.polls, self._nudged = group, 0, 0
         self.nudge: Callable[[list[Address], int], None] = lambda _siblings, _polls: None
         shared = SharedFile(BYTES_PER_RANK * group.size) if group.rank == 0 and group.size > 1 else None
-        digest = hashlib.sha256(repr(likeness).encode()).digest()
+        digest = hashlib.sha256(repr(common).encode()).digest()
         ours = _Member(
             "",
             address,
@@ -65,7 +66,7 @@ class Assembly:
             if member.problem:
                 raise RuntimeError(f"rank {rank} of the group could not start: {member.problem}")
         for rank, member in enumerate(members):
-            if member.likeness != members[0].likeness:
+            if member.config_hash != members[0].config_hash:
                 raise ValueError(
                     f"ranks 0 and {rank} of the group differ in their role, cache shape, secret or DP rank"
                 )
@@ -78,8 +79,8 @@ class Assembly:
         assert self.doorbell is not None
         return self.doorbell.listen(self.polls, self._wake_laggards)
 
-    def exchange(self, ballot: Sequence[Vote]) -> list[Sequence[Vote]]:
-        return [_decode_ballot(each) for each in self.group.gather(_encode(ballot))]
+    def exchange(self, votes: Sequence[Vote]) -> list[Sequence[Vote]]:
+        return [_decode_votes(each) for each in self.group.gather(_encode(votes))]
 
     def ring(self, news: bool) -> None:
         assert self.doorbell is not None

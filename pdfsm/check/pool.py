@@ -1,0 +1,75 @@
+"""A scenario's cache. A cell is one head of one token of one layer."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pdfsm.check.scenarios import Scenario
+from pdfsm.embedding.rows import Shape
+from pdfsm.layout.buffers import Axis, BufferLayout, GroupLayout, Layout, held_heads
+from pdfsm.layout.planner import Memory
+
+RING_BYTES = 4096
+_BUFFER_BYTES = 1 << 20
+_PAGES = 64
+
+
+class Value(NamedTuple):
+    request: str
+    layer: int
+    token: int
+    head: int
+
+
+class Pool(NamedTuple):
+    """One rank's buffers. Each request or item has a `place` in them."""
+
+    scenario: Scenario
+    rank: int
+    ranks: int
+
+    @property
+    def heads(self) -> range:
+        return held_heads(self.scenario.heads, self.rank, self.ranks)
+
+    @property
+    def bases(self) -> tuple[int, ...]:
+        return tuple(_BUFFER_BYTES * (1 + layer) for layer in range(self.scenario.layers))
+
+    @property
+    def shape(self) -> Shape:
+        tokens, cell_bytes = self.scenario.tokens, self.scenario.cell_bytes
+        return Shape(tokens, cell_bytes, "torch.uint8", 1, cell_bytes * (self.scenario.layers - 1))
+
+    @property
+    def layout(self) -> Layout | None:
+        if self.scenario.payload == "embedding":
+            return None
+        cell_bytes, total_heads = self.scenario.cell_bytes, self.scenario.heads
+        strides = len(self.heads) * cell_bytes, len(self.heads) * cell_bytes, cell_bytes
+        buffers = [
+            BufferLayout(
+                f"k{layer}", 0, layer, "uint8", 1, total_heads, *strides, (Axis("dim", cell_bytes, 1),)
+            )
+            for layer in range(self.scenario.layers)
+        ]
+        return Layout((GroupLayout("kv", page_size=1, pages=_PAGES),), tuple(buffers))
+
+    def memory(self, place: int) -> Memory:
+        pages = place * self.scenario.tokens + np.arange(self.scenario.tokens)
+        groups = 1 if self.scenario.payload == "kv" else self.scenario.layers
+        return Memory(np.array(self.bases, np.int64), (pages,) * groups)
+
+    def cells(self, place: int, request: str) -> dict[int, Value]:
+        """What belongs where, worked out without the planner."""
+        tokens, cell_bytes = self.scenario.tokens, self.scenario.cell_bytes
+        return {
+            base + ((place * tokens + token) * len(self.heads) + index) * cell_bytes: Value(
+                request, layer, token, head
+            )
+            for layer, base in enumerate(self.bases)
+            for token in range(tokens)
+            for index, head in enumerate(self.heads)
+        }

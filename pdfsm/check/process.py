@@ -1,0 +1,271 @@
+"""One process of a scenario: a rank over fake I/O, and its host. Each public method is a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from pdfsm._config import Config
+from pdfsm.check.fake.io import Call, Operation, Outcome, Source, Store, Work
+from pdfsm.check.fake.memory import RINGS_BASE, Cells
+from pdfsm.check.fake.rank import Rank
+from pdfsm.check.host import SERVER, Host
+from pdfsm.check.pool import RING_BYTES, Pool
+from pdfsm.check.properties import Property, Violation
+from pdfsm.check.scenarios import Scenario
+from pdfsm.fsm.agreement import Vote
+from pdfsm.fsm.machine import Machine
+from pdfsm.protocol.link.commands import HangUp, Post
+from pdfsm.transport.staging import MIN_PATIENCE_S, StagedTransport
+from pdfsm.wire.messages import Envelope, PeerInfo, TransferDone, TransferFailed, TransferRequest
+from pdfsm.wire.routes import NoRoute, RouteTable
+
+
+class Process:
+    def __init__(
+        self, scenario: Scenario, machines: Mapping[str, Machine], index: int, start: int = 0
+    ) -> None:
+        is_sender, group = index < scenario.senders, scenario.group_of(index)
+        pool = Pool(scenario, index - group.start, len(group))
+        epoch, seed = 10 * start + 1 + group.start, 10_000 * start + 1000 * (1 + index)
+        info = PeerInfo(
+            epoch, pool.rank, pool.ranks, ("rank", 1 + index), (), RING_BYTES, scenario.verify, pool.layout
+        )
+        config, cells = Config(staging_bytes=RING_BYTES), (pool.bases, scenario.cell_bytes)
+        self.rank = Rank(f"{index}.{start}", is_sender, info, config, machines, seed, scenario.paths, *cells)
+        self.manager, self.driver, self.io = self.rank.manager, self.rank.driver, self.rank.io
+        self.host = Host(self.manager, self.rank.memory, pool, index - (0 if is_sender else scenario.senders))
+        self.scenario, self.index, self.start = scenario, index, start
+        self.alive, self.in_group, self.gave_up = True, len(group) > 1, False
+        self.unanswered: dict[int, tuple[str, list[str]]] = {}
+        """As the wire shows them, the writes asked into the pages: the registration, and the requests."""
+        self.outputs: list[Any] = []
+
+    def run(self, method: str, *arguments: Any) -> tuple[Process, list[Any]]:
+        """Returns the process that follows, and its posts, stores and events."""
+        successor = getattr(self, method)(*arguments)
+        if successor is not None:
+            return successor, list(self.io.outbox)
+        self._step()
+        side = "sender" if self.manager.IS_SENDER else "receiver"
+        if side not in self.scenario.late_polls and not self.in_group:
+            self.poll()
+        events, self.driver.events = self.driver.events, []
+        outputs, self.outputs = self.outputs + [self.host.take(event) for event in events], []
+        self._forget()
+        return self, outputs
+
+    def _step(self) -> None:
+        self.rank.step()
+        while work := next((each for each in self.io.pending if self._is_instant(each)), None):
+            self.rank.finish(work, Outcome.DONE)
+            self.rank.step()
+        for output in self.io.outbox:
+            if isinstance(output, Post):
+                self._note_asked(output)
+        self.outputs += [each for each in self.io.outbox if not isinstance(each, HangUp)]
+        self.io.outbox.clear()
+        self.host.check_alarms(self._may_be_written)
+
+    def _is_instant(self, work: Work) -> bool:
+        return self.kind_of(work) in self.scenario.instant
+
+    def _forget(self) -> None:
+        """Drops the differences that decide nothing, so that equal states are seen to be equal."""
+        memory, rings = self.rank.memory, [each.ring for each in self._staged()]
+        for transport in self._staged():
+            for write in self.staged_writes(transport):
+                write.connection.patience_s = MIN_PATIENCE_S
+        for remote in self.rank.executor.remotes.values():
+            if hasattr(remote.connection, "patience_s"):
+                remote.connection.patience_s = MIN_PATIENCE_S  # type: ignore[union-attr]
+        if not self.manager.IS_SENDER:
+            rings = [each.ring for each in self.manager.queue.buffers.values() if each.ring]
+        end = math.inf if any(ring.used_bytes for ring in rings) else RINGS_BASE
+        memory.values = {address: memory.values[address] for address in sorted(memory.values) if address < end}
+        self.unanswered = {number: each for number, each in self.unanswered.items() if each[0] in self.io.open}
+
+    # The host's steps.
+
+    def call(self, *request_ids: str) -> None:
+        for request_id in request_ids:
+            self.host.call(request_id)
+
+    def abort(self, request_id: str) -> None:
+        self.driver.signal(self.host.scripts[request_id].request, "abort", "")
+
+    def compute(self, index: int, layers: int) -> None:
+        watch: Any = self.rank.executor.watches[index]
+        watch.event.done = layers
+        self.host.compute(watch.event, layers if layers < watch.layers else self.scenario.layers)
+
+    def hang_stream(self, index: int) -> None:
+        watch: Any = self.rank.executor.watches[index]
+        watch.event.hung = True
+
+    def poll(self) -> None:
+        while self.driver.votes:
+            self.driver.count([self.driver.take_votes()])
+            self._step()
+
+    def ballot(self, held_back: int) -> tuple[Vote, ...]:
+        """As it was taken before the last few votes were cast."""
+        driver = self.driver
+        split = len(driver.votes) - held_back
+        later, urgent, driver.votes = driver.votes[split:], driver.urgent, driver.votes[:split]
+        ballot = tuple(driver.take_votes())
+        driver.votes, driver.urgent = later, urgent and bool(later)
+        return ballot
+
+    def count(self, held_back: int, ballots: tuple[tuple[Vote, ...], ...]) -> None:
+        self.ballot(held_back)
+        self.driver.count(ballots)
+
+    def gather(self, cells: Cells) -> None:
+        assert self.host.gathers is not None
+        self.rank.memory.store(cells, "the gather")
+        while self.host.gathers:
+            self.driver.signal(self.host.gathers.pop(0), "gathered")
+
+    def leave_group(self) -> None:
+        self.in_group = False
+        self.manager.leave_group("its group failed")
+
+    def close(self) -> None:
+        if not self.in_group:
+            self.poll()
+        self.in_group = False
+        for progress in self.host.scripts.values():
+            progress.ended |= not progress.calls_made
+        self.rank.close()
+
+    def give_up(self) -> None:
+        self.gave_up = True
+        self.manager.give_up()
+
+    def restart(self) -> Process:
+        """The new process serves the requests that the old one had not seen."""
+        self.rank.crash()
+        successor = Process(self.scenario, self.driver.machines, self.index, self.start + 1)
+        for request_id, progress in self.host.scripts.items():
+            successor.host.scripts[request_id].ended = progress.ended or bool(progress.calls_made)
+        return successor
+
+    def crash(self) -> Process:
+        successor = self.restart()
+        successor.alive = successor.in_group = False
+        for progress in successor.host.scripts.values():
+            progress.ended = True
+        return successor
+
+    # The steps of the network and the clock.
+
+    def link_up(self, table: RouteTable) -> None:
+        self.manager.routes.tables[SERVER] = table
+        self.manager.routes.dial(table.groups[0])
+
+    def deliver(self, parcel: Any) -> None:
+        self._note_answered(parcel.post.message)
+        self.manager.deliver(parcel.post.message)
+
+    def disconnected(self, link: int) -> None:
+        self.manager.disconnected(link)
+
+    def land(self, store: Store) -> None:
+        self.rank.land(store)
+
+    def ring(self, index: int) -> None:
+        record, clock = self.clocks()[index]
+        if clock == "unclaimed" and self.scenario.every_ending_is_told:
+            raise Violation(
+                Property.TOLD_AT_ONCE,
+                f"{record.id} waits until claim_timeout_s, though its partner has ended",
+            )
+        self.driver.ring(record, clock)
+
+    def outstay(self, index: int) -> None:
+        """A staged write has taken longer than its connection's patience."""
+        self.writes_in_the_way()[index].started_s = -MIN_PATIENCE_S
+
+    # The steps of the transports and the helper threads.
+
+    def finish(self, index: int, outcome: Outcome, *found: Any) -> None:
+        work = self.io.pending[index]
+        if work.kind == "read" and found:
+            found = (Source(dict(found[0]), found[1]),)
+        self.rank.finish(work, outcome, *found)
+        if found and isinstance(found[0], NoRoute):
+            self.driver.now = math.inf  # The sender is gone for good, so any time may have passed.
+            self._step()
+            self.driver.now = 0.0
+
+    # Whether `FENCE_FAILED` is true, judged without the transfers' own account.
+
+    def _note_asked(self, post: Post) -> None:
+        assert isinstance(post.message, Envelope)
+        for message in post.message.messages:
+            if isinstance(message, TransferRequest) and message.number in self.rank.invariants.transfers:
+                transfer = self.rank.invariants.transfers[message.number]
+                if transfer.caps.mode == "write" and transfer.peer.buffer is not None:
+                    requests = [each.session.source.request.id for each in transfer.segments]
+                    self.unanswered[message.number] = transfer.peer.buffer.descriptor.name, requests
+
+    def _note_answered(self, envelope: Envelope) -> None:
+        """An answer that comes once the fence has begun counts for nothing."""
+        peer = self.manager.peers.get(envelope.link)
+        registered = [each.descriptor.name for each in self.rank.executor.registrations.values()]
+        for message in envelope.messages if peer and peer.received == envelope.sequence else ():
+            if isinstance(message, TransferDone | TransferFailed) and message.number in self.unanswered:
+                in_doubt = isinstance(message, TransferFailed) and message.in_doubt
+                if not in_doubt and self.unanswered[message.number][0] in registered:
+                    del self.unanswered[message.number]
+
+    def _may_be_written(self, request_id: str) -> bool:
+        asked = any(name in self.io.open and request_id in ids for name, ids in self.unanswered.values())
+        return asked or any(request_id in self._requests_in(job) for job in self.manager.queue.copying)
+
+    # What the steps, the other processes and the properties see.
+
+    def kind_of(self, work: Work) -> str:
+        if work.kind != "copy":
+            return work.kind
+        return "gather" if self.manager.IS_SENDER else "scatter"
+
+    def requests_of(self, work: Work) -> list[str]:
+        """Those that a fault of this work may fail."""
+        return list(self.host.scripts) if isinstance(work, Call) else self._requests_in(work.job)
+
+    def _requests_in(self, job: Any) -> list[str]:
+        if self.manager.IS_SENDER:
+            return [request.id for request, _ in self.manager.writes.batches[job].members]
+        return [each.session.source.request.id for each in self.manager.queue.copying[job].segments]
+
+    def staged_writes(self, transport: StagedTransport) -> list[Any]:
+        handles: list[Any] = [handle for handle, _ in self.rank.executor.running.values()]
+        return [each for each in handles if getattr(each, "_transport", None) is transport]
+
+    def writes_in_the_way(self) -> list[Any]:
+        """The staged writes that are not yet counted as stuck, while another waits for a slot."""
+        return [
+            write
+            for transport in self._staged()
+            if any(each._step is None for each in self.staged_writes(transport))
+            for write in transport.writing
+            if not write.started_s and isinstance(write._step, Operation)
+        ]
+
+    def _staged(self) -> list[StagedTransport]:
+        return [each for each in self.rank.executor.transports.values() if isinstance(each, StagedTransport)]
+
+    def clocks(self) -> list[tuple[Any, str]]:
+        return [clock for running in self.driver.clocks.values() for clock in running]
+
+    def links(self) -> dict[Hashable, str]:
+        """Each link's counters, and the path that it takes."""
+        return {
+            (peer.link, peer.nonce, peer.sent, peer.received): "".join(
+                caps.path for caps in peer.terms.paths[:1]
+            )
+            for peer in self.manager.peers.values()
+        }

@@ -1,0 +1,40 @@
+"""Where the progress thread sleeps, such that the host can see what woke it before it has the GIL again."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import select
+import struct
+import weakref
+
+_libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
+_POLLFD = struct.Struct("ihh")
+_ONE = (1).to_bytes(8, "little")
+
+
+class Sleeper:
+    def __init__(self, socket: int) -> None:
+        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        # Not closed with the endpoint: a thread that outlives it could write to whatever got the number next.
+        weakref.finalize(self, os.close, self._alarm)
+        watched = b"".join(_POLLFD.pack(each, select.POLLIN, 0) for each in (socket, self._alarm))
+        self._watched = ctypes.create_string_buffer(watched, len(watched))
+        self.readable = memoryview(self._watched).cast("B").cast("h")[3::4]
+        """For the socket and the alarm. The kernel sets them, so asking costs a load and no system call."""
+        self._timeout, self._drained = (ctypes.c_long * 2)(), ctypes.create_string_buffer(8)
+        self._woken = False
+
+    def wake(self) -> None:
+        """Keeps the GIL, which the caller could take 5 ms to get back."""
+        if not self._woken:
+            _libc_with_gil.write(self._alarm, _ONE, 8)
+            self._woken = True
+
+    def sleep(self, timeout_s: float) -> None:
+        self.readable[0] = 0
+        self._timeout[:] = divmod(int(timeout_s * 1e9), 10**9)
+        _libc.ppoll(self._watched, 2, self._timeout, None)
+        if self.readable[1]:
+            _libc_with_gil.read(self._alarm, self._drained, 8)
+            self._woken = False
