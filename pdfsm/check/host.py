@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import attrs
 
-from pdfsm._events import LATER, BootstrapInfo, Bootstrapped, Event, Failed, FirstToken, RemotePrefillDone
-from pdfsm.check.memory import RINGS_BASE, Cells, Pool, Value
+from pdfsm._events import (
+    LATER,
+    BootstrapInfo,
+    Bootstrapped,
+    Event,
+    Failed,
+    FailureReason,
+    FirstToken,
+    RemotePrefillDone,
+)
+from pdfsm.check.fake.memory import CellMemory, Cells
+from pdfsm.check.pool import Pool, Value
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenarios import Script
-from pdfsm.embedding.requests import EmbeddingIncoming, EmbeddingOutgoing, Tensors, Wanted
-from pdfsm.kv.requests import Destination, KVChunk, KVIncoming, KVOutgoing
-from pdfsm.protocol.demand import Demand
+from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
+from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
+from pdfsm.protocol.receive.recv_range import RecvRange
 
 SERVER = ("bootstrap", 1)
+_NO_TENSOR: Any = None
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Stream:
-    """A gate: the host's device work on these tokens. The checker moves its `Watch`, and never asks it."""
+    """A `ReadyEvent`: the host's device work on these tokens."""
 
     request: str
     start: int
     stop: int
+    done: int = 0
+    hung: bool = False
 
-    def stages_passed(self) -> int:
-        raise NotImplementedError
+    def layers_done(self) -> int:
+        return self.done
 
 
 @attrs.define(eq=False)
@@ -42,6 +55,7 @@ class Progress:
     bootstrapped: bool = False
     holds_slot: bool = False
     slot_token: int | None = None
+    unsafe: bool = False
     ended: bool = False
 
     def fill(self, token: FirstToken | None) -> None:
@@ -58,18 +72,15 @@ class Progress:
 
 
 class Host:
-    def __init__(self, node: Any, pool: Pool) -> None:
-        self.node, self.scenario, self.rank, self.ranks = node, *pool
-        self.memory: dict[int, Value] = {}
-        self.lent: set[int] = set()
-        """The destination cells that pdfsm may write."""
-        self.gathers: list[EmbeddingIncoming] | None = [] if self.scenario.sharded else None
+    def __init__(self, manager: Any, memory: CellMemory, pool: Pool, place_on_side: int) -> None:
+        self.manager, self.memory, self.scenario, self.rank, self.ranks = manager, memory, *pool
+        self.gathers: list[EmbeddingRecvRequest] | None = [] if self.scenario.sharded else None
         self.has_failed = False
         self.scripts: dict[str, Progress] = {}
-        for index, script in enumerate(self.scenario.sends if node.IS_SENDER else self.scenario.receives):
+        for index, script in enumerate(self.scenario.sends if manager.IS_SENDER else self.scenario.receives):
             place = 0 if script.after else 2 * index
             places = range(place, place + len(script.rooms))
-            self.scripts[script.id] = Progress(script, places, ended=self.rank not in script.ranks)
+            self.scripts[script.id] = Progress(script, places, ended=place_on_side not in script.ranks)
 
     @property
     def pool(self) -> Pool:
@@ -81,30 +92,29 @@ class Host:
             getattr(self, f"_{word}")(progress)
         progress.calls_made += 1
 
-    def store(self, cells: Cells, writer: str) -> None:
-        for address, value in cells:
-            if address < RINGS_BASE and address not in self.lent:
-                raise Violation(Property.HANDS_OFF, f"{writer} changes a page that belongs to the host")
-            self.memory.pop(address, None)
-            if value is not None:
-                self.memory[address] = value
-        self.memory = dict(sorted(self.memory.items()))
+    def check_alarms(self, may_be_written: Callable[[str], bool]) -> None:
+        """Pages may be called unsafe only while something can still write them."""
+        for request_id, progress in () if self.manager.IS_SENDER else self.scripts.items():
+            if progress.request is not None and progress.request.in_flight.unsafe and not progress.unsafe:
+                progress.unsafe = True
+                if not may_be_written(request_id):
+                    problem = f"the pages of {request_id} are called unsafe, and nothing can write them"
+                    raise Violation(Property.FENCE_FAILED_IS_TRUE, problem)
 
     def compute(self, stream: Stream, layers: int) -> None:
         """The device is done with the first `layers`: a source has its values, and a destination is free."""
         for address, value in self._cells(self.scripts[stream.request]).items():
             if stream.start <= value.token < stream.stop:
-                if not self.node.IS_SENDER:
-                    self.lent.add(address)
+                if not self.manager.IS_SENDER:
+                    self.memory.lent.add(address)
                 elif value.layer < layers:
-                    self.memory[address] = value
-        self.memory = dict(sorted(self.memory.items()))
+                    self.memory.values[address] = value
 
     def shards(self) -> Cells:
         """This rank's rows of the requests that wait for the others'."""
         shard = self.pool.shape.shard(self.rank, self.ranks)
         return tuple(
-            (address, self.memory.get(address))
+            (address, self.memory.values.get(address))
             for request in self.gathers or ()
             for address, value in self._cells(self.scripts[request.id]).items()
             if 0 <= value.token - shard.row_start < shard.rows
@@ -120,6 +130,8 @@ class Host:
             return f"Bootstrapped({event.request_id})"
         if isinstance(event, Failed):
             self.has_failed, outcome = True, f", {event.reason.name}"
+            if event.reason is FailureReason.FENCE_FAILED and self.ranks == 1 and not progress.unsafe:
+                raise Violation(Property.FENCE_FAILED_IS_TRUE, f"no fence of {event.request_id} failed")
             if progress.script.spared:
                 raise Violation(
                     Property.NO_NEEDLESS_FAILURE, f"no fault touched {event.request_id}: {event.reason.name}"
@@ -127,8 +139,8 @@ class Host:
         elif not progress.bootstrapped:
             raise Violation(Property.ONE_ENDING, f"{event.request_id} gets {name} without Bootstrapped")
         else:
-            outcome = "" if self.node.IS_SENDER else f", from {self._check_contents(progress, event)}"
-        self._release(progress)
+            outcome = "" if self.manager.IS_SENDER else f", from {self._check_contents(progress, event)}"
+        self._release(progress, isinstance(event, Failed) and event.reason is FailureReason.FENCE_FAILED)
         return f"{name}({event.request_id}{outcome})"
 
     def _check_contents(self, progress: Progress, event: Event) -> str:
@@ -139,7 +151,7 @@ class Host:
                 each.id for each in self.scenario.sends if room in each.rooms and each.after == script.after
             ]
             for address, wanted in self.pool.cells(place, "").items():
-                found = self.memory.get(address)
+                found: Any = self.memory.values.get(address)
                 if wanted.token < self.scenario.prefix_tokens:
                     continue
                 if found is None or found.request not in meant or found[1:] != wanted[1:]:
@@ -156,21 +168,22 @@ class Host:
                 raise Violation(Property.DONE_MEANS_RIGHT, f"{script.id} is done without its first token")
         return " and ".join(origins)
 
-    def _release(self, progress: Progress) -> None:
+    def _release(self, progress: Progress, is_unsafe: bool) -> None:
         if progress.holds_slot:
             raise Violation(Property.NO_LEAK, f"{progress.script.id} has ended, and keeps its metadata slot")
         for address in self._cells(progress):
-            self.memory.pop(address, None)
-            self.lent.discard(address)
+            self.memory.values.pop(address, None)
+            if not (is_unsafe and progress.unsafe):
+                self.memory.lent.discard(address)
         self.scripts[progress.script.id] = Progress(progress.script, progress.places, ended=True)
 
     def _cells(self, progress: Progress) -> dict[int, Value]:
         cells = [self.pool.cells(place, progress.script.id) for place in progress.places]
         return {address: value for each in cells for address, value in each.items()}
 
-    def _gate(self, progress: Progress, start: int, stop: int) -> Stream | None:
+    def _ready(self, progress: Progress, start: int, stop: int) -> Stream | None:
         stream = Stream(progress.script.id, start, stop)
-        if self.scenario.gated:
+        if self.scenario.streams:
             return stream
         self.compute(stream, self.scenario.layers)
         return None
@@ -178,31 +191,31 @@ class Host:
     # The words of a script.
 
     def _register(self, progress: Progress) -> None:
-        node, pool, script, is_kv = self.node, self.pool, progress.script, self.scenario.cargo == "kv"
+        manager, pool, script, is_kv = self.manager, self.pool, progress.script, self.scenario.payload == "kv"
         infos = [BootstrapInfo(*SERVER, room) for room in script.rooms]
-        if node.IS_SENDER and is_kv:
-            progress.request = KVOutgoing(
-                node, script.id, script.rooms[0], None, self.scenario.layers, progress
+        if manager.IS_SENDER and is_kv:
+            progress.request = KVSendRequest(
+                manager, script.id, script.rooms[0], None, self.scenario.layers, progress
             )
-        elif node.IS_SENDER:
-            progress.request = EmbeddingOutgoing(node, script.id, script.rooms[0])
+        elif manager.IS_SENDER:
+            progress.request = EmbeddingSendRequest(manager, script.id, script.rooms[0])
         elif is_kv:
-            progress.request = KVIncoming(node, script.id, infos[0], None, progress)
+            progress.request = KVRecvRequest(manager, script.id, infos[0], None, progress)
         else:
             wanted = [
-                Wanted(info, pool.shape, pool.memory(place, (None, None)))
+                Wanted(info, pool.shape, pool.memory(place), _NO_TENSOR, None)
                 for info, place in zip(infos, progress.places, strict=True)
             ]
-            gate = self._gate(progress, 0, self.scenario.tokens)
-            progress.request = EmbeddingIncoming(node, script.id, wanted, gate, self.gathers)
+            ready = self._ready(progress, 0, self.scenario.tokens)
+            progress.request = EmbeddingRecvRequest(manager, script.id, wanted, ready, self.gathers)
         progress.holds_slot = is_kv
-        node.register(progress.request)
+        manager.register(progress.request)
 
     def _receive(self, progress: Progress) -> None:
         prefix_tokens, tokens = self.scenario.prefix_tokens, self.scenario.tokens
-        demand = Demand(self.pool.memory(progress.places[0], None), tokens, prefix_tokens, tokens)
-        self.node.signal(
-            progress.request, "receive", Destination(demand, self._gate(progress, prefix_tokens, tokens))
+        wanted = RecvRange(self.pool.memory(progress.places[0]), tokens, prefix_tokens, tokens)
+        self.manager.ctx.signal(
+            progress.request, "receive", DstPages(wanted, self._ready(progress, prefix_tokens, tokens))
         )
 
     def _chunk(self, progress: Progress) -> None:
@@ -215,17 +228,16 @@ class Host:
         self._hand_over(progress, self.scenario.tokens, LATER)
 
     def _token(self, progress: Progress) -> None:
-        self.node.signal(progress.request, "first_token", _first_token(progress.script.id))
+        self.manager.ctx.signal(progress.request, "first_token", _first_token(progress.script.id))
 
     def _hand_over(self, progress: Progress, stop: int, token: Any) -> None:
-        gate, last = self._gate(progress, progress.tokens_sent, stop), stop == self.scenario.tokens
-        # The protocol tells one chunk's memory from the next by identity, so the owners differ.
-        memory, progress.tokens_sent = self.pool.memory(progress.places[0], stop), stop
-        if self.scenario.cargo == "kv":
-            self.node.signal(progress.request, "send", KVChunk(stop, last, memory, gate, token))
+        ready, last = self._ready(progress, progress.tokens_sent, stop), stop == self.scenario.tokens
+        memory, progress.tokens_sent = self.pool.memory(progress.places[0]), stop
+        if self.scenario.payload == "kv":
+            self.manager.ctx.signal(progress.request, "send", KVChunk(stop, last, memory, ready, token))
         else:
-            self.node.signal(
-                progress.request, "send", Tensors(stop, last, memory, gate, shape=self.pool.shape)
+            self.manager.ctx.signal(
+                progress.request, "send", Tensors(stop, last, memory, ready, shape=self.pool.shape)
             )
 
 

@@ -1,4 +1,4 @@
-"""What the checker holds the protocol to."""
+"""What both explorers hold the protocol to."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ class Property(enum.StrEnum):
     ONE_ENDING = "one ending"
     DONE_MEANS_RIGHT = "done means right"
     HANDS_OFF = "no write after release"
+    HOLDS = "a state holds what it says"
+    FENCE_FAILED_IS_TRUE = "no false alarm"
+    SPEC_RUNS = "the spec is what runs"
     RANKS_AGREE = "ranks agree"
     CAN_FINISH = "every state can finish"
     NO_LEAK = "nothing leaks"

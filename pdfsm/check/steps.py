@@ -1,4 +1,4 @@
-"""What can happen next on one rank, and what it costs of the fault budget."""
+"""What can happen next in one process, and what it costs of the fault budget."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import enum
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from pdfsm.check.rank import Job, Rank
+from pdfsm.check.fake.io import Operation, Outcome, Work
+from pdfsm.check.process import Process
 from pdfsm.check.scenarios import Fault
-from pdfsm.layout.planner import Memory
-from pdfsm.protocol.commands import Copy, DestroyInlet, LookUp, OpenInlet, Watch, Write
 
-_EARLY = {"hushed": Fault.PING, "silent": Fault.SILENCE}
+_EARLY = {"ping_due": Fault.PING, "peer_timeout": Fault.SILENCE}
+_OUTCOMES = {
+    Outcome.FAILED: (Fault.FAIL, "fails"),
+    Outcome.IN_DOUBT: (Fault.FAIL, "reports an error, and may still land"),
+    Outcome.HUNG: (Fault.HANG, "hangs"),
+    Outcome.CORRUPT: (Fault.CORRUPT, "lands with a flipped bit"),
+}
+_NOUNS = {"register": "registration", "connect": "call to connect", "disconnect": "call to disconnect"}
 
 
 class Free(enum.Enum):
@@ -26,7 +32,7 @@ class Free(enum.Enum):
 
 
 class Step(NamedTuple):
-    """A method of `Rank`, with its arguments. `needs` is something about the other ranks: see `System`."""
+    """A method of `Process`, with its arguments. `needs` is something about the others: see `System`."""
 
     kind: Free | Fault
     label: str
@@ -34,83 +40,94 @@ class Step(NamedTuple):
     needs: tuple[Any, ...] = ()
 
 
-def next_steps(rank: Rank) -> Iterator[Step]:
-    if not rank.alive:
+def next_steps(process: Process) -> Iterator[Step]:
+    if not process.alive:
         return
-    yield from _host_steps(rank)
-    for index, job in enumerate(rank.jobs):
-        for kind, label, outcome, *needs in _outcomes(rank, job):
-            yield Step(kind, label, ("finish", index, outcome), tuple(needs))
-    for index, (record, clock) in enumerate(rank.clocks()):
-        label = f"the deadline `{clock}` of {getattr(record, 'id', f'its {record.SPEC}')} runs out"
-        yield Step(_EARLY.get(clock, Fault.TIMEOUT), label, ("ring", index))
-        if clock != "hushed":
-            # Pings keep a sound link alive for ever, so its lease rescues nobody.
-            only_if = ("broken_link", _mirror(record)) if clock == "silent" else ()
-            yield Step(Free.DEADLINE, label, ("ring", index), only_if)
-    for link in rank.node.peers:
+    yield from _host_steps(process)
+    yield from _stream_steps(process)
+    for index, work in enumerate(process.io.pending):
+        yield from _outcomes(process, index, work)
+    yield from _clock_steps(process)
+    for link in process.manager.peers:
         yield Step(Free.POSSIBLE, "notices that its connection broke", ("disconnected", link), ("cut", link))
 
 
-def _host_steps(rank: Rank) -> Iterator[Step]:
-    for request_id, progress in rank.host.scripts.items():
-        script = progress.script
-        if not progress.ended and progress.calls_made < len(script.calls):
-            label = f"the host calls {script.calls[progress.calls_made].replace(' ', ', ')} for {request_id}"
-            yield Step(Free.DUE, label, ("call", request_id), ("ended", script.after) if script.after else ())
-        if progress.request is not None and not script.spared:
+def _host_steps(process: Process) -> Iterator[Step]:
+    scripts, driver = process.host.scripts, process.driver
+    calling = [
+        name for name, each in scripts.items() if not each.ended and each.calls_made < len(each.script.calls)
+    ]
+    for names in [calling] if process.scenario.together and calling else [[name] for name in calling]:
+        progress = scripts[names[0]]
+        words, after = progress.script.calls[progress.calls_made], progress.script.after
+        label = f"the host calls {words.replace(' ', ', ')} for {' and '.join(names)}"
+        yield Step(Free.DUE, label, ("call", *names), ("ended", after) if after else ())
+    for request_id, progress in scripts.items():
+        if progress.request is not None and not progress.script.spared:
             yield Step(Fault.ABORT, f"the host aborts {request_id}", ("abort", request_id))
-    if rank.in_group:
+    if process.in_group:
         yield Step(Free.DUE, "its collective fails", ("leave_group",), ("broken_group",))
-    elif rank.node.driver.votes:
-        yield Step(Free.DUE if rank.node.driver.urgent else Free.POSSIBLE, "polls", ("poll",))
-    if not rank.node.closed:
+    elif driver.votes:
+        yield Step(Free.DUE if driver.urgent else Free.POSSIBLE, "polls", ("poll",))
+    if not process.manager.ctx.closed:
         yield Step(Fault.CLOSE, "the host closes the endpoint", ("close",))
     yield Step(Fault.CRASH, "is killed", ("crash",))
-    if rank.node.card.ranks == 1:
+    if process.rank.info.ranks == 1:
         yield Step(Fault.RESTART, "is killed, and restarts at the same address", ("restart",))
 
 
-def _outcomes(rank: Rank, job: Job) -> Iterator[tuple[Any, ...]]:
-    match command := job.command:
-        case Write() if job.given_up:
-            yield Free.DUE, "a write is given up with its link", "error"
-        case Write():
-            yield Free.DUE, "a write lands", "done"
-            if command.revoked:
-                yield Free.DUE, "a revoked write never starts", "skipped"
-            if not _is_spared(rank, command.leg[0]):
-                yield Fault.FAIL, "a write reports an error", "error"
-                yield Fault.HANG, "a write hangs", "hung"
-                yield Fault.CORRUPT, "a write lands with a flipped bit", "corrupt"
-        case Copy():
-            card = command.piece.leg.peer.card
-            source = ("source", card.rank, card.group) if isinstance(command.source, Memory) else ()
-            yield Free.DUE, "a copy runs", "done", *source
-            if command.revoked:
-                yield Free.DUE, "a revoked copy never starts", "skipped"
-            if not _is_spared(rank, command.piece.leg.item.request):
-                yield Fault.FAIL, "a copy fails", "error"
-        case Watch():
-            for passed in range(command.passed + 1, command.stages + 1):
-                yield Free.DUE, f"the host's stream passes step {passed} of {command.stages}", passed
-            yield Fault.HANG, "the host's stream hangs", "hung"
-        case LookUp():
-            yield Free.DUE, "a lookup is answered", "done", "route"
-            yield Fault.FAIL, "a lookup fails", "error"
-        case OpenInlet():
-            yield Free.DUE, f"the {command.path} inlet opens", "done"
-            if not any(each.script.spared for each in rank.host.scripts.values()):
-                yield Fault.FAIL, f"the {command.path} inlet cannot be opened", "error"
-                yield Fault.HANG, f"opening the {command.path} inlet hangs", "hung"
-        case DestroyInlet():
-            yield Free.DUE, "the fenced inlet is destroyed", "done"
+def _stream_steps(process: Process) -> Iterator[Step]:
+    watches: list[Any] = process.rank.executor.watches
+    for index, watch in enumerate(watches):
+        if not watch.event.hung:
+            for done in range(watch.done + 1, watch.layers + 1):
+                label = f"the host's stream passes step {done} of {watch.layers}"
+                yield Step(Free.DUE, label, ("compute", index, done))
+            yield Step(Fault.HANG, "the host's stream hangs", ("hang_stream", index))
 
 
-def _is_spared(rank: Rank, request: Any) -> bool:
-    return rank.host.scripts[request.id].script.spared
+def _outcomes(process: Process, index: int, work: Work) -> Iterator[Step]:
+    kind, targets = process.kind_of(work), process.scenario.targets
+    noun = f"a {_NOUNS.get(kind, kind)}"
+    for place, outcome in enumerate(work.outcomes()):
+        call = "finish", index, outcome
+        if place:
+            spared = any(process.host.scripts[name].script.spared for name in process.requests_of(work))
+            if kind in targets if targets else not spared:
+                fault, what = _OUTCOMES[outcome]
+                yield Step(fault, f"{noun} {what}", call)
+        elif outcome is not Outcome.DONE:
+            yield Step(Free.DUE, f"{noun} is given up", call)
+        elif isinstance(work, Operation):
+            source = ("source", work.peer, tuple(src for src, _ in work.moves)) if kind == "read" else ()
+            yield Step(Free.DUE, f"{noun} lands", call, source)
+        else:
+            yield Step(Free.DUE, f"{noun} ends", call, ("route",) if kind == "lookup" else ())
 
 
-def _mirror(peer: Any) -> Hashable:
+def _clock_steps(process: Process) -> Iterator[Step]:
+    for index, (record, clock) in enumerate(process.clocks()):
+        label = f"the deadline `{clock}` of {getattr(record, 'id', f'its {record.SPEC}')} runs out"
+        yield Step(_EARLY.get(clock, Fault.TIMEOUT), label, ("ring", index))
+        if clock in process.scenario.harmless_clocks:
+            yield Step(Free.POSSIBLE, label, ("ring", index))
+        if clock != "ping_due":
+            # Pings keep a sound link alive for ever, so its lease rescues nobody.
+            only_if = ("broken_link", mirror(_counters(record))) if clock == "peer_timeout" else ()
+            yield Step(Free.DEADLINE, label, ("ring", index), only_if)
+    for index, write in enumerate(process.writes_in_the_way()):
+        kind = Free.DUE if write._step.hung else Free.POSSIBLE
+        yield Step(kind, "a write keeps its slot for too long", ("outstay", index))
+    if process.manager.ctx.closed and process.driver.voters and not process.gave_up:
+        for cost in (Free.DEADLINE, Fault.TIMEOUT):
+            yield Step(cost, "close() stops waiting", ("give_up",))
+
+
+def _counters(peer: Any) -> tuple[int, ...]:
+    return peer.link, peer.nonce, peer.sent, peer.received
+
+
+def mirror(counters: Any) -> Hashable:
     """The other end of a sound and idle link."""
-    return peer.link, peer.nonce, peer.received, peer.sent
+    link, nonce, sent, received = counters
+    return link, nonce, received, sent

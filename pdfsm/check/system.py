@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from pdfsm._events import FailureReason
+from pdfsm.check.fake.io import Store
+from pdfsm.check.process import Process
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.rank import Rank, Store
 from pdfsm.check.scenarios import Fault, Scenario
 from pdfsm.check.snapshots import Snapshots
-from pdfsm.check.steps import Free, Step, next_steps
+from pdfsm.check.steps import Free, Step, mirror, next_steps
 from pdfsm.fsm.machine import Machine
-from pdfsm.protocol.commands import Post
-from pdfsm.wire.codec import PROTOCOL_VERSION
-from pdfsm.wire.routes import NoRoute, RouteTable, SenderGroup
+from pdfsm.protocol.link.commands import Post
+from pdfsm.wire.messages import WIRE_VERSION, Envelope
+from pdfsm.wire.routes import ROUTES_VERSION, NoRoute, RouteTable, SenderGroup
 
 
 @attrs.frozen(eq=False)
@@ -33,27 +34,28 @@ class Parcel:
 class Local:
     """One state of one rank, and all that the others need to know of it."""
 
-    def __init__(self, rank: Rank, snapshots: Snapshots) -> None:
-        self.saved = snapshots.save(rank)
+    def __init__(self, process: Process, snapshots: Snapshots) -> None:
+        self.saved = snapshots.save(process)
         self.results: dict[tuple[Any, ...], tuple[Local, list[Any]]] = {}
-        node, host = rank.node, rank.host
-        steps = list(next_steps(rank))
+        rank, manager, driver, host = process.rank, process.manager, process.driver, process.host
+        steps = list(next_steps(process))
         self.free = [step for step in steps if isinstance(step.kind, Free) and step.kind is not Free.DEADLINE]
         self.deadlines = [step for step in steps if step.kind is Free.DEADLINE]
         self.faults = [step for step in steps if step.kind in host.scenario.faults]
         self.aborts = [step for step in steps if step.kind is Fault.ABORT]
-        self.alive, self.in_group, self.start = rank.alive, rank.in_group, rank.start
-        self.serving, self.card, self.has_failed = rank.alive and not node.closed, node.card, host.has_failed
+        self.alive, self.in_group, self.start = process.alive, process.in_group, process.start
+        self.name, self.info, self.has_failed = rank.name, rank.info, host.has_failed
+        self.serving = process.alive and not manager.ctx.closed
         self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
-        self.links, self.inlets, self.leftovers = rank.links(), rank.inlets, rank.leftovers()
-        self.connections = [(peer.address[1] - 1, link) for link, peer in node.peers.items()]
-        self.link_numbers = set(node.peers)
-        self.memory, self.shards = tuple(host.memory.items()), host.shards()
-        self.gathers, self.urgent = bool(host.gathers), node.driver.urgent
-        votes, self.ballots = node.driver.votes, []
-        for held_back in range(len(votes) + 1 if rank.in_group else 0):
-            node.driver.votes = votes
-            self.ballots.append(snapshots.share(rank.ballot(held_back)))
+        self.links, self.open, self.leftovers = process.links(), rank.io.open, rank.leftovers()
+        self.connections = [(peer.address[1] - 1, link) for link, peer in manager.peers.items()]
+        self.link_numbers = set(manager.peers)
+        self.source, self.shards = rank.source(), host.shards()
+        self.gathers, self.urgent = bool(host.gathers), driver.urgent
+        votes, self.ballots = driver.votes, []
+        for held_back in range(len(votes) + 1 if process.in_group else 0):
+            driver.votes = votes
+            self.ballots.append(snapshots.share(process.ballot(held_back)))
 
 
 class State(NamedTuple):
@@ -75,7 +77,7 @@ class System:
         self._parcels: dict[int, Parcel] = {}
         size = scenario.senders + scenario.receivers
         self._sides = range(scenario.senders), range(scenario.senders, size)
-        self._groups = [side for side in self._sides if len(side) > 1]
+        self._groups = [side for side in self._sides if len(scenario.group_of(side.start)) > 1]
         self._prompt_groups = [
             side
             for side in self._groups
@@ -91,7 +93,7 @@ class System:
 
     def initial(self) -> State:
         state = State(
-            tuple(self._local(Rank(self.scenario, self._machines, index)) for index in range(len(self.names)))
+            tuple(self._local(Process(self.scenario, self._machines, index)) for index in range(len(self.names)))
         )
         for index in self._sides[1] if self.scenario.linked else ():
             state = self._run(state, index, ("link_up", self._route(state)))
@@ -136,7 +138,7 @@ class System:
         for stray in state.strays:
             if isinstance(stray, Store):
                 moves.append(
-                    (Free.POSSIBLE, stray.to, "the unanswered write lands late", self._arrive, (stray,))
+                    (Free.POSSIBLE, _index(stray.to), "what was in doubt lands late", self._arrive, (stray,))
                 )
             else:
                 moves.append(
@@ -176,6 +178,9 @@ class System:
                 raise Violation(
                     Property.NO_LEAK, f"all has ended, and {name} keeps {', '.join(local.leftovers)}"
                 )
+            for (counters, path), other in itertools.product(local.links.items(), state.ranks):
+                if other is not local and (theirs := other.links.get(mirror(counters), path)) != path:
+                    raise Violation(Property.RANKS_AGREE, f"{name} takes the path {path}, and its peer {theirs}")
 
     def waiting(self, state: State) -> str:
         ranks = zip(self.names, state.ranks, strict=True)
@@ -197,7 +202,10 @@ class System:
         if need == "route":
             return (self._route(state),)
         if need == "source":
-            return (ranks[about[0]].memory if ranks[about[0]].card.group == about[1] else (),)
+            peer = ranks[_index(about[0])]
+            if peer.name != about[0]:
+                return (), None
+            return tuple((each, peer.source.values.get(each)) for each in about[1]), peer.source.stops
         if need == "cut":
             met = bool(state.cut) and any(
                 each in state.cut for each in ranks[index].connections if each[1] == about[0]
@@ -212,7 +220,7 @@ class System:
 
     def _route(self, state: State) -> _Answer:
         senders = state.ranks[: self.scenario.senders]
-        return _Answer(senders[0].card.group if all(local.serving for local in senders) else None)
+        return _Answer(senders[0].info.epoch if all(local.serving for local in senders) else None)
 
     def _run(self, state: State, index: int, call: tuple[Any, ...], events: list[str] | None = None) -> State:
         before = state.ranks[index]
@@ -226,7 +234,7 @@ class System:
                 state = (
                     state._replace(strays=state.strays | {output})
                     if late
-                    else self._run(state, output.to, ("land", output))
+                    else self._run(state, _index(output.to), ("land", output))
                 )
             elif events is not None:
                 events.append(output)
@@ -242,27 +250,27 @@ class System:
         before = state.ranks[index]
         arguments = [self._table(state, each) if isinstance(each, _Answer) else each for each in call]
         try:
-            rank, outputs = self._snapshots.load(before.saved).run(*arguments)
+            process, outputs = self._snapshots.load(before.saved).run(*arguments)
         except Violation:
             raise
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             raise Violation(Property.NO_EXCEPTION, f"{error!r} at {where.filename}:{where.lineno}") from error
         outputs = [self._parcel(index, each) if isinstance(each, Post) else each for each in outputs]
-        before.results[call] = result = self._local(rank), outputs
+        before.results[call] = result = self._local(process), outputs
         return result
 
     def _table(self, state: State, answer: _Answer) -> RouteTable | NoRoute:
         if answer.epoch is None:
             return NoRoute("it is down")
-        cards = [local.card for local in state.ranks[: self.scenario.senders]]
-        group = SenderGroup(answer.epoch, tuple(card.address for card in cards), cards[0].layout)
-        return RouteTable(PROTOCOL_VERSION, self.scenario.cargo, 1, {0: group})
+        infos = [local.info for local in state.ranks[: self.scenario.senders]]
+        group = SenderGroup(answer.epoch, tuple(info.address for info in infos), infos[0].layout, wire=WIRE_VERSION)
+        return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, {0: group})
 
-    def _local(self, rank: Rank) -> Local:
-        key = self._snapshots.key(rank)
+    def _local(self, process: Process) -> Local:
+        key = self._snapshots.key(process)
         if key not in self._locals:
-            self._locals[key] = Local(rank, self._snapshots)
+            self._locals[key] = Local(process, self._snapshots)
         return self._locals[key]
 
     # The group.
@@ -300,8 +308,8 @@ class System:
     def _parcel(self, index: int, post: Post) -> Parcel:
         post = self._snapshots.share(post)
         if id(post) not in self._parcels:
-            assert post.envelope is not None
-            names = "+".join(type(message).__name__ for message in post.envelope.messages)
+            assert isinstance(post.message, Envelope)
+            names = "+".join(type(message).__name__ for message in post.message.messages)
             self._parcels[id(post)] = Parcel(
                 post,
                 (post.address[1] - 1, post.link),
@@ -330,7 +338,7 @@ class System:
     def _arrive(self, state: State, stray: Store | Parcel) -> State:
         state = state._replace(strays=state.strays - {stray})
         if isinstance(stray, Store):
-            return self._run(state, stray.to, ("land", stray))
+            return self._run(state, _index(stray.to), ("land", stray))
         return self._run(state, stray.connection[0], ("deliver", stray))
 
     def _cut(self, state: State, connections: list[tuple[int, int]]) -> State:
@@ -345,12 +353,16 @@ class System:
             each
             for each in state.strays
             if (
-                each.inlet in ranks[each.to].inlets
+                each.through in ranks[_index(each.to)].open
                 if isinstance(each, Store)
                 else ranks[each.connection[0]].alive
             )
         ]
         return State(ranks, state.queues, frozenset(cut), frozenset(strays))
+
+
+def _index(name: str) -> int:
+    return int(name.partition(".")[0])
 
 
 @attrs.frozen

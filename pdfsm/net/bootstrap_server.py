@@ -122,11 +122,11 @@ class _Routes:
 
     def health(self) -> Reply:
         with self.lock:
-            ailments = self.registry.ailments(time.monotonic())
-        if not ailments:
+            errors = self.registry.errors(time.monotonic())
+        if not errors:
             return 200, b"OK"
         # This route needs no secret, so with one it tells a stranger nothing more.
-        return 503, b"not healthy" if self.secret else "\n".join(ailments[:64]).encode()
+        return 503, b"not healthy" if self.secret else "\n".join(errors[:64]).encode()
 
     def _answer(self, request: Request) -> Reply:
         path, _, query = request.path.partition("?")

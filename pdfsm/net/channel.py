@@ -9,12 +9,12 @@ from typing import cast
 import zmq
 
 from pdfsm.wire.codec import MAX_MESSAGE_BYTES
-from pdfsm.wire.messages import Address, spell
+from pdfsm.wire.messages import Address, format_addr
 
 _LINGER_MS = 500
 # A peer with this many unread messages counts as disconnected, which bounds what a frozen one costs.
 _MAX_UNREAD = 65536
-_MAX_RECEIVED_AT_ONCE = 256
+MAX_RECEIVED_AT_ONCE = 256
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
@@ -38,18 +38,20 @@ class Channel:
         self.listener.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.listener.setsockopt(zmq.LINGER, 0)
         try:
-            self.listener.bind(f"tcp://{spell((ip, 0))}")
+            self.listener.bind(f"tcp://{format_addr((ip, 0))}")
         except zmq.ZMQError as error:
             self.close()
             raise OSError(
                 error.errno,
                 f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine",
             ) from None
+        self.descriptor = cast(int, self.listener.get(zmq.FD))
+        """Readable when messages may have arrived since `receive` last ran dry."""
         self.port = int(self.listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def receive(self) -> list[list[bytes]]:
         messages: list[list[bytes]] = []
-        while len(messages) < _MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
+        while len(messages) < MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
             parts = [self.listener.recv(_NOBLOCK, copy=False)]
             while parts[-1].more:
                 parts.append(self.listener.recv(_NOBLOCK, copy=False))
@@ -84,5 +86,5 @@ class Channel:
         connection.setsockopt(zmq.SNDHWM, _MAX_UNREAD)
         # Reconnecting would hide that messages were lost. Without it, the next send fails.
         connection.setsockopt(zmq.RECONNECT_IVL, -1)
-        connection.connect(f"tcp://{spell(address)}")
+        connection.connect(f"tcp://{format_addr(address)}")
         return connection

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from pdfsm.net.channel import resolve
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 
 WAIT_SLICE_MS = 50
 _CONTACT_BYTES = 2048
@@ -194,7 +194,7 @@ class Group:
                 links[rank].sendall(_greeting(contact.token, self.rank, lane))
         except OSError as error:
             cure = "Give every rank a Config.host that the other ranks reach"
-            raise GroupError(f"cannot reach rank {rank} at {spell(address)}: {error}. {cure}") from None
+            raise GroupError(f"cannot reach rank {rank} at {format_addr(address)}: {error}. {cure}") from None
 
     def _accept(self, listener: socket.socket, token: bytes) -> None:
         """Takes two connections from each higher rank. Without the token, a stranger gets none."""

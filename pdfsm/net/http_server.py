@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pdfsm.wire.messages import spell
+from pdfsm.wire.messages import format_addr
 
 Reply = tuple[int, bytes]
 
@@ -49,7 +49,7 @@ class HttpServer(socketserver.TCPServer):
         try:
             super().__init__((ip, port), Request)
         except OSError as error:
-            text = f"cannot serve {name} at {spell((ip, port))}: {error.strerror}. {cure}"
+            text = f"cannot serve {name} at {format_addr((ip, port))}: {error.strerror}. {cure}"
             raise OSError(error.errno, text) from None
         self.handle, self._max_clients, self._stopping = handle, max_clients, False
         self.port: int = self.server_address[1]

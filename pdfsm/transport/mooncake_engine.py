@@ -19,8 +19,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pdfsm.transport.memory import TransportError
-from pdfsm.wire.messages import spell
+from pdfsm.transport.base import TransportError
+from pdfsm.wire.messages import format_addr
 
 WHEELS = {
     "mooncake-transfer-engine-non-cuda": "cpu",
@@ -166,7 +166,7 @@ class Engine:
                 self.native = None
                 raise TransportError(f"Mooncake did not start on {host}: {error}") from None
             self._listeners = {port: each for port, each in _listeners().items() if port not in before}
-        self.name = spell((host, self.native.get_rpc_port()))
+        self.name = format_addr((host, self.native.get_rpc_port()))
         if not rdma_device and len(self._listeners) < 2:  # One for handshakes, and TCP's for data.
             self._stop()
             raise TransportError(
@@ -182,7 +182,7 @@ class Engine:
         if port in self._listeners:
             (descriptor, family), timeout = self._listeners[port], struct.pack("ll", 0, 1000)
             _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
-            self.native.send_probe(spell(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
+            self.native.send_probe(format_addr(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
         self.native = None
 
 

@@ -1,0 +1,177 @@
+"""Turns of the protocol. The host's calls take them inline, and one thread does while the host is silent."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pdfsm._events import FailureReason
+from pdfsm.net.channel import MAX_RECEIVED_AT_ONCE
+from pdfsm.protocol.link.commands import Post
+from pdfsm.runtime.executor import CommandExecutor
+from pdfsm.runtime.network import SocketNetwork
+from pdfsm.runtime.sleeper import Sleeper
+from pdfsm.wire import codec
+from pdfsm.wire.messages import Address, Envelope, Nudge
+
+_log = logging.getLogger("pdfsm")
+_MAX_CALLS_PER_TURN = 512
+# For this long after a message, polls ask the socket themselves: a busy CPU can delay the thread's waking.
+_ATTENTIVE_S = 0.02
+# A copy on the GPU may well end this soon, and the next poll may be a whole step away.
+_LINGER_S, _LINGER_BELOW_INTERVAL_S = 0.0002, 0.00005
+# What wakes nobody is polled again after this share of the time since anything last happened.
+_BACKOFF_SHARE, _LONGEST_POLL_INTERVAL_S, _LONGEST_WATCH_INTERVAL_S = 1 / 16, 0.005, 0.001
+_LONGEST_SLEEP_S = 60.0
+_PAUSE_AFTER_ERROR_S = 0.01
+
+
+class ProgressThread:
+    """The host's calls wait in `inbox`. Only whoever holds `lock` touches the manager and the sockets."""
+
+    def __init__(
+        self, executor: CommandExecutor, network: SocketNetwork, sleeper: Sleeper, copies: Collection[object]
+    ) -> None:
+        """`copies` are those that other threads are making, or are about to."""
+        self.executor, self.manager, self.lock = executor, executor.manager, threading.Lock()
+        self.inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self.busy = False
+        """Whether a poll should take a turn even though the socket has not woken the thread."""
+        self.polls_wanted = 0
+        self.on_news: Callable[[], None] = lambda: None
+        self.on_error: Callable[[], None] = lambda: None
+        self._network, self._sleeper, self._copies, self._error = network, sleeper, copies, ""
+        self._heard, self._active_s, self._sleeps_until = 0, 0.0, 0.0
+        self._stopping = False
+
+    @property
+    def error(self) -> str:
+        """What makes this rank unhealthy, or nothing."""
+        return self._error or self.manager.error
+
+    def submit(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.inbox.append((function, arguments))
+        self.busy = True
+        self._sleeper.wake()
+
+    def nudge(self, siblings: list[Address], polls: int) -> None:
+        envelope = Envelope(self.manager.ctx.info.epoch, 0, self.manager.IS_SENDER, 0, (Nudge(polls),))
+        for index, address in enumerate(siblings):
+            self.submit(self.manager.ctx.command, Post(-1 - index, address, envelope))
+
+    def turn_inline(self, then: Callable[[], None] | None = None) -> None:
+        """A turn on the host's thread. It waits only for the end of another thread's turn."""
+        self._give_way()
+        with self.lock:
+            if self._turn(then) < self._sleeps_until:
+                self._sleeper.wake()
+        self._give_way()
+
+    def feed(self, limit: int) -> None:
+        """Call under `lock`."""
+        self.manager.driver.now = time.monotonic()
+        for _ in range(min(limit, len(self.inbox))):
+            function, arguments = self.inbox.popleft()
+            function(*arguments)
+
+    def run(self) -> None:
+        while not self._stopping:
+            with self.lock:
+                self._sleeps_until = self._turn(None)
+            self._sleeper.sleep(min(max(0.0, self._sleeps_until - time.monotonic()), _LONGEST_SLEEP_S))
+
+    def stop(self) -> None:
+        with self.lock:
+            self._turn(None)
+            self._stopping = True
+            self._network.close()
+        self._sleeper.wake()
+        self.on_news = self.on_error = lambda: None
+
+    def note_error(self, error: str) -> None:
+        self._error = error
+        self.on_error()
+
+    def note_death(self, thread: str, error: BaseException) -> None:
+        if not self._error:
+            _log.error("the %s thread failed, so every request now fails", thread, exc_info=error)
+            self.note_error(f"its {thread} thread failed with {error!r}")
+            problem = f"{self._error}. Restart this endpoint, and report the logged traceback."
+            self.submit(self.manager.fail_all, FailureReason.INTERNAL_ERROR, problem)
+
+    def _give_way(self) -> None:
+        """A thread needs the GIL to begin or end a copy, and a busy host would keep it for up to 5 ms."""
+        if self._copies:
+            time.sleep(0)
+
+    def _turn(self, then: Callable[[], None] | None) -> float:
+        """Returns when the next one is due."""
+        if self._stopping:
+            self.inbox.clear()
+            return self._sleeps_until
+        self.busy = True
+        try:
+            return self._work(then)
+        except BaseException as error:
+            self.note_death("progress", error)
+            if not isinstance(error, Exception):
+                raise
+            return time.monotonic() + _PAUSE_AFTER_ERROR_S
+
+    def _work(self, then: Callable[[], None] | None) -> float:
+        executor, driver = self.executor, self.manager.driver
+        self._discount_pause()
+        self.feed(_MAX_CALLS_PER_TURN)
+        messages = self._network.channel.receive()
+        for parts in messages:
+            self._deliver(parts)
+        is_behind = len(messages) == MAX_RECEIVED_AT_ONCE
+        worked = executor.step()
+        if driver.next_deadline() <= driver.now and not is_behind:  # What is unread may be a sign of life.
+            driver.expire()
+            executor.step()
+        interval_s = executor.poll_interval_s()
+        if worked and interval_s is not None and interval_s < _LINGER_BELOW_INTERVAL_S:
+            until = time.monotonic() + _LINGER_S
+            while executor.running and time.monotonic() < until:
+                executor.step()
+        if then is not None:
+            then()
+            executor.step()
+        if driver.urgent:
+            self.on_news()
+        if self.manager.heard != self._heard or (worked and (executor.running or executor.watches)):
+            self._heard, self._active_s = self.manager.heard, driver.now
+        due, quiet_s = driver.next_deadline(), driver.now - self._active_s
+        if (interval_s := executor.poll_interval_s()) is not None:
+            longest_s = _LONGEST_WATCH_INTERVAL_S if executor.watches else _LONGEST_POLL_INTERVAL_S
+            due = min(due, time.monotonic() + max(interval_s, min(quiet_s * _BACKOFF_SHARE, longest_s)))
+        self.busy = bool(is_behind or executor.running or executor.tasks or executor.watches) or quiet_s < _ATTENTIVE_S
+        if self.inbox or is_behind:
+            self.busy, due = True, 0.0
+        return due
+
+    def _discount_pause(self) -> None:
+        """A turn long overdue means that this process did not run. That is no peer's silence or slowness."""
+        driver = self.manager.driver
+        late_s = time.monotonic() - max(driver.next_deadline(), driver.now)
+        if late_s > driver.timeouts["ping_interval_s"]:
+            driver.postpone(late_s, but="ping_interval_s")
+
+    def _deliver(self, parts: list[bytes]) -> None:
+        try:
+            envelope = codec.decode(parts, self._network.secret)
+        except codec.Malformed as error:
+            self.manager.ctx.dropped[error.kind] += 1
+            return
+        if envelope is None:
+            self.manager.deliver_frame(parts)
+        elif envelope.link == self.manager.ctx.info.epoch and isinstance(envelope.messages[0], Nudge):
+            self.polls_wanted = max(self.polls_wanted, envelope.messages[0].polls)
+            self.on_news()
+        else:
+            self.manager.deliver(envelope)
