@@ -77,6 +77,7 @@ class _Search:
             for number in by_depth[depth]:
                 moves = system.free_moves(self.states[number])
                 reliable = [self._make(number, move) for move in moves if move[0] is not Free.POSSIBLE]
+                reliable = [each for each in reliable if each != number]  # A deadline may change nothing.
                 for move in moves:
                     if move[0] is Free.POSSIBLE:
                         self._make(number, move)
