@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from pdfsm.kv.steps import ForwardStep, StepCounter
     from pdfsm.kv.tables import OwnedPages
     from pdfsm.net.bootstrap_server import BootstrapServer
-    from pdfsm.runtime.endpoint import Stats, TransportChoice
     from pdfsm.observe.story import Story
+    from pdfsm.runtime.endpoint import Stats, TransportChoice
 
 # Loaded on first use, so that the command line starts without torch.
 _LAZY = {

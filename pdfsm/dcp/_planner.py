@@ -13,7 +13,7 @@ import torch
 from pdfsm._events import integer
 from pdfsm.dcp import _with_torch
 from pdfsm.dcp._batch import ExtendBatch
-from pdfsm.kernels.launch import triton_installed
+from pdfsm.kernels.device_copy import triton_error
 
 _INT32_MAX = 2**31 - 1
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -81,7 +81,7 @@ def prepare_decode_context_parallel_metadata(
         num_tokens,
         integer("the sum of extend_prefix_lens_cpu", sum(prefix_lens), 0, num_tokens),
     )
-    implementation = _implementation(req_to_token.is_cuda) if prefix_lens else _with_torch
+    implementation = _implementation(req_to_token.device) if prefix_lens else _with_torch
     indptr, indices, owned = implementation.plan_extend(batch, rank, size)
     buffer = torch.empty((num_tokens, *kv_buffer_shape[1:]), dtype=kv_cache_dtype, device=kv_cache_device)
     return DecodeContextParallelMetadata(indptr, buffer, indices, owned, batch.num_prefix_tokens)
@@ -113,16 +113,16 @@ def plan_dcp_decode_metadata(
     if kv_indptr.numel() <= bs:
         raise ValueError(f"kv_indptr has {kv_indptr.numel()} entries, and {bs} requests need {bs + 1}")
     if bs:
-        _implementation(kv_lens.is_cuda).plan_decode(kv_lens, kv_indptr, kv_indices, rank, size)
+        _implementation(kv_lens.device).plan_decode(kv_lens, kv_indptr, kv_indices, rank, size)
     else:
         kv_indptr[:1].zero_()
 
 
 @functools.cache
-def _implementation(on_card: bool) -> ModuleType:
-    return (
-        importlib.import_module("pdfsm.dcp._with_triton") if on_card and triton_installed() else _with_torch
-    )
+def _implementation(device: torch.device) -> ModuleType:
+    if device.type == "cuda" and not triton_error(device):
+        return importlib.import_module("pdfsm.dcp._with_triton")
+    return _with_torch
 
 
 def _rank_and_size(dcp_rank: int, dcp_size: int) -> tuple[int, int]:

@@ -11,13 +11,13 @@ import torch
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
 from pdfsm.embedding.allocator import Allocator
-from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
 from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
 from pdfsm.embedding.rows import Shape
+from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
+from pdfsm.kernels import ready_event
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
-from pdfsm.kernels import ready_event
 from pdfsm.runtime.startup import LocalBuffers
 
 MAX_ITEMS = 4096
@@ -100,7 +100,9 @@ class EmbeddingSender(Endpoint[EncoderManager, EmbeddingSendRequest]):
         )
         memory = shape.memory([each.data_ptr() for each in kept], kept)
         self._handed.add(request_id)
-        self._hand_over(request, "send", Tensors(shape.rows, True, memory, ready_event.record(device), shape=shape))
+        self._hand_over(
+            request, "send", Tensors(shape.rows, True, memory, ready_event.record(device), shape=shape)
+        )
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         return LocalBuffers(_device(self._device))
@@ -138,7 +140,8 @@ class EmbeddingReceiver(Endpoint[PrefillManager, EmbeddingRecvRequest]):
             raise ValueError(f"two items of request {request_id!r} share a room")
         mark, wanted = format_fingerprint(fingerprint), [self._allocate(item) for item in items]
         gathers = self._gathers if self._shard_rows and self._group.size > 1 else None
-        ready = ready_event.record(self._local.device)  # torch may hand out memory that queued work still uses.
+        # torch may hand out memory that queued work still uses.
+        ready = ready_event.record(self._local.device)
         self._admit(EmbeddingRecvRequest(self._manager, request_id, wanted, ready, gathers, mark))
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:

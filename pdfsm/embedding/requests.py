@@ -60,7 +60,7 @@ class EmbeddingSendRequest(SendRequest):
         shard = session.claim.shard
         for each in segment.slices:
             if shard is None or not shard.row_start <= each.start < each.stop <= shard.row_start + shard.rows:
-                return f"asked for rows {each.start} to {each.stop} of room {self.rooms[0]}, which it did not claim"
+                return f"asked for rows {each.start} to {each.stop}, which it did not claim"
         return super().objection(session, segment)
 
     @guard

@@ -11,7 +11,7 @@ import numpy as np
 
 from pdfsm.layout import pairing
 from pdfsm.layout.buffers import MAX_TOKENS, Axis, BufferLayout, GroupLayout, Layout
-from pdfsm.layout.pairing import ShardMapping, Ranked
+from pdfsm.layout.pairing import Ranked, ShardMapping
 from pdfsm.layout.planner import Memory
 from pdfsm.wire.messages import Shard
 

@@ -21,6 +21,8 @@ from pdfsm.protocol.link.commands import Command, HangUp, Post
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.source import SenderPeer
+from pdfsm.protocol.send.destination import ReceiverPeer
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.wire import messages as wire
 from pdfsm.wire.embedding_frames import (
@@ -37,6 +39,7 @@ from pdfsm.wire.messages import Address, Caps, Envelope, Message, PeerInfo
 _STAGED = Caps("mooncake", "staged", "staged", max_transfer_bytes=1, max_in_flight=1)
 _ALL_MEMORY = (1 << 62) - 1
 _TRANSFERS_PER_RING = 16
+_PeerT = TypeVar("_PeerT", bound=Peer)
 _RecordT = TypeVar("_RecordT", wire.Claim, PeerInfo)
 
 
@@ -47,7 +50,7 @@ class _Link:
     sent: int = 0
 
 
-class _Bridge(Manager[Peer]):
+class _Bridge(Manager[_PeerT]):
     def _set_up(self) -> None:
         super()._set_up()
         self._frames: list[Command] = []
@@ -107,7 +110,7 @@ class _PrefillLink(_Link):
     """The claim of each."""
 
 
-class EncoderManager(_Bridge, SendManager):  # type: ignore[misc]
+class EncoderManager(_Bridge[ReceiverPeer], SendManager):
     """To the protocol, a TokenSpeed pre-alloc is a claim, and later the transfers of its rows."""
 
     def _set_up(self) -> None:
@@ -181,8 +184,14 @@ class EncoderManager(_Bridge, SendManager):  # type: ignore[misc]
             address = frame.dst_deepstack_ptr if index else frame.dst_embedding_ptr
             step = max(1, self.ctx.config.staging_bytes // _TRANSFERS_PER_RING // mapping.unit_bytes)
             for done in range(0, frame.n_tokens, step):
-                start, rows, number = frame.row_start + done, min(step, frame.n_tokens - done), self.ctx.draw()
-                segment = wire.Segment(claim_id, rows * mapping.unit_bytes, (Slice(index, 0, 1, start, start + rows),))
+                start, rows, number = (
+                    frame.row_start + done,
+                    min(step, frame.n_tokens - done),
+                    self.ctx.draw(),
+                )
+                segment = wire.Segment(
+                    claim_id, rows * mapping.unit_bytes, (Slice(index, 0, 1, start, start + rows),)
+                )
                 link.transfers[number], claim.unanswered = claim_id, claim.unanswered + 1
                 offset = address + done * mapping.unit_bytes
                 self._say(link, wire.TransferRequest(number, _STAGED.path, offset, (segment,)))
@@ -231,7 +240,7 @@ class _Awaited:
     expiry: float
 
 
-class PrefillManager(_Bridge, RecvManager):  # type: ignore[misc]
+class PrefillManager(_Bridge[SenderPeer], RecvManager):
     """To the protocol, a TokenSpeed encoder has every item at once, and its status answers the transfer."""
 
     def _set_up(self) -> None:
@@ -264,7 +273,10 @@ class PrefillManager(_Bridge, RecvManager):  # type: ignore[misc]
         awaited = self._awaited.pop(key)
         if awaited.transfer is not None:
             why = "it reported a failure, and TokenSpeed sends no reason"
-            done, failed = wire.TransferDone(awaited.transfer), wire.TransferFailed(awaited.transfer, why, True)
+            done, failed = (
+                wire.TransferDone(awaited.transfer),
+                wire.TransferFailed(awaited.transfer, why, True),
+            )
             self._say(awaited.link, done if status.status == STATUS_SUCCESS else failed)
 
     def _intercept(self, post: Post) -> bool:
@@ -305,19 +317,27 @@ class PrefillManager(_Bridge, RecvManager):  # type: ignore[misc]
         session = peer.sessions.get(segment.claim_id) if peer else None
         claim = link.unasked.pop(segment.claim_id, None)
         if session and claim and link.buffer and self._await(link, claim.room, message.number):
-            self._prealloc(link, claim, link.buffer, message.offset, size_bytes(session.mappings, segment.slices[:1]))
+            self._prealloc(
+                link, claim, link.buffer, message.offset, size_bytes(session.mappings, segment.slices[:1])
+            )
         else:
             why = "an earlier pre-alloc for this room is unanswered, and a status would not tell them apart"
             self._say(link, wire.TransferFailed(message.number, why, False))
 
     def _prealloc(
-        self, link: _EncoderLink, claim: wire.Claim, buffer: wire.BufferInfo, offset: int, embedding_bytes: int
+        self,
+        link: _EncoderLink,
+        claim: wire.Claim,
+        buffer: wire.BufferInfo,
+        offset: int,
+        embedding_bytes: int,
     ) -> None:
         assert claim.shard is not None
         shard, deepstack = claim.shard, bool(claim.shard.deepstack_width)
         address, rows = buffer.descriptor.addresses[0] + offset, shard.rows if embedding_bytes else 0
+        deepstack_address = (address + embedding_bytes) * deepstack
         frame = EmbeddingTransferInfo(
-            claim.room, *self.ctx.info.address, buffer.descriptor.name, address, (address + embedding_bytes) * deepstack,
+            claim.room, *self.ctx.info.address, buffer.descriptor.name, address, deepstack_address,
             rows, shard.hidden, shard.dtype, deepstack, claim.fanout, shard.row_start, shard.span,
         )  # fmt: skip
         self._post(link, frame.to_zmq())

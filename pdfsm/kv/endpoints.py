@@ -121,7 +121,9 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         if first_token is not LATER:
             self._check_token(first_token)
         memory = Memory(self._bases, earlier.extend(pages, num_tokens, bool(last)), self._cache)
-        chunk = KVChunk(num_tokens, bool(last), memory, ready or ready_event.record(self._local.device), first_token)
+        chunk = KVChunk(
+            num_tokens, bool(last), memory, ready or ready_event.record(self._local.device), first_token
+        )
         if last:
             self._handed.add(request_id)
         else:

@@ -16,7 +16,7 @@ import torch
 
 from pdfsm._events import FirstToken, integer
 from pdfsm.kernels import slot_fill
-from pdfsm.kernels.launch import triton_installed
+from pdfsm.kernels.device_copy import triton_error
 from pdfsm.kernels.slot_fill import CACHED, LOGPROB, LOGPROB_TOKEN, TOKEN, BatchOutput, Slots
 
 _MAX_SIZE = 2**24
@@ -112,12 +112,12 @@ class MetadataBuffers:
             self.output_top_logprobs_idx = tops[1]
             self.cached_tokens = singles.new_zeros((size, 1))
         self._slots = Slots(singles, tops, self.cached_tokens)
-        self._device, self._on_card = singles.device, singles.is_cuda
-        self._fill = _filler(self._on_card)
+        self._device, self._on_gpu = singles.device, singles.is_cuda
+        self._fill = _filler(self._device)
         # Zero is a valid logprob and a valid token, so what is present has to be noted apart.
         self._has_logprob: dict[int, bool] = {}
         self._top_counts: dict[int, int] = {}
-        if self._on_card and size:
+        if self._on_gpu and size:
             self.clear([0])  # Compiles now, not under the first batch.
 
     def get_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
@@ -249,7 +249,7 @@ class MetadataBuffers:
         if not update.slots:
             return
         message = update.message()
-        if self._on_card:
+        if self._on_gpu:
             message = message if message.nbytes <= _INLINE_COPY_BYTES else message.pin_memory()
             message = message.to(self._device, non_blocking=True)
         self._fill(self._slots, message, len(update.slots), batch or BatchOutput())
@@ -266,12 +266,12 @@ class MetadataBuffers:
         tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=dtype)
         if tensor.dtype != dtype or tensor.device != self._device:
             # Towards the host a copy has to block, or it would be read before it lands.
-            tensor = tensor.to(self._device, dtype, non_blocking=self._on_card)
+            tensor = tensor.to(self._device, dtype, non_blocking=self._on_gpu)
         return tensor.contiguous()
 
 
-def _filler(on_card: bool) -> Callable[[Slots, torch.Tensor, int, BatchOutput], None]:
-    if on_card and triton_installed():
+def _filler(device: torch.device) -> Callable[[Slots, torch.Tensor, int, BatchOutput], None]:
+    if device.type == "cuda" and not triton_error(device):
         from pdfsm.kernels.slot_kernel import fill_with_triton
 
         return fill_with_triton

@@ -40,12 +40,16 @@ class SourceTables:
     def extend(self, pages: Pages, num_tokens: int, last: bool) -> tuple[Indices, ...]:
         """Pages that an earlier chunk filled are read where it said, whatever a later table says."""
         added = []
-        for index, (group, given) in enumerate(zip(self._layout.groups, _by_group(self._layout, pages), strict=True)):
+        for index, (group, given) in enumerate(
+            zip(self._layout.groups, _by_group(self._layout, pages), strict=True)
+        ):
             if isinstance(given, OwnedPages) and not group.partial:
                 raise ValueError(f"group {group.name!r} needs BufferGroup(partial=True) to send OwnedPages")
             if last or not group.moves_last:
                 start = 0 if group.moves_last else group.full_pages(self.num_tokens)
-                added.append((index, group, start, _table(group, given, num_tokens, start, self._owned[index], last)))
+                added.append(
+                    (index, group, start, _table(group, given, num_tokens, start, self._owned[index], last))
+                )
         for index, group, start, entries in added:
             self._tables[index] = extended(self._tables[index], start, entries) if start else entries
             if not last:
@@ -95,12 +99,14 @@ def _by_group(layout: Layout, pages: Pages) -> list[Any]:
 def _table(
     group: GroupLayout, given: Any, num_tokens: int, start: int = 0, owned_before: int = 0, last: bool = True
 ) -> Indices:
-    """The entries from `start` on that hold tokens. Those before a window are never read, whatever they say."""
+    """The entries from `start` on that hold tokens. Those before a window are never read."""
     if given is None:
         raise ValueError(f"pages has no table for group {group.name!r}")
     used = None if group.slots else group.page_range(group.first_token(num_tokens, 0), num_tokens)
     if used and used.stop > MAX_PAGES:
-        raise ValueError(f"{used.stop} pages of group {group.name!r} exceed the limit of {MAX_PAGES} for a request")
+        raise ValueError(
+            f"{used.stop} pages of group {group.name!r} exceed the limit of {MAX_PAGES} for a request"
+        )
     owned, stop = None, None if used is None else used.stop
     if isinstance(given, OwnedPages) and used is not None:
         owned = _array(given.mask, "b", "an ownership mask", start, stop).astype(bool)
@@ -109,7 +115,9 @@ def _table(
         if last or len(listed) < owned.sum():
             count = _array(given.mask, "b", "an ownership mask").sum()
             if count != len(given.pages) or len(listed) < owned.sum():
-                raise ValueError(f"the mask of group {group.name!r} owns {count} pages, but lists {len(given.pages)}")
+                raise ValueError(
+                    f"the mask of group {group.name!r} owns {count} pages, but lists {len(given.pages)}"
+                )
         table = np.full(len(owned), UNOWNED, np.int64)
         table[owned] = listed
     else:
@@ -127,11 +135,15 @@ def _table(
         outside &= owned[first:]
     if outside.any():
         page = table[first + outside.argmax()]
-        raise ValueError(f"page {page} is out of range: group {group.name!r} has pages 0 to {group.pages - 1}")
+        raise ValueError(
+            f"page {page} is out of range: group {group.name!r} has pages 0 to {group.pages - 1}"
+        )
     return copy
 
 
-def _array(values: Any, kinds: str, what: str, start: int = 0, stop: int | None = None) -> np.ndarray[Any, Any]:
+def _array(
+    values: Any, kinds: str, what: str, start: int = 0, stop: int | None = None
+) -> np.ndarray[Any, Any]:
     wanted = "booleans" if kinds == "b" else "integers"
     try:
         if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) == 1:

@@ -76,8 +76,8 @@ def mismatch(src: Layout, dst: Layout) -> str | None:
     if sent.keys() != wanted.keys():
         name = min(sent.keys() ^ wanted.keys())
         return (
-            f"the sender has {len(sent)} buffers in {src.num_layers} layers and the receiver {len(wanted)} in "
-            f"{dst.num_layers}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
+            f"the sender has {len(sent)} buffers in {src.num_layers} layers and the receiver {len(wanted)} "
+            f"in {dst.num_layers}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
         )
     for name, theirs in wanted.items():
         facts = zip(_facts(src, sent[name]), _facts(dst, theirs), strict=False)

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from pdfsm.layout.slices import Slice, Units, as_indices
-from pdfsm.layout.pairing import ShardMapping, Placement
+from pdfsm.layout.pairing import Placement, ShardMapping
 from pdfsm.layout.plan import Indices, Rect, Side
+from pdfsm.layout.slices import Slice, Units, as_indices
 
 UNOWNED = -1
 """In a page table: this rank does not hold that page."""

@@ -15,7 +15,7 @@ from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import foreign_group
 from pdfsm.wire.codec import sign
 from pdfsm.wire.messages import Address, Port
-from pdfsm.wire.routes import ROUTES_VERSION, Payload, NoRoute, Registration, RouteTable
+from pdfsm.wire.routes import ROUTES_VERSION, NoRoute, Payload, Registration, RouteTable
 
 _TIMEOUT_S = 2.0
 _MAX_REPLY_BYTES = 256 << 20

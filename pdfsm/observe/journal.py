@@ -13,9 +13,9 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.link.request import Request
 from pdfsm.observe.story import Step, Story
 from pdfsm.observe.trace_rows import PHASES, Phase
+from pdfsm.protocol.link.request import Request
 
 MAX_RECENT_REQUESTS = 1024
 

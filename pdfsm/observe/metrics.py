@@ -19,12 +19,12 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
 
-from pdfsm.protocol.link.manager import Manager
-from pdfsm.protocol.link.peer import Peer
-from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.observe.counts import BUCKETS_S, Counts
 from pdfsm.observe.journal import Journal
 from pdfsm.observe.tracing import TraceFile
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.wire.messages import printable
 
 FAMILIES = {
@@ -109,7 +109,9 @@ class Source:
 
 def _links(manager: Manager[Peer]) -> Iterator[_Sample]:
     ctx = manager.ctx
-    paths = Counter(peer.terms.paths[0].path if peer.terms.paths else "none" for peer in manager.peers.values())
+    paths = Counter(
+        peer.terms.paths[0].path if peer.terms.paths else "none" for peer in manager.peers.values()
+    )
     for path in (*(caps.path for caps in ctx.info.paths), "none"):
         yield "peers", {"path": path}, paths[path]
     for kind in dict.fromkeys((*_DROPS, *ctx.dropped)):

@@ -11,16 +11,16 @@ from prometheus_client import CollectorRegistry
 from pdfsm._config import Config
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.receive.recv_buffer import RecvBuffer
-from pdfsm.protocol.link.manager import Manager
-from pdfsm.protocol.link.peer import Peer
-from pdfsm.protocol.link.request import Request
+from pdfsm.net.status_server import StatusServer
 from pdfsm.observe import metrics
 from pdfsm.observe.counts import Counts
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.journal import Account, Journal
-from pdfsm.net.status_server import StatusServer
 from pdfsm.observe.tracing import Tracer
+from pdfsm.protocol.link.manager import Manager
+from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.request import Request
+from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 
 _log = logging.getLogger("pdfsm")
 
@@ -48,7 +48,12 @@ class Monitor(Observer):
     def metrics_port(self) -> int | None:
         return None if self._server is None else self._server.port
 
-    def watch(self, manager: Manager[Peer], lock: contextlib.AbstractContextManager[object], error: Callable[[], str]) -> None:
+    def watch(
+        self,
+        manager: Manager[Peer],
+        lock: contextlib.AbstractContextManager[object],
+        error: Callable[[], str],
+    ) -> None:
         trace = None if self._tracer is None else self._tracer.file
         self._source = metrics.Source(self._spec, manager, lock, error, self._counts, self.journal, trace)
         if self._tracer is not None:

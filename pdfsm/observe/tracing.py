@@ -15,10 +15,10 @@ from pathlib import Path
 import msgspec
 
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.link.request import Request
 from pdfsm.observe import trace_rows as rows
 from pdfsm.observe.journal import Account
-from pdfsm.wire.messages import PeerInfo, printable, format_addr
+from pdfsm.protocol.link.request import Request
+from pdfsm.wire.messages import PeerInfo, format_addr, printable
 
 MAX_QUEUED_ROWS = 65536
 _ROWS_PER_WRITE = 1024  # Encoding holds the GIL, which the scheduler needs.

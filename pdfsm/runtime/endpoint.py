@@ -84,7 +84,10 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
                 self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
                 self._progress, self._readable = rank.progress, rank.sleeper.readable
-                self._manager, self._driver = cast(_ManagerT, rank.progress.manager), rank.progress.manager.driver
+                self._manager, self._driver = (
+                    cast(_ManagerT, rank.progress.manager),
+                    rank.progress.manager.driver,
+                )
                 self._join_mates(group, resources)
                 resources.callback(atexit.unregister, self.close)
                 atexit.register(self.close)
@@ -112,7 +115,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         news, deadline = self._waiter.news, math.inf if timeout_s is None else time.monotonic() + timeout_s
         while True:
             news.clear()
-            if self._closed or any([each.has_news() for each in self._mates[:]]):
+            if self._closed or any(each.has_news() for each in self._mates[:]):
                 return True
             if not news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
@@ -284,7 +287,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             with DeferredSignals():
                 sync.leave()
                 progress.note_error(f"its group failed: {error}")
-                progress.submit(self._manager.leave_group, f"{progress.error}. Restart all ranks of the group.")
+                progress.submit(
+                    self._manager.leave_group, f"{progress.error}. Restart all ranks of the group."
+                )
                 self._poll_all()
 
     def _agree(self) -> None:

@@ -33,7 +33,7 @@ class Sleeper:
 
     def sleep(self, timeout_s: float) -> None:
         self.readable[0] = 0
-        self._timeout[:] = divmod(int(timeout_s * 1e9), 10**9)
+        self._timeout[0], self._timeout[1] = divmod(int(timeout_s * 1e9), 10**9)
         _libc.ppoll(self._watched, 2, self._timeout, None)
         if self.readable[1]:
             _libc_with_gil.read(self._alarm, self._drained, 8)

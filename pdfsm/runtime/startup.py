@@ -126,7 +126,11 @@ def _start_copier(
 
 
 def _stay_listed(
-    progress: ProgressThread, threads: Threads, payload: Payload, server: Address, resources: contextlib.ExitStack
+    progress: ProgressThread,
+    threads: Threads,
+    payload: Payload,
+    server: Address,
+    resources: contextlib.ExitStack,
 ) -> None:
     info, config = progress.manager.ctx.info, progress.manager.ctx.config
     layout = None if info.rank else info.layout

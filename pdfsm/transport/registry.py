@@ -12,8 +12,8 @@ import torch
 from pdfsm._config import Config
 from pdfsm.transport import mooncake_engine
 from pdfsm.transport.base import Copier, Registration, Transport, TransportError
-from pdfsm.transport.cuda_ipc import IpcUnavailable
-from pdfsm.transport.cuda_paths import CudaIpcTransport, DeviceRingTransport
+from pdfsm.transport.cuda_ipc import CudaIpcTransport, DeviceRingTransport
+from pdfsm.transport.ipc_handles import IpcUnavailable
 from pdfsm.transport.memory import Block
 from pdfsm.transport.mooncake import MooncakeTransport
 from pdfsm.transport.shm import SharedMemoryTransport
@@ -70,7 +70,9 @@ class TransportRegistry:
         copier, device, staging_bytes = self._copier, self._device, self._config.staging_bytes
         off = "transport is 'mooncake'" if self._config.transport == "mooncake" else ""
         on_host = off or ("" if device.type == "cuda" else "the data is in host memory")
-        self._add(CudaIpcTransport(copier, device, cache), on_host or ("" if cache else _NO_POOL), self._is_sender)
+        self._add(
+            CudaIpcTransport(copier, device, cache), on_host or ("" if cache else _NO_POOL), self._is_sender
+        )
         self._add(DeviceRingTransport(copier, device, staging_bytes), on_host, not self._is_sender)
         self._add(SharedMemoryTransport(copier, device, staging_bytes), off, not self._is_sender)
 
@@ -106,7 +108,9 @@ def _mooncake_unavailable_reason(config: Config, host: str) -> str:
         present = mooncake_engine.rdma_devices()
         # Mooncake would take TCP without a word.
         if missing := set(config.rdma_device.split(",")) - set(present):
-            raise ValueError(f"rdma_device {min(missing)!r} does not exist; this machine has {present or 'none'}")
+            raise ValueError(
+                f"rdma_device {min(missing)!r} does not exist; this machine has {present or 'none'}"
+            )
         if mooncake_engine.forces_tcp():
             raise ValueError("rdma_device is set, but MC_FORCE_TCP would make Mooncake take TCP: unset one")
     try:

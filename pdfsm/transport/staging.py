@@ -57,7 +57,7 @@ class StagedTransport(Transport):
         return _StagedConnection(self, self.inner.connect(descriptor))
 
     def take_slot(self, connection: _StagedConnection, size_bytes: int) -> int | None:
-        """A peer's share shrinks as the ring fills. One that has nothing may take the slots of stuck writes."""
+        """A peer's share shrinks as the ring fills. One that has nothing takes the slots of stuck writes."""
         free_bytes, held_bytes = self.ring.size_bytes - self.ring.used_bytes, connection.held_bytes
         share_bytes = (free_bytes + held_bytes) // _SHARE_OF_FREE_BYTES
         if connection.evicted or (held_bytes and held_bytes + size_bytes > share_bytes):

@@ -25,7 +25,7 @@ def device(request, implementation, monkeypatch):
     if implementation == "triton":
         import_triton(request.param)
     module = importlib.import_module(f"pdfsm.dcp._with_{implementation}")
-    monkeypatch.setattr(_planner, "_implementation", lambda on_card: module)
+    monkeypatch.setattr(_planner, "_implementation", lambda device: module)
     return request.param
 
 

@@ -64,7 +64,7 @@ def test_expandable_segments(cluster, expandable):
 
 def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
     def refuse(*_):
-        raise sys.modules["pdfsm.transport.cuda_ipc"].IpcUnavailable("no peer access")
+        raise sys.modules["pdfsm.transport.ipc_handles"].IpcUnavailable("no peer access")
 
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
     receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.in_place"], "ImportedMemory", refuse))

@@ -24,7 +24,9 @@ def device(request, fill, monkeypatch):
         import_triton(request.param)
         from pdfsm.kernels.slot_kernel import fill_with_triton as chosen
     meant = request.param == "cuda"
-    monkeypatch.setattr(metadata, "_filler", lambda on_card: chosen if on_card == meant else fill_with_torch)
+    monkeypatch.setattr(
+        metadata, "_filler", lambda device: chosen if (device.type == "cuda") == meant else fill_with_torch
+    )
     return request.param
 
 

@@ -17,8 +17,8 @@ from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import BenchError, Job, Place, Setup, Shape
 from pdfsm.kv.cache import KVCache
 from pdfsm.layout import pairing, planner
-from pdfsm.layout.slices import Slice
 from pdfsm.layout.plan import Indices, Plan, descriptors
+from pdfsm.layout.slices import Slice
 from pdfsm.transport import mooncake_engine
 from pdfsm.transport.base import TransportError
 
@@ -114,11 +114,13 @@ class Planning:
         return statistics.median([timing.time_s(work) for _ in range(calls)])
 
     def _plan(self) -> Plan:
-        cuts = [Slice.of(at, 0, len(part.stages), range(self._tokens)) for at, part in enumerate(self._parts)]
+        slices = [
+            Slice.of(at, 0, len(each.layers), range(self._tokens)) for at, each in enumerate(self._parts)
+        ]
         sides = (
             planner.Memory(bases, (table,)) for bases, table in zip(self._bases, self._tables, strict=True)
         )
-        return planner.plan(self._parts, cuts, *sides)
+        return planner.plan(self._parts, slices, *sides)
 
     def _broadcast(self) -> list[Indices]:
         pairs = zip(self._bases, self._tables, strict=True)

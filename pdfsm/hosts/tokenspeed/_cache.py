@@ -15,7 +15,7 @@ from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 from pdfsm.kernels import cuda_driver
 from pdfsm.kernels.raw_memory import tensor_at
 from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
-from pdfsm.kv.endpoints import ForwardStep
+from pdfsm.kv.steps import ForwardStep
 from pdfsm.layout.buffers import held_heads
 
 _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL, _MEMORY_TYPE_DEVICE = 2, 9, 2
@@ -39,8 +39,8 @@ class LayerStep(ForwardStep):
     with_buffers: Sequence[int]
     interval: int
 
-    def stages_passed(self) -> int:
-        passed = super().stages_passed()
+    def layers_done(self) -> int:
+        passed = super().layers_done()
         if passed == sys.maxsize:
             return passed
         return bisect.bisect_left(self.with_buffers, passed - passed % self.interval)

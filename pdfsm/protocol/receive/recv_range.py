@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 from pdfsm.layout.buffers import GroupLayout
-from pdfsm.layout.slices import Slice, Units, as_indices
 from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.plan import Indices
 from pdfsm.layout.planner import UNOWNED, Memory
+from pdfsm.layout.slices import Slice, Units, as_indices
 from pdfsm.wire.messages import ChunkReady
 
 NOTHING_READY = ChunkReady(0, 0, 0, 0, False, False)

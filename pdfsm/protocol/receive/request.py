@@ -20,7 +20,8 @@ _LISTED_PAGES = 256
 
 class RecvRequest(Request):
     __slots__ = (
-        "in_flight", "parked", "routes", "sessions", "sources", "started", "unaccepted", "unfinished", "unrouted",
+        "in_flight", "parked", "routes", "sessions", "sources", "started", "unaccepted", "unfinished",
+        "unrouted",
     )  # fmt: skip
 
     SIGNALS = Request.SIGNALS | {
@@ -234,7 +235,7 @@ class RecvRequest(Request):
         supplier = source.sessions.index(session)
         session.want(source.range.slices(supplier, session.mappings, session.tables, session.chunk, chunk))
         session.chunk, self.started = chunk, True
-        if all([each.chunk.sealed for each in source.sessions]) and (gap := source.range.gap()):
+        if all(each.chunk.sealed for each in source.sessions) and (gap := source.range.gap()):
             self.fail(FailureReason.REQUEST_MISMATCH, f"{gap}. Check the senders' ownership masks.")
             self.ctx.signal(self, "broken", self.failure)
 

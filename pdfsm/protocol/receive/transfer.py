@@ -90,7 +90,7 @@ class Transfer(Record):
 
     @guard
     def has_ended_request(self) -> bool:
-        return not all([each.session.is_open for each in self.segments])
+        return not all(each.session.is_open for each in self.segments)
 
     @guard
     def copy_failed(self, job: Job) -> bool:
@@ -214,8 +214,8 @@ class Transfer(Record):
             if segment.error is None and each.checksum != segment.checksum:
                 segment.error = (
                     FailureReason.CHECKSUM_MISMATCH,
-                    f"{each.size_bytes} bytes had the checksum {segment.checksum} on {self.peer.name} and have "
-                    f"{each.checksum} here. Check the link, and that neither host writes pages in transfer.",
+                    f"{each.size_bytes} bytes had the checksum {segment.checksum} on {self.peer.name} and "
+                    f"have {each.checksum} here. Check the link, and that no host writes pages in transfer.",
                 )
 
     # Telling the requests.

@@ -274,7 +274,7 @@ class SendRequest(Request):
         self.fail(
             FailureReason.REQUEST_MISMATCH,
             f"room {self.rooms[0]} has the fingerprint {self.fingerprint!r} here and "
-            f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired two different requests.",
+            f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired different requests.",
         )
 
     @action
