@@ -83,8 +83,12 @@ class Process:
         if not self.manager.IS_SENDER:
             rings = [each.ring for each in self.manager.queue.buffers.values() if each.ring]
         end = math.inf if any(ring.used_bytes for ring in rings) else RINGS_BASE
-        memory.values = {address: memory.values[address] for address in sorted(memory.values) if address < end}
-        self.unanswered = {number: each for number, each in self.unanswered.items() if each[0] in self.io.open}
+        memory.values = {
+            address: memory.values[address] for address in sorted(memory.values) if address < end
+        }
+        self.unanswered = {
+            number: each for number, each in self.unanswered.items() if each[0] in self.io.open
+        }
 
     # The host's steps.
 

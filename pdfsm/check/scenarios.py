@@ -108,7 +108,11 @@ class Scenario:
         """Processes are numbered senders first."""
         if index < self.senders:
             return range(self.senders)
-        return range(index, index + 1) if self.independent else range(self.senders, self.senders + self.receivers)
+        return (
+            range(index, index + 1)
+            if self.independent
+            else range(self.senders, self.senders + self.receivers)
+        )
 
     @property
     def every_ending_is_told(self) -> bool:
@@ -129,7 +133,9 @@ _STEPWISE: dict[str, Any] = {
     "sends": (Script("a", ("register", "send")),), "receives": (Script("a", ("register", "receive")),),
 }  # fmt: skip
 
-_FIRST_CONTACT = Scenario("first-contact", "lookup, handshake and one transfer", 1, _EVERY, linked=False, instant=_SETUP)
+_FIRST_CONTACT = Scenario(
+    "first-contact", "lookup, handshake and one transfer", 1, _EVERY, linked=False, instant=_SETUP
+)
 _STAGED = Scenario(
     "staged", "two transfers through both rings, behind a prefix", 1, "abort timeout cut fail hang crash",
     tokens=3, prefix_tokens=1,
@@ -149,7 +155,14 @@ _LAYERWISE = Scenario(
     layers=2, tokens=2, streams=True, cell_bytes=2048, instant=_SETUP,
 )  # fmt: skip
 _TWO_SENDERS = Scenario(
-    "two-senders", "two sender ranks, a head each", 1, "abort", senders=2, heads=2, paths=_DIRECT, instant=_SETUP
+    "two-senders",
+    "two sender ranks, a head each",
+    1,
+    "abort",
+    senders=2,
+    heads=2,
+    paths=_DIRECT,
+    instant=_SETUP,
 )
 _TWO_RECEIVERS = Scenario(
     "two-receivers", "two receiver ranks, a head each, written directly", 1, "abort",
@@ -161,7 +174,13 @@ _REUSED_ROOM = Scenario(
     sends=_pair(_SEND, after="a"), receives=_pair(_RECEIVE, after="a"), instant=_SETUP,
 )  # fmt: skip
 _COLLISION = Scenario(
-    "collision", "two live requests in one room", 0, doomed=True, sends=_pair(_SEND), receives=_pair(_RECEIVE), instant=_SETUP
+    "collision",
+    "two live requests in one room",
+    0,
+    doomed=True,
+    sends=_pair(_SEND),
+    receives=_pair(_RECEIVE),
+    instant=_SETUP,
 )
 _EMBEDDING = Scenario(
     "embedding", "one item with a deepstack", 1, "abort timeout cut fail hang crash close",
@@ -171,7 +190,9 @@ _ROW_SHARDS = Scenario(
     "row-shards", "two ranks pull a row each, and gather", 1, "fail",
     payload="embedding", receives=(_REGISTER,), receivers=2, tokens=2, sharded=True, instant=_SETUP,
 )  # fmt: skip
-_CONFIRMED_READ = Scenario("read", "the receiver reads, and asks if the source was held", 1, _EVERY, paths=(_READ,))
+_CONFIRMED_READ = Scenario(
+    "read", "the receiver reads, and asks if the source was held", 1, _EVERY, paths=(_READ,)
+)
 _SHARED_RING = Scenario(
     "shared-ring", "the sender writes the receiver's ring, which a fence replaces", 1,
     "abort timeout cut fail hang crash close", paths=(_SHARED,),

@@ -32,7 +32,17 @@ _UNIQUE = (enum.Enum, Machine, Scenario, Script, Path)
 _IMMUTABLE = (*_UNIQUE, msgspec.Struct, Config, BootstrapInfo, ShardMapping, Memory)
 
 # No guard or action reads these, apart from `clocks`, which repeats each record's `running`.
-_IRRELEVANT = {"moved_bytes", "dropped", "observer", "machines", "timeouts", "clocks", "_absence", "__weakref__", "__orig_class__"}
+_IRRELEVANT = {
+    "moved_bytes",
+    "dropped",
+    "observer",
+    "machines",
+    "timeouts",
+    "clocks",
+    "_absence",
+    "__weakref__",
+    "__orig_class__",
+}
 _UNORDERED = {"running", "voted"}
 
 

@@ -93,7 +93,9 @@ class System:
 
     def initial(self) -> State:
         state = State(
-            tuple(self._local(Process(self.scenario, self._machines, index)) for index in range(len(self.names)))
+            tuple(
+                self._local(Process(self.scenario, self._machines, index)) for index in range(len(self.names))
+            )
         )
         for index in self._sides[1] if self.scenario.linked else ():
             state = self._run(state, index, ("link_up", self._route(state)))
@@ -180,7 +182,9 @@ class System:
                 )
             for (counters, path), other in itertools.product(local.links.items(), state.ranks):
                 if other is not local and (theirs := other.links.get(mirror(counters), path)) != path:
-                    raise Violation(Property.RANKS_AGREE, f"{name} takes the path {path}, and its peer {theirs}")
+                    raise Violation(
+                        Property.RANKS_AGREE, f"{name} takes the path {path}, and its peer {theirs}"
+                    )
 
     def waiting(self, state: State) -> str:
         ranks = zip(self.names, state.ranks, strict=True)
@@ -264,7 +268,9 @@ class System:
         if answer.epoch is None:
             return NoRoute("it is down")
         infos = [local.info for local in state.ranks[: self.scenario.senders]]
-        group = SenderGroup(answer.epoch, tuple(info.address for info in infos), infos[0].layout, wire=WIRE_VERSION)
+        group = SenderGroup(
+            answer.epoch, tuple(info.address for info in infos), infos[0].layout, wire=WIRE_VERSION
+        )
         return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, {0: group})
 
     def _local(self, process: Process) -> Local:

@@ -32,7 +32,7 @@ class Invariants(Observer):
         self.observer.started(record, now)
 
     def fired(self, record: Record, signal: str, source: str, now: float) -> None:
-        if isinstance(record, Transfer) and signal == "unfenced":
+        if isinstance(record, Transfer) and signal in ("unfenced", "fence_overdue"):
             self.unfenced.add(record.number)
         self.observer.fired(record, signal, source, now)
 
@@ -71,7 +71,7 @@ class Invariants(Observer):
         if number in self.unfenced:
             return
         if executor.manager.IS_SENDER:
-            held = self._gathered_into(executor, number)
+            held: range | set[int] = self._gathered_into(executor, number)
         else:
             held = self._held_by(number, cells)
         if any(address not in held for address, _ in cells):
@@ -100,7 +100,9 @@ class Invariants(Observer):
             held["a peer's share"] = any(
                 peer.transfers or peer.staged_bytes or peer.waiting for peer in manager.peers.values()
             )
-            held["a transfer"] = self.transfers or manager.queue.copying
+            held["a transfer"] = self.transfers or any(
+                job.number not in self.unfenced for job in manager.queue.copying
+            )
         # What hangs is the transport's to end. Only a staged write that lost its slot to it waits along.
         stuck = {work.job for work in hung if isinstance(work, Operation)}
         links = {job.link for job in stuck if job is not None}

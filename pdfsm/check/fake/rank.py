@@ -68,7 +68,7 @@ class Rank:
         self.executor.step()
         for job, (handle, _) in self.executor.running.items():
             operation = getattr(handle, "_step", handle)  # A staged write gathers, and then writes.
-            if operation is not None:
+            if isinstance(operation, Operation):
                 operation.job = job
         self.invariants.check(self.executor)
 
