@@ -32,11 +32,11 @@ def skip_or_fail(need, why):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("mooncake"):
-        from pdfsm.transport import memory, mooncake_engine
+        from pdfsm.transport import base, mooncake_engine
 
         try:
             mooncake_engine.load()
-        except memory.TransportError as error:
+        except base.TransportError as error:
             skip_or_fail("mooncake", str(error))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         skip_or_fail("gpu", "there is no CUDA device")

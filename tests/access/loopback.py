@@ -34,7 +34,7 @@ def http_raw(port, data):
 
 def post(side, messages):
     """Sends multipart messages to the control port of the side's first rank."""
-    port = side.run(lambda host: host.endpoint._node.card.address[1])[0]
+    port = side.run(lambda host: host.endpoint._manager.ctx.info.address[1])[0]
     with zmq.Context() as context, context.socket(zmq.PUSH) as push:
         push.setsockopt(zmq.LINGER, 30_000)
         push.setsockopt(zmq.RECONNECT_IVL, -1)
@@ -44,7 +44,7 @@ def post(side, messages):
 
 
 def dropped(side):
-    return side.run(lambda host: dict(host.endpoint._node.dropped))[0]
+    return side.run(lambda host: dict(host.endpoint._manager.ctx.dropped))[0]
 
 
 def await_dropped(side, count):

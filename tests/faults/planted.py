@@ -1,6 +1,7 @@
 """Faults that a test plants inside a rank's process, and probes that look inside it. Most take the `Host`."""
 
 import gc
+import itertools
 import os
 import threading
 import time
@@ -8,109 +9,156 @@ from pathlib import Path
 
 from pdfsm.kernels.host_copy import host_bytes
 from pdfsm.net.channel import Channel
-from pdfsm.protocol.intake import Intake
-from pdfsm.runtime import assembly
-from pdfsm.transport import local, mooncake
-from pdfsm.transport.memory import TransportError
+from pdfsm.protocol.receive.transfer import Transfer
+from pdfsm.runtime import group_sync
+from pdfsm.transport import mooncake
+from pdfsm.transport.base import Connection, Handle
 from pdfsm.wire import codec
 from tests.cluster import until
 
 HOLD, FAIL = "hold", "fail"
 
 
+def executor(host):
+    return host.endpoint._progress.executor
+
+
+def manager(host):
+    return host.endpoint._manager
+
+
 class Valve:
     """Stands between a sender and its real transport, past the last point where pdfsm can revoke a write.
 
-    A write of a request in `faults` is kept back. With FAIL it is reported as failed meanwhile.
+    A write with a part of a request in `faults` is kept back. With FAIL it is reported as in doubt meanwhile.
     """
 
-    def __init__(self, faults):
-        self.faults, self.kept, self.is_open = faults, [], False
+    def __init__(self, faults, lock):
+        self.faults, self.lock, self.kept, self.is_open = faults, lock, [], False
+        self.requests = []
+        """Those of the write that is being submitted."""
 
     def submit(self):
         """Hands the kept writes to the transport, whatever has become of their requests."""
-        for late in self.kept:
-            late.advance()
+        with self.lock:
+            return all([late.advance() for late in self.kept])  # noqa: C419
 
     def release(self):
         """Returns, for each kept write, whether the transport says that it landed."""
         self.faults = {}
-        until(lambda: all([late.advance() for late in self.kept]))  # noqa: C419
+        until(self.submit)
         kept, self.kept = self.kept, []
-        return [late.error is None for late in kept]
+        return [late.status == "done" for late in kept]
 
     def let_go(self):
-        """Submits the kept writes, and no longer keeps their writers from closing."""
+        """Submits the kept writes, and no longer keeps their connections from closing."""
         self.submit()
         while self.kept:
-            self.kept.pop().writer.late.clear()
+            self.kept.pop().connection.late.clear()
 
     def open(self):
-        """The sender's own threads go on with the kept writes."""
+        """The sender itself goes on with the kept writes."""
         self.faults, self.is_open = {}, True
 
 
-class _LateWrite:
-    def __init__(self, writer, write):
-        self.writer, self.write = writer, write
-        self.progress, self.ended, self.error = None, False, None
+class _LateWrite(Handle):
+    poll_interval_s = 0.002
+
+    def __init__(self, connection, plan, fault):
+        self.connection, self.plan, self.requests = connection, plan, connection.valve.requests
+        self.real, self.status, self.error = None, "pending", "the planted error" if fault == FAIL else ""
 
     def advance(self):
-        with self.writer.lock:
-            if not self.ended:
-                try:
-                    self.progress = self.progress or self.writer.real.start(self.write)
-                    self.ended = bool(self.progress and self.progress())
-                except TransportError as error:
-                    self.ended, self.error = True, error
-        return self.ended
+        if self.status == "pending":
+            self.real = self.real or self.connection.real.submit(self.plan)
+            self.status = self.real.poll()
+            self.error = self.error or self.real.error
+        return self.status != "pending"
+
+    def poll(self):
+        if self.connection.valve.is_open:
+            self.advance()
+        return "in_doubt" if self.error else self.status
+
+    def cancel(self):
+        self.error = "the write was given up"
 
 
-class _Writer:
+class _ValveConnection(Connection):
     def __init__(self, valve, real):
-        self.valve, self.real, self.lock, self.late = valve, real, threading.Lock(), []
+        self.valve, self.real, self.late = valve, real, []
+        self.addresses, self.sizes = real.addresses, real.sizes
 
-    def start(self, write):
-        fault = self.valve.faults.get(write.leg[0].id)
-        if fault is None:
-            with self.lock:
-                return self.real.start(write)
-        late, write.clean = _LateWrite(self, write), False
-        self.late.append(late)
-        self.valve.kept.append(late)
-
-        def progress():
-            if self.valve.is_open:
-                late.advance()
-            if fault == FAIL or late.error:
-                raise late.error or TransportError("the planted error")
-            return late.ended
-
-        return progress
+    def submit(self, plan):
+        faults = [self.valve.faults[each] for each in self.valve.requests if each in self.valve.faults]
+        if not faults:
+            return self.real.submit(plan)
+        self.late.append(_LateWrite(self, plan, faults[0]))
+        self.valve.kept.append(self.late[-1])
+        return self.late[-1]
 
     def close(self):
         """Closing does not stop a write that is on its way."""
-        if all(late.ended for late in self.late):
+        if all(late.status != "pending" for late in self.late):
             self.real.close()
 
 
+def wrap_connections(host, wrap):
+    """From now on `wrap(connect, descriptor)` makes the endpoint's connections, on every path."""
+    for transport in executor(host).transports.values():
+        transport.connect = lambda descriptor, real=transport.connect: wrap(real, descriptor)
+
+
 def fit_valve(side, **faults):
-    """Call before the side's first write."""
+    """Call after the side's start, and before its first write."""
 
     def fit(host):
-        host.valve = valve = Valve(faults)
-        for transport in (local.LocalTransport, mooncake.MooncakeTransport):
-            transport.open_writer = lambda self, landing, real=transport.open_writer: _Writer(
-                valve, real(self, landing)
-            )
+        host.valve = valve = Valve(faults, host.endpoint._progress.lock)
+        real, batches = executor(host)._start, manager(host).writes.batches
+
+        def start(job, remote):
+            valve.requests = [request.id for request, _ in batches[job].members]
+            real(job, remote)
+
+        executor(host)._start = start
+        wrap_connections(host, lambda connect, descriptor: _ValveConnection(valve, connect(descriptor)))
 
     side.run(fit)
     return side
 
 
+def delay_connects(host):
+    """New connections wait for `host.may_connect`. `host.connecting` counts those that wait or connect."""
+    host.may_connect, host.connecting = threading.Event(), 0
+
+    def delayed(connect, descriptor):
+        host.connecting += 1
+        assert host.may_connect.wait(60)
+        try:
+            return connect(descriptor)
+        finally:
+            host.connecting -= 1
+
+    wrap_connections(host, delayed)
+
+
+def raise_once(side, owner, name, when=lambda *_: True, error=None):
+    def plant(host):
+        real, calls = getattr(owner, name), itertools.count()
+
+        def faulty(*args, **kwargs):
+            if when(*args) and not next(calls):
+                raise error or RuntimeError("the planted bug")
+            return real(*args, **kwargs)
+
+        setattr(owner, name, faulty)
+
+    side.run(plant)
+
+
 def await_kept_write(side, request_id):
     def is_kept(host):
-        return any(late.write.leg[0].id == request_id for late in host.valve.kept)
+        return any(request_id in late.requests for late in host.valve.kept)
 
     until(lambda: all(side.run(is_kept)))
 
@@ -121,17 +169,18 @@ def release(side):
 
 def disable_the_fence(host):
     """For the controls, which show that a test would notice the late write."""
-    host.undestroyed = []
-    mooncake._Landing.destroy = lambda landing: host.undestroyed.append(landing)
+    host.unfenced = []
+    mooncake._Registration.fence = lambda registration: host.unfenced.append(registration)
 
 
 def trust_errors(host):
     """For the controls: takes a failed write for one that has stopped."""
-    Intake._retire = Intake.release
+    real = Transfer.retire
+    Transfer.retire = lambda transfer: real(transfer) or transfer.free_slot()
 
 
-def take_the_gloo_doorbell(host):
-    assembly.machine = lambda: f"machine {host.rank}"
+def take_the_socket_doorbell(host):
+    group_sync.machine = lambda: f"machine {host.rank}"
 
 
 def lose_messages(side, kind):
@@ -141,7 +190,7 @@ def lose_messages(side, kind):
         real, host.lost = Channel.send, 0
 
         def send(channel, link, address, parts):
-            if any(isinstance(each, kind) for each in codec.decode(parts, None)[0].messages):
+            if any(isinstance(each, kind) for each in codec.decode(parts, None).messages):
                 host.lost += 1
                 return True
             return real(channel, link, address, parts)
@@ -166,35 +215,39 @@ def _is_stopped(task):
         return True
 
 
-def landings(host):
+def registrations(host):
     """Where peers may write now."""
-    with host.endpoint._loop.lock:
-        inlets = host.endpoint._node.intake.inlets.values()
-        return [inlet.opened.register for inlet in inlets if inlet.opened]
+    with host.endpoint._progress.lock:
+        return [each.info for each in manager(host).queue.buffers.values() if each.info]
 
 
 def ring_sum(host):
     """Changes when something lands in the receiver's ring."""
-    (inlet,) = host.endpoint._node.intake.inlets.values()
-    size_bytes = min(inlet.ring.size_bytes, 64 << 20)
-    return int(host_bytes(inlet.opened.handle.ring.address, size_bytes).view("u8").sum())
+    (info,) = registrations(host)
+    address = executor(host).registrations[info.path].address
+    return int(host_bytes(address, min(info.size_bytes, 64 << 20)).view("u8").sum())
 
 
 def leftovers(host):
     """What an idle endpoint must have none of."""
-    endpoint, node = host.endpoint, host.endpoint._node
-    with endpoint._loop.lock:
+    endpoint, core, driver = host.endpoint, manager(host), manager(host).driver
+    with endpoint._progress.lock:
         counts = {
-            "requests": len(endpoint._live) + len(node.driver.voters) + len(node.driver.tally.entries),
-            "legs": sum(len(peer.legs) for peer in node.peers.values()),
+            "requests": len(endpoint._live) + len(driver.voters) + len(driver.tally.entries),
+            "sessions": sum(len(peer.sessions) for peer in core.peers.values()),
+            "jobs": len(executor(host).running),
         }
-        if node.IS_SENDER:
-            counts["ring bytes"] = endpoint._loop._world._mover.transports["mooncake"]._slots.used_bytes
+        if core.IS_SENDER:
+            staged = executor(host).transports.get("staged")
+            counts["ring bytes"] = staged and staged.ring.used_bytes
+            counts["batches"] = len(core.writes.batches)
         else:
-            inlets = node.intake.inlets.values()
-            counts["pieces"] = sum(len(inlet.pieces) for inlet in inlets)
-            counts["ring bytes"] = sum(inlet.ring.used_bytes for inlet in inlets if inlet.ring)
-            counts["rooms"] = len(node.rooms)
+            buffers = core.queue.buffers.values()
+            counts["transfers"] = sum(len(peer.transfers) for peer in core.peers.values())
+            counts["exposed transfers"] = sum(len(each.exposed) for each in buffers)
+            counts["ring bytes"] = sum(each.ring.used_bytes for each in buffers if each.ring)
+            counts["shares"] = sum(abs(peer.staged_bytes) for peer in core.peers.values())
+            counts["rooms"] = len(core.routes.rooms)
     return {name: count for name, count in counts.items() if count}
 
 

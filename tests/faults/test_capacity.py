@@ -103,7 +103,8 @@ def test_senders_come_and_go(cluster, transport):
         transfer(sender.start("KVSender", SHAPE, **transport), receiver, f"r{n}", n, 4)
         limit = limit or receiver.run(planted.footprint)
         sender.close()
-    until(lambda: receiver.run(lambda host: not (host.endpoint._node.peers or host.endpoint._node.tables))[0])
+    until(lambda: receiver.run(lambda host: not planted.manager(host).routes.tables)[0])
+    until(lambda: receiver.stats()[0].peers == 0)
     planted.await_footprint(receiver, limit)
 
 

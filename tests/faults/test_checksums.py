@@ -5,7 +5,7 @@ import torch
 
 import pdfsm
 from pdfsm import FailureReason as Reason
-from pdfsm.transport.memory import Copier
+from pdfsm.transport.copier import HostCopier
 from tests.cluster import begin, endings, shuffled_pair, transfer
 from tests.faults.planted import HOLD, await_kept_write, fit_valve, release
 from tests.pools import attention
@@ -39,8 +39,8 @@ def test_a_bit_that_flips_on_the_way(cluster, path, verifier):
 
 def test_a_bit_that_flips_in_one_rank_s_last_copy(cluster, path):
     def plant(host):
-        real = Copier.checksum
-        Copier.checksum = lambda *args, **kwargs: flip(host, DESTINATION) or real(*args, **kwargs)
+        real = HostCopier.checksum
+        HostCopier.checksum = lambda *args, **kwargs: flip(host, DESTINATION) or real(*args, **kwargs)
 
     sender, receiver = cluster.sender(SHAPE, **path), cluster.receiver(SHAPE, 2, verify=True, **path)
     transfer(sender, receiver, "before", 2)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import pdfsm
 from pdfsm.net.group import Group, GroupError
 from pdfsm.net.status_server import StatusServer
-from pdfsm.runtime import assembly
+from pdfsm.runtime.group_sync import GroupSync
 from tests.cluster import until
 from tests.faults import planted
 from tests.pools import attention
@@ -28,7 +28,7 @@ def ranks(request, cluster):
     def start(count=2):
         side = cluster.side(count)
         if request.param == "several machines":
-            side.run(lambda host: setattr(assembly, "machine", lambda: f"machine {host.rank}"))
+            side.run(planted.take_the_socket_doorbell)
         return side
 
     return start
@@ -138,7 +138,7 @@ def test_an_idle_poll_may_be_interrupted_at_any_opcode_and_repeated(ranks):
 
     def serve(host):
         group = Group(host.group, 10)
-        sync, heard, hits = assembly.Assembly(group, ("127.0.0.1", 1), None, None, 10), [], 0
+        sync, heard, hits = GroupSync(group, ("127.0.0.1", 1), None, None, 10), [], 0
 
         def poll(news):
             heard.append((sync.polls, sync.has_news()))

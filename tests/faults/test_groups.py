@@ -21,9 +21,9 @@ def group(request, cluster):
     def start(kind, ranks=2, **config):
         side = cluster.side(ranks)
         if request.param == "SocketDoorbell":
-            side.run(planted.take_the_gloo_doorbell)
+            side.run(planted.take_the_socket_doorbell)
         side.start(kind, SHAPE, **config)
-        assert side.run(lambda host: type(host.endpoint._assembly.doorbell).__name__)[0] == request.param
+        assert side.run(lambda host: type(host.endpoint._sync.doorbell).__name__)[0] == request.param
         return side
 
     return start
@@ -157,7 +157,7 @@ def test_close_on_one_rank_is_bounded_and_leaves_nothing(cluster, path, closer, 
     assert (events[-1].request_id, events[-1].reason) == ("r", Reason.CLOSED)
     assert alone.close() == [[]] and alone.poll() == []
     assert alone.run(lambda host: [each.name for each in threading.enumerate()]) == [["MainThread"]]
-    alone.run(lambda host: vars(host).update(endpoint=None))
+    alone.run(lambda host: vars(host).update(endpoint=None, valve=None))
     planted.await_footprint(alone, before)
     other.thaw()
     assert endings("r", other)[0].reason is Reason.PEER_LOST
@@ -165,13 +165,15 @@ def test_close_on_one_rank_is_bounded_and_leaves_nothing(cluster, path, closer, 
 
 @pytest.mark.mooncake
 def test_close_is_bounded_while_a_thread_is_stuck_in_mooncake_s_first_contact(cluster):
-    sender = fit_valve(cluster.sender(SHAPE, transport="mooncake"), r=HOLD)
+    sender = cluster.sender(SHAPE, transport="mooncake")
+    sender.run(planted.delay_connects)
     receiver = cluster.receiver(SHAPE, transport="mooncake")
     begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
-    await_kept_write(sender, "r")
+    until(lambda: sender.run(lambda host: host.connecting)[0])
     planted.freeze(receiver)
-    sender.run(lambda host: host.valve.open())
-    until(lambda: sender.run(lambda host: host.valve.kept[0].writer.lock.locked())[0])
+    sender.run(lambda host: host.may_connect.set())
+    planted.poll_for(0.2, sender)
+    assert sender.run(lambda host: host.connecting) == [1]
     started = time.monotonic()
     assert sender.close()[0][-1].reason is Reason.CLOSED
     assert time.monotonic() - started < 12

@@ -7,8 +7,9 @@ import pytest
 import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.net.channel import Channel
+from pdfsm.transport.base import Handle
 from pdfsm.wire import codec
-from pdfsm.wire.messages import Offer
+from pdfsm.wire.messages import ChunkReady
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted
@@ -55,13 +56,21 @@ def test_a_late_write_lands_in_a_retired_slot(cluster, transport, fault):
 
 
 @pytest.mark.parametrize("protected", [True, False], ids=["pdfsm", "control"])
-def test_a_failed_write_does_not_spoil_the_next_piece_in_the_ring(cluster, transport, protected):
+def test_a_failed_write_does_not_spoil_the_next_transfer_in_the_ring(cluster, transport, protected):
     """The stray write lands after b's bytes are in the ring, and before they are copied out."""
 
     def delay_copies(host):
-        mover, host.may_copy = host.endpoint._loop._world._mover, False
-        real = mover.copy_in
-        mover.copy_in = lambda copy: until(lambda: host.may_copy) and real(copy)
+        class DelayedCopy(Handle):
+            poll_interval_s = 0.002
+
+            def __init__(self, plan):
+                self.plan, host.is_due = plan, True
+
+            def poll(self):
+                return real(self.plan).poll() if host.may_copy else "pending"
+
+        copier, host.is_due, host.may_copy = planted.executor(host).copier, False, False
+        real, copier.start = copier.start, DelayedCopy
 
     sender, receiver = keep_back(cluster, transport, FAIL, drain_timeout_s=NEVER_S)
     receiver.run(delay_copies)
@@ -70,7 +79,7 @@ def test_a_failed_write_does_not_spoil_the_next_piece_in_the_ring(cluster, trans
     start_and_fail(sender, receiver, FAIL)
     endings("a", sender, receiver)
     begin(sender, receiver, "b", 2, SOURCE[32:], DESTINATION, 30)
-    until(lambda: "landed" in [step.signal for step in receiver.story("b")[0].steps])
+    until(lambda: receiver.run(lambda host: host.is_due)[0])
     assert release(sender) == [True]
     receiver.run(lambda host: setattr(host, "may_copy", True))
     assert endings("b", receiver) == [pdfsm.RemotePrefillDone("b")]
@@ -81,10 +90,10 @@ def test_a_failed_write_does_not_spoil_the_next_piece_in_the_ring(cluster, trans
 def test_a_write_after_the_fence_changes_nothing(cluster, path, fault):
     sender, receiver = keep_back(cluster, path, fault, drain_timeout_s=0.2)
     transfer(sender, receiver, "first", 9)
-    fenced = receiver.run(planted.landings)
+    fenced = receiver.run(planted.registrations)
     start_and_fail(sender, receiver, fault)
     endings("a", sender, receiver)
-    until(lambda: receiver.run(planted.landings) != fenced)
+    until(lambda: receiver.run(planted.registrations) != fenced)
     give_pages_to_b(sender, receiver)
     # Shared memory takes the write into a mapping that nobody reads. Mooncake has nowhere to put it.
     assert release(sender) == [path["transport"] == "local"]
@@ -108,7 +117,7 @@ def test_control_without_the_fence_a_direct_write_overwrites_the_next_owner(clus
 def test_the_direct_path_drains_until_the_sender_acknowledges(cluster):
     sender, receiver = keep_back(cluster, DIRECT, HOLD, drain_timeout_s=NEVER_S)
     start_and_fail(sender, receiver, HOLD)
-    engine = receiver.run(planted.landings)
+    engine = receiver.run(planted.registrations)
     until(lambda: receiver.story("a")[0].state == "Draining", receiver)
     planted.poll_for(0.3, sender, receiver)
     assert receiver.final("a") is None and "writes from sender" in receiver.story("a")[0].waiting_for
@@ -117,7 +126,7 @@ def test_the_direct_path_drains_until_the_sender_acknowledges(cluster):
     assert [each.reason for each in endings("a", sender, receiver)] == [Reason.PEER_ABORTED, Reason.ABORTED]
     assert receiver.is_intact(), "the write came after the abort, and before Failed"
     give_pages_to_b(sender, receiver)
-    assert receiver.run(planted.landings) == engine, "a drain that ends well needs no fence"
+    assert receiver.run(planted.registrations) == engine, "a drain that ends well needs no fence"
 
 
 @pytest.mark.mooncake
@@ -142,7 +151,7 @@ def test_a_healthy_transfer_survives_the_fence(cluster, path, same_sender):
     begin(other, receiver, "healthy", 5, SOURCE[32:], DESTINATION[32:], 30)
     await_kept_write(other, "healthy")
     other.run(lambda host: host.valve.faults.pop("healthy"))
-    fenced = receiver.run(planted.landings)
+    fenced = receiver.run(planted.registrations)
     sender.fill(SOURCE, 30, 1)
     sender.register("a", 1)
     sender.send("a", SOURCE, 30)
@@ -150,8 +159,8 @@ def test_a_healthy_transfer_survives_the_fence(cluster, path, same_sender):
     receiver.receive("a", DESTINATION, 30)
     assert endings("a", receiver)[0].reason is Reason.TRANSPORT_ERROR
     succeed("healthy", other, receiver)
-    assert receiver.run(planted.landings) != fenced
-    assert sum(step.count for step in receiver.story("healthy")[0].steps if step.signal == "granted") == 2
+    assert receiver.run(planted.registrations) != fenced
+    assert sum(step.count for step in receiver.story("healthy")[0].steps if step.signal == "posted") == 2
 
 
 @pytest.mark.mooncake
@@ -160,14 +169,14 @@ def test_the_fence_does_not_stall_the_scheduler(cluster, name):
     """Left to itself, the engine's destructor holds the GIL for up to a second."""
 
     def longest_pause_s(host):
-        fenced, longest_s, last = planted.landings(host), 0, time.monotonic()
+        fenced, longest_s, last = planted.registrations(host), 0, time.monotonic()
         host.endpoint.abort(host.victim)
-        inlet = next(iter(host.endpoint._node.intake.inlets.values()))
-        while inlet.state != "Closed":
+        (buffer,) = planted.manager(host).queue.buffers.values()
+        while buffer.info in (None, *fenced):
             host.endpoint.poll()
             time.sleep(0.001)
             longest_s, last = max(longest_s, time.monotonic() - last), time.monotonic()
-        assert planted.landings(host) != fenced
+        assert planted.registrations(host) != fenced
         return longest_s
 
     sender = fit_valve(cluster.sender(SHAPE, **PATHS[name]), **{f"a{n}": HOLD for n in range(5)})
@@ -237,8 +246,8 @@ def test_a_delayed_first_token_leaves_the_slot_s_new_owner_alone(cluster, path):
         real, host.delayed = Channel.send, []
 
         def send(channel, link, address, parts):
-            messages = codec.decode(parts, None)[0].messages
-            if host.delayed or any(isinstance(each, Offer) and each.token for each in messages):
+            messages = codec.decode(parts, None).messages
+            if host.delayed or any(isinstance(each, ChunkReady) and each.token for each in messages):
                 host.delayed.append(lambda: real(channel, link, address, parts))
                 return True
             return real(channel, link, address, parts)
@@ -248,7 +257,7 @@ def test_a_delayed_first_token_leaves_the_slot_s_new_owner_alone(cluster, path):
             for each in host.delayed:
                 each()
 
-        Channel.send, host.deliver = send, lambda: host.endpoint._loop.submit(deliver)
+        Channel.send, host.deliver = send, lambda: host.endpoint._progress.submit(deliver)
 
     def start(host):
         host.metadata = pdfsm.MetadataBuffers(1)
@@ -266,9 +275,11 @@ def test_a_delayed_first_token_leaves_the_slot_s_new_owner_alone(cluster, path):
     endings("a", receiver)
     done = transfer(other, receiver, "b", 1, first_token=pdfsm.FirstToken(222))
     slow.run(lambda host: host.deliver())
-    sent = slow.run(lambda host: next(iter(host.endpoint._node.peers.values())).sent)[0]
+    sent = slow.run(lambda host: next(iter(planted.manager(host).peers.values())).sent)[0]
     until(
-        lambda: receiver.run(lambda host: next(iter(host.endpoint._node.peers.values())).received)[0] >= sent
+        lambda: (
+            receiver.run(lambda host: next(iter(planted.manager(host).peers.values())).received)[0] >= sent
+        )
     )
     assert receiver.poll() == [] and done.first_token.id == 222
     assert receiver.run(lambda host: host.metadata.read([0])[0].id) == [222]

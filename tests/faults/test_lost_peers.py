@@ -6,7 +6,6 @@ import pytest
 
 import pdfsm
 from pdfsm import FailureReason as Reason
-from pdfsm.protocol.intake import PIECES_PER_PEER
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.faults.planted import FAIL, HOLD, await_idle, await_kept_write, fit_valve, freeze
@@ -166,6 +165,11 @@ def test_one_failed_write_bans_nobody(cluster, path):
     transfer(sender, receiver, "after", 1)
 
 
+def share_of_transfers(host):
+    peers = list(planted.manager(host).peers.values())
+    return sum(caps.max_in_flight for peer in peers for caps in peer.terms.paths[:1])
+
+
 def test_a_frozen_sender_delays_no_other(cluster, path):
     """No deadline can pass here, so the healthy requests cannot have waited for one."""
     config = path | {"staging_bytes": 8192, "peer_timeout_s": 600, "transfer_timeout_s": 600}
@@ -173,7 +177,8 @@ def test_a_frozen_sender_delays_no_other(cluster, path):
     healthy, receiver = cluster.sender(SHAPE, **config), cluster.receiver(SHAPE, **config)
     for n in range(8):
         begin(frozen, receiver, f"stuck{n}", n, SOURCE[4 * n :], DESTINATION[4 * n :], 16)
-    until(lambda: frozen.run(lambda host: len(host.valve.kept))[0] >= PIECES_PER_PEER)
+    (most,) = receiver.run(lambda host: until(lambda: share_of_transfers(host)))
+    until(lambda: frozen.run(lambda host: len(host.valve.kept))[0] >= most)
     freeze(frozen)
     receiver.register("late", frozen.info(20))
     receiver.snapshot()
@@ -186,14 +191,15 @@ def test_a_frozen_sender_delays_no_other(cluster, path):
 def test_a_receiver_that_freezes_before_the_first_write_delays_no_other(cluster, path):
     """Mooncake's first contact with it blocks a whole engine for 60 s."""
     config = path | {"peer_timeout_s": 600, "transfer_timeout_s": 600}
-    sender = fit_valve(cluster.sender(SHAPE, **config), stuck=HOLD)
+    sender = cluster.sender(SHAPE, **config)
     frozen, known, new = (cluster.receiver(SHAPE, **config) for _ in range(3))
     transfer(sender, known, "before", 9)
+    sender.run(planted.delay_connects)
     begin(sender, frozen, "stuck", 1, SOURCE, DESTINATION, 30)
-    await_kept_write(sender, "stuck")
+    until(lambda: sender.run(lambda host: host.connecting)[0])
     freeze(frozen)
     started = time.monotonic()
-    sender.run(lambda host: host.valve.open())
+    sender.run(lambda host: host.may_connect.set())
     planted.poll_for(0.2, sender)
     for room, receiver in enumerate((known, new), 2):
         begin(sender, receiver, f"r{room}", room, SOURCE[32:], DESTINATION, 30)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from pdfsm.transport import mooncake_engine
-from pdfsm.transport.memory import TransportError
+from pdfsm.transport.base import TransportError
 from pdfsm.transport.mooncake_engine import Engine
 from tests.cluster import transfer, until
 from tests.faults import planted

@@ -6,7 +6,7 @@ import pytest
 
 import pdfsm
 from pdfsm import FailureReason as Reason
-from pdfsm.wire.messages import Cancel, Dropped
+from pdfsm.wire.messages import Cancel, TransferDone, TransferFailed
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.faults.planted import HOLD, await_idle, await_kept_write, fit_valve
@@ -72,7 +72,7 @@ def test_a_sender_that_comes_after_the_abort_is_told_at_once(cluster, ranks, lin
     receiver.only(ranks - 1).abort("r", "the client left")
     endings("r", receiver)
     sender.thaw()
-    until(lambda: all(sender.run(lambda host: 1 in host.endpoint._node.endings)))
+    until(lambda: all(sender.run(lambda host: 1 in planted.manager(host).rooms.endings)))
     sender.register("r", 1)
     (ending,) = endings("r", sender)
     assert ending.reason is Reason.PEER_ABORTED and "the client left" in ending.detail
@@ -93,12 +93,12 @@ def test_the_memory_of_endings_is_bounded_and_expires(cluster):
             host.endpoint.register(f"r{room}", room)
             host.endpoint.abort(f"r{room}")
         assert len(host.endpoint.poll()) == 100
-        return sorted(host.endpoint._node.rooms)
+        return sorted(planted.manager(host).rooms.by_number)
 
     assert cluster.sender(SHAPE, max_unclaimed_rooms=8).run(abort_many) == [list(range(92, 100))]
     forgetful = cluster.sender(SHAPE, claim_timeout_s=0.2)
     forgetful.run(abort_many)
-    until(lambda: forgetful.run(lambda host: not host.endpoint._node.rooms)[0])
+    until(lambda: forgetful.run(lambda host: not planted.manager(host).rooms.by_number)[0])
 
 
 def test_a_room_is_served_again_after_each_kind_of_ending(cluster, path):
@@ -150,7 +150,7 @@ def with_slots(side, kind, count, config):
 
 
 def test_aborts_in_every_state_give_every_slot_back(cluster, path):
-    """Two metadata slots and a ring of 32 pieces see 60 aborts, and no deadline helps."""
+    """Two metadata slots and a ring of 32 KiB see 60 aborts, and no deadline helps."""
     config = path | {"staging_bytes": 32 * 1024, "drain_timeout_s": 600}
     sender = fit_valve(with_slots(cluster.side(), "KVSender", 2, config))
     receiver = with_slots(cluster.side(), "KVReceiver", 2, config)
@@ -188,7 +188,7 @@ def test_both_sides_abort_and_every_acknowledgement_is_lost(cluster, path):
     await_kept_write(sender, "r")
     started = time.monotonic()
     for side in (sender, receiver):
-        planted.lose_messages(side, (Cancel, Dropped))
+        planted.lose_messages(side, (Cancel, TransferDone, TransferFailed))
         side.abort("r")
     planted.release(sender)
     assert all(isinstance(each, pdfsm.Failed) for each in endings("r", sender, receiver))

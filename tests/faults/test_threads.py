@@ -1,6 +1,5 @@
-"""A thread that fails takes its endpoint's requests with it, on both sides, and health says so."""
+"""A bug in the protocol fails every request, and health says so. A transport's error fails only its own."""
 
-import itertools
 import threading
 
 import pytest
@@ -9,12 +8,13 @@ import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.channel import Channel
-from pdfsm.transport.memory import Copier
-from pdfsm.transport.mover import Mover
+from pdfsm.transport import copier
+from pdfsm.transport.shm import SharedMemoryTransport
 from pdfsm.wire import codec
-from pdfsm.wire.messages import Pull
+from pdfsm.wire.messages import TransferRequest
 from tests.access.loopback import http_request
-from tests.cluster import begin, endings, shuffled_pair, transfer, until
+from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
+from tests.faults.planted import await_idle, delay_connects, raise_once
 from tests.pools import attention
 
 SHAPE = attention()
@@ -22,32 +22,28 @@ SOURCE, DESTINATION = shuffled_pair(1)
 QUICK = {"drain_timeout_s": 0.2, "transport": "local"}
 
 
-def raise_once(side, owner, name, when=lambda *_: True):
-    def plant(host):
-        real, calls = getattr(owner, name), itertools.count()
-
-        def faulty(*args, **kwargs):
-            if when(*args) and not next(calls):
-                raise RuntimeError("the planted bug")
-            return real(*args, **kwargs)
-
-        setattr(owner, name, faulty)
-
-    side.run(plant)
+def asks_for_bytes(_channel, _link, _address, parts):
+    return any(isinstance(each, TransferRequest) for each in codec.decode(parts, None).messages)
 
 
-def is_pull(_channel, _link, _address, parts):
-    return any(isinstance(each, Pull) for each in codec.decode(parts, None)[0].messages)
+def queue_every_copy(host):
+    copier._MAX_INLINE_BYTES = 0
 
 
 # Where the bug is, on which side, and the call that raises.
 BUGS = {
     "sender's listener": ("sender", codec, "decode"),
-    "sender's outlet": ("sender", Copier, "copy"),
-    "sender's outlet cannot start": ("sender", threading.Thread, "start", lambda each: "outlet" in each.name),
+    "sender's copier": ("sender", copier._HostCopy, "run"),
     "receiver's listener": ("receiver", codec, "decode"),
-    "receiver's post": ("receiver", Channel, "send", is_pull),
-    "receiver's copier": ("receiver", Copier, "copy"),
+    "receiver's post": ("receiver", Channel, "send", asks_for_bytes),
+    "receiver's copier": ("receiver", copier._HostCopy, "run"),
+}
+ERRORS = {
+    "sender's connect": ("sender", SharedMemoryTransport, "connect"),
+    "sender's gather": ("sender", copier.HostCopier, "start"),
+    "sender's completion": ("sender", copier._HostCopy, "poll"),
+    "receiver's scatter": ("receiver", copier.HostCopier, "start"),
+    "receiver's completion": ("receiver", copier._HostCopy, "poll"),
 }
 
 
@@ -62,6 +58,7 @@ def test_a_failed_thread_fails_every_request_and_reports_ill_health(cluster, bug
         receiver.receive(name, DESTINATION[8 * room :], 30)
     until(lambda: len(sender.events) == len(receiver.events) == 2, sender, receiver)
     assert http_request(sender.port, "GET", "/health")[0] == 200
+    sick.run(queue_every_copy)
     raise_once(sick, *BUGS[bug][1:])
     sender.send("busy", SOURCE, 30)
     assert all(isinstance(each, pdfsm.Failed) for each in endings("busy", sender, receiver))
@@ -79,19 +76,61 @@ def test_a_failed_thread_fails_every_request_and_reports_ill_health(cluster, bug
     assert sick.close() == [[]]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(BootstrapClient, "look_up"), (Mover, "open_landing")])
-def test_a_failed_helper_thread_fails_the_request_that_waits_for_it(cluster, owner, name):
-    sender, receiver = cluster.sender(SHAPE, **QUICK), cluster.receiver(SHAPE, **QUICK)
-    raise_once(receiver, owner, name)
+@pytest.mark.parametrize("error", ERRORS)
+def test_a_transport_that_raises_fails_only_the_request_that_needed_it(cluster, error):
+    sides = {"sender": cluster.sender(SHAPE, **QUICK), "receiver": cluster.receiver(SHAPE, **QUICK)}
+    sender, receiver = sides.values()
+    sender.register("idle", 2)
+    receiver.register("idle", sender.info(2))
+    raise_once(sides[ERRORS[error][0]], *ERRORS[error][1:])
     begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
-    assert endings("r", receiver)[0].reason is Reason.INTERNAL_ERROR
-    assert not receiver.stats()[0].healthy
+    for ending in endings("r", sender, receiver):
+        assert ending.reason is Reason.TRANSPORT_ERROR and "the planted bug" in ending.detail
+    receiver.snapshot()
+    sender.fill(SOURCE, 30, 2)
+    receiver.expect(DESTINATION, 30, 2)
+    sender.send("idle", SOURCE, 30)
+    receiver.receive("idle", DESTINATION, 30)
+    succeed("idle", sender, receiver)
+    assert sender.stats()[0].healthy and receiver.stats()[0].healthy
+    await_idle(sender, receiver)
+
+
+def test_a_lookup_that_raises_is_repeated(cluster):
+    sender, receiver = cluster.sender(SHAPE, **QUICK), cluster.receiver(SHAPE, **QUICK)
+    raise_once(receiver, BootstrapClient, "look_up")
+    transfer(sender, receiver)
+    assert receiver.stats()[0].healthy
+
+
+def test_a_helper_that_cannot_start_is_waited_for(cluster):
+    def plant(host):
+        real, host.refused = threading.Thread.start, False
+
+        def start(thread):
+            if "connect" in thread.name:
+                host.refused = True
+                raise RuntimeError("can't start new thread")
+            real(thread)
+
+        threading.Thread.start = start
+
+    sender, receivers = cluster.sender(SHAPE, **QUICK), [cluster.receiver(SHAPE, **QUICK) for _ in range(2)]
+    sender.run(plant)
+    sender.run(delay_connects)
+    for n, receiver in enumerate(receivers):
+        begin(sender, receiver, f"r{n}", n, SOURCE[8 * n :], DESTINATION, 30)
+    until(lambda: sender.run(lambda host: host.refused)[0])
+    sender.run(lambda host: host.may_connect.set())
+    for n, receiver in enumerate(receivers):
+        succeed(f"r{n}", sender, receiver)
 
 
 def test_a_sick_rank_shows_in_its_group_s_health(cluster):
     sender, receiver = cluster.sender(SHAPE, 2, **QUICK), cluster.receiver(SHAPE, **QUICK)
     transfer(sender, receiver, "before", 2)
-    raise_once(sender.only(1), Copier, "copy")
+    sender.run(queue_every_copy)
+    raise_once(sender.only(1), copier._HostCopy, "run")
     begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
     assert all("the planted bug" in each.detail for each in endings("r", sender, receiver))
     until(lambda: b"rank 1" in http_request(sender.port, "GET", "/health")[1])
