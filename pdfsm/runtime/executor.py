@@ -48,11 +48,11 @@ class CommandExecutor:
         helpers: Helpers,
         copier: Copier,
         transports: Mapping[str, Transport],
-        registrations: Mapping[str, Registration],
+        registrations: dict[str, Registration],
     ) -> None:
-        """Both mappings are by path. `registrations` are those made at start-up."""
+        """Both mappings are by path. `registrations` has those made at start-up, and is kept up to date."""
         self.manager, self.network, self.helpers, self.copier = manager, network, helpers, copier
-        self.transports, self.registrations = transports, dict(registrations)
+        self.transports, self.registrations = transports, registrations
         self.remotes: dict[int, _Remote] = {}
         self.running: dict[Job, tuple[Handle, _Remote | Registration]] = {}
         self.tasks: list[Runnable] = []

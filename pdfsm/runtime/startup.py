@@ -31,6 +31,7 @@ from pdfsm.runtime.sleeper import Sleeper
 from pdfsm.transport.base import Copier
 from pdfsm.transport.copier import GpuCopier, HostCopier
 from pdfsm.transport.registry import TransportRegistry
+from pdfsm.transport.setup import Region, Setup
 from pdfsm.wire.messages import WIRE_VERSION, Address, PeerInfo, printable
 from pdfsm.wire.routes import ROUTES_VERSION, Listing, Payload, Registration
 
@@ -87,7 +88,10 @@ def start(
         helpers = HelperPool(threads, sleeper.wake)
         resources.callback(helpers.stop)
         copier, copies = _start_copier(local.device, threads, sleeper, resources)
-        registry = TransportRegistry(config, ip, copier, local.device, local.tensors, kind.IS_SENDER)
+        cache = [Region.of(tensor) for tensor in local.tensors]
+        registry = TransportRegistry(
+            Setup(config, kind.IS_SENDER, ip, local.device, cache, copier, sleeper.wake)
+        )
         resources.callback(registry.close)
     except BaseException as error:
         report_failed_start(group, error)
@@ -102,7 +106,6 @@ def start(
     )  # fmt: skip
     manager = kind(info, config, shipped_machines(), secrets.randbits(62), monitor)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
-    registry.registrations = executor.registrations
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
     monitor.watch(manager, progress.lock, lambda: progress.error)

@@ -74,6 +74,10 @@ class Transport(abc.ABC):
     """One path. It allocates in its constructor."""
 
     caps: Caps
+    registers_on_demand = False
+    """For the receiver: wait for a peer that takes this path, and do not register at start-up."""
+    is_optional = False
+    """If registering fails at start-up, the endpoint goes on without this path."""
 
     @abc.abstractmethod
     def register(self) -> Registration:
@@ -82,6 +86,9 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def connect(self, descriptor: Descriptor) -> Connection:
         """May block, and must not hold up other connections meanwhile."""
+
+    def close(self) -> None:  # noqa: B027
+        """May block. Its registrations and connections have been ended, unless such a call is stuck."""
 
 
 class Copier(Protocol):

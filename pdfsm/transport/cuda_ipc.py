@@ -5,17 +5,18 @@ from __future__ import annotations
 import secrets
 import time
 import weakref
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from pdfsm.kernels.cuda_driver import CudaError
 from pdfsm.layout.plan import Plan
-from pdfsm.transport.base import Connection, Copier, Handle, Registration, Transport, TransportError
+from pdfsm.transport.base import Connection, Handle, Registration, Transport, TransportError
 from pdfsm.transport.ipc_handles import ImportedMemory, export_memory
 from pdfsm.transport.memory import Block, SharedFile, map_shared
-from pdfsm.transport.shm import RingConnection, local_caps
-from pdfsm.wire.messages import Descriptor
+from pdfsm.transport.setup import NO_POOL, Setup, unavailable
+from pdfsm.transport.shm import RingConnection, local_caps, why_not_local
+from pdfsm.wire.messages import Caps, Descriptor
 
 _MAX_TRANSFER_BYTES = 512 << 20
 _WORD_BYTES = 8
@@ -24,18 +25,26 @@ _UNMAP_TIMEOUT_S = 5.0
 _own_rings: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionary()
 
 
+def cuda_ipc_paths(setup: Setup) -> list[Transport | Caps]:
+    no_ring = why_not_local(setup) or ("" if setup.device.type == "cuda" else "the data is in host memory")
+    no_read = no_ring or ("" if setup.cache else NO_POOL)
+    paths = ((CudaIpcTransport(setup), no_read), (DeviceRingTransport(setup), no_ring))
+    return [unavailable(transport.caps, why) if why else transport for transport, why in paths]
+
+
 class CudaIpcTransport(Transport):
     """The receiver reads the sender's cache with one kernel."""
 
-    def __init__(self, copier: Copier, device: torch.device, cache: Sequence[torch.Tensor]) -> None:
-        self.caps = local_caps("cuda_ipc", "read", _MAX_TRANSFER_BYTES, 4)
-        self._copier, self._device, self._cache = copier, device, cache
+    is_optional = True
+
+    def __init__(self, setup: Setup) -> None:
+        self.caps, self._setup = local_caps("cuda_ipc", "read", _MAX_TRANSFER_BYTES, 4), setup
 
     def register(self) -> Registration:
-        return _ExportedCache(export_memory(self._device, [tensor.data_ptr() for tensor in self._cache]))
+        return _ExportedCache(export_memory(self._setup.device, [each.address for each in self._setup.cache]))
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        return _ImportedCache(self._copier, self._device, descriptor)
+        return _ImportedCache(self._setup, descriptor)
 
 
 class _ExportedCache(Registration):
@@ -61,8 +70,8 @@ class _ExportedCache(Registration):
 
 
 class _Imported(Connection):
-    def __init__(self, copier: Copier, device: torch.device, descriptor: Descriptor) -> None:
-        self._copier, self._memory = copier, ImportedMemory(descriptor.data, device)
+    def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
+        self._copier, self._memory = setup.copier, ImportedMemory(descriptor.data, setup.device)
         self.addresses = np.array(self._memory.addresses, np.int64)
         self.sizes = np.array(self._memory.room_bytes, np.int64)
 
@@ -74,9 +83,9 @@ class _Imported(Connection):
 
 
 class _ImportedCache(_Imported):
-    def __init__(self, copier: Copier, device: torch.device, descriptor: Descriptor) -> None:
+    def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
         self._stops = memoryview(map_shared(descriptor.name, _WORD_BYTES, is_user=True)).cast("Q")
-        super().__init__(copier, device, descriptor)
+        super().__init__(setup, descriptor)
 
     def stops(self) -> int:
         return self._stops[0]
@@ -89,17 +98,22 @@ class _ImportedCache(_Imported):
 class DeviceRingTransport(Transport):
     """For a cache without an IPC handle, and for embeddings. The ring has one, whatever torch's allocator."""
 
-    def __init__(self, copier: Copier, device: torch.device, staging_bytes: int) -> None:
-        self.caps = local_caps("device_ring", "staged", _MAX_TRANSFER_BYTES, 2)
-        self._copier, self._device, self._staging_bytes = copier, device, staging_bytes
+    is_optional = True
+
+    def __init__(self, setup: Setup) -> None:
+        self.caps, self._setup = local_caps("device_ring", "staged", _MAX_TRANSFER_BYTES, 2), setup
 
     def register(self) -> Registration:
-        return _DeviceRing(Block.private(self._staging_bytes, self._device, on_device=True), self._device)
+        size_bytes, device = self._setup.config.staging_bytes, self._setup.device
+        try:
+            return _DeviceRing(Block.private(size_bytes, device, on_device=True), device)
+        except CudaError as error:
+            raise TransportError(f"{device} has no room for staging_bytes={size_bytes} ({error})") from None
 
     def connect(self, descriptor: Descriptor) -> Connection:
         if (ring := _own_rings.get(descriptor.name)) is not None:
-            return RingConnection(self._copier, ring)
-        return _Imported(self._copier, self._device, descriptor)
+            return RingConnection(self._setup.copier, ring)
+        return _Imported(self._setup, descriptor)
 
 
 class _DeviceRing(Registration):

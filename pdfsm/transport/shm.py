@@ -8,7 +8,18 @@ import torch
 from pdfsm.layout.plan import Plan
 from pdfsm.transport.base import Connection, Copier, Handle, Registration, Transport
 from pdfsm.transport.memory import MACHINE, Block, SharedFile, machine, map_shared
+from pdfsm.transport.setup import Setup, unavailable
 from pdfsm.wire.messages import Caps, Descriptor
+
+
+def shared_memory_paths(setup: Setup) -> list[Transport | Caps]:
+    transport, off = SharedMemoryTransport(setup), why_not_local(setup)
+    return [unavailable(transport.caps, off) if off else transport]
+
+
+def why_not_local(setup: Setup) -> str:
+    chosen = setup.config.transport
+    return "" if chosen in ("auto", "local") else f"transport is {chosen!r}"
 
 
 def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int) -> Caps:
@@ -16,16 +27,15 @@ def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int
 
 
 class SharedMemoryTransport(Transport):
-    def __init__(self, copier: Copier, device: torch.device, staging_bytes: int) -> None:
-        self.caps = local_caps("shared_memory", "staged", 32 << 20, 4)
-        self._copier, self._device, self._staging_bytes = copier, device, staging_bytes
+    def __init__(self, setup: Setup) -> None:
+        self.caps, self._setup = local_caps("shared_memory", "staged", 32 << 20, 4), setup
 
     def register(self) -> Registration:
-        return _SharedRing(self._staging_bytes, self._device)
+        return _SharedRing(self._setup.config.staging_bytes, self._setup.device)
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        ring = Block(map_shared(descriptor.name, int.from_bytes(descriptor.data)), self._device)
-        return RingConnection(self._copier, ring)
+        ring = Block(map_shared(descriptor.name, int.from_bytes(descriptor.data)), self._setup.device)
+        return RingConnection(self._setup.copier, ring)
 
 
 class _SharedRing(Registration):

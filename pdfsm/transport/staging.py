@@ -56,6 +56,9 @@ class StagedTransport(Transport):
     def connect(self, descriptor: Descriptor) -> Connection:
         return _StagedConnection(self, self.inner.connect(descriptor))
 
+    def close(self) -> None:
+        self.inner.close()
+
     def take_slot(self, connection: _StagedConnection, size_bytes: int) -> int | None:
         """A peer's share shrinks as the ring fills. One that has nothing takes the slots of stuck writes."""
         free_bytes, held_bytes = self.ring.size_bytes - self.ring.used_bytes, connection.held_bytes
