@@ -201,7 +201,7 @@ def _compare(
 
 
 def _wall_time_s(work: _Work) -> float:
-    """From the call on an idle card until its work is done there."""
+    """From the call on an idle GPU until its work is done there."""
     stream = torch.cuda.current_stream()
     stream.synchronize()
     start_s = time.perf_counter()
@@ -211,7 +211,7 @@ def _wall_time_s(work: _Work) -> float:
 
 
 def _host_time_s(work: _Work, calls: int = 32) -> float:
-    """One of a forward pass's worth of calls, without the wait for the card."""
+    """One of a forward pass's worth of calls, without the wait for the GPU."""
     torch.cuda.synchronize()
     start_s = time.perf_counter()
     for _ in range(calls):

@@ -114,5 +114,5 @@ def step_recorder(peers: Path | None, device: torch.device) -> Baseline:
         torch.zeros(1, dtype=torch.int64, device=device),
         torch.zeros(1, dtype=torch.int64).pin_memory(),
     )
-    label = "stated baseline: add on the card, then copy to pinned memory"
+    label = "stated baseline: add on the GPU, then copy to pinned memory"
     return Baseline(label, lambda: on_host.copy_(count.add_(1), non_blocking=True), False)

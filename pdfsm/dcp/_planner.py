@@ -100,7 +100,7 @@ def plan_dcp_decode_metadata(
 ) -> None:
     """Rewrite the three tensors in place to this rank's share, packed at the front.
 
-    On a card it never waits for the stream and can be captured in a graph. It takes every length from
+    On a GPU it never waits for the stream and can be captured in a graph. It takes every length from
     `kv_lens`, so `init_metadata_replay` and `fast_decode_kwargs` change nothing.
     """
     rank, size = _rank_and_size(dcp_rank, dcp_size)

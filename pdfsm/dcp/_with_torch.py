@@ -1,4 +1,4 @@
-"""The planner in torch: for CPU, for cards without Triton, and as the kernels' reference."""
+"""The planner in torch: for CPU, for GPUs without Triton, and as the kernels' reference."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def plan_decode(
     starts = _starts(shares)
     if lens.is_cpu:
         _check_ranges(lens, indptr[:num_requests], num_entries)
-    # On a card, reading the total would wait for the stream, so a bound stands in for it.
+    # On a GPU, reading the total would wait for the stream, so a bound stands in for it.
     count = min(int(starts[-1]), num_entries) if lens.is_cpu else share_bound(num_entries, num_requests, size)
     entry = torch.arange(count, device=lens.device)
     request = torch.searchsorted(starts[1:-1], entry, right=True)

@@ -14,7 +14,7 @@ _MIN_KEPT_BYTES = 1 << 20
 
 
 class Allocator:
-    """On the host it reuses memory that all its tensors have let go of, as torch does on a card.
+    """On the host it reuses memory that all its tensors have let go of, as torch does on a GPU.
 
     The first touch of new memory would cost as much as the copy into it.
     """

@@ -27,7 +27,7 @@ from pdfsm.kernels.cuda_driver import (
     call,
     call_with_gil,
     new_stream,
-    on_card,
+    on_gpu,
     query,
 )
 from pdfsm.kernels.host_copy import host_bytes
@@ -76,7 +76,7 @@ class CopyStream:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, new_stream(device)
         self._handle, pinned = c_void_p(self._stream.cuda_stream), c_void_p()
-        with on_card(device):
+        with on_gpu(device):
             size_bytes = c_size_t(SLOTS * SLOT_BYTES + _WORD_AND_SPARE_BYTES)
             call("cuMemHostAlloc", byref(pinned), size_bytes, _ALLOC_PORTABLE_AND_MAPPED)
         assert pinned.value is not None

@@ -74,7 +74,7 @@ def ignore_captures() -> None:
     call_with_gil("cuThreadExchangeStreamCaptureMode", byref(c_int(_CAPTURE_MODE_RELAXED)))
 
 
-def card(index: int) -> c_int:
+def device_handle(index: int) -> c_int:
     handle = c_int()
     call("cuDeviceGet", byref(handle), index)
     return handle
@@ -82,9 +82,9 @@ def card(index: int) -> c_int:
 
 @functools.cache
 def primary_context(index: int) -> c_void_p:
-    """The context that torch uses on that card, retained for the life of the process."""
+    """The context that torch uses on that GPU, retained for the life of the process."""
     context = c_void_p()
-    call("cuDevicePrimaryCtxRetain", byref(context), card(index))
+    call("cuDevicePrimaryCtxRetain", byref(context), device_handle(index))
     return context
 
 
@@ -107,7 +107,7 @@ class InContext:
 
 
 @contextlib.contextmanager
-def on_card(device: torch.device | str) -> Iterator[int]:
+def on_gpu(device: torch.device | str) -> Iterator[int]:
     """`InContext` for a device that is yet to be checked. Yields its index."""
     _library(ctypes.CDLL)
     device = indexed(device)
@@ -124,7 +124,7 @@ class DeviceMemory:
         if size_bytes <= 0:
             raise ValueError(f"size_bytes must be positive, not {size_bytes}")
         address = c_uint64()
-        with on_card(device) as index:
+        with on_gpu(device) as index:
             call("cuMemAlloc_v2", byref(address), c_size_t(size_bytes))
         self.address, self.size_bytes = address.value, size_bytes
         self._free = weakref.finalize(self, _free, index, address)
@@ -144,7 +144,7 @@ def _free(index: int, address: c_uint64) -> None:
 def new_stream(device: torch.device) -> torch.cuda.Stream:
     """A stream of top priority that nobody else has: torch deals its own out of a small shared pool."""
     stream, lowest, highest = c_void_p(), c_int(), c_int()
-    with on_card(device):
+    with on_gpu(device):
         call("cuCtxGetStreamPriorityRange", byref(lowest), byref(highest))
         call("cuStreamCreateWithPriority", byref(stream), _STREAM_NON_BLOCKING, highest)
     return torch.cuda.ExternalStream(stream.value, device)  # type: ignore[no-untyped-call]
@@ -153,13 +153,13 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
 def pin(address: int, size_bytes: int, device: torch.device | str = "cuda") -> int:
     """Page-lock host memory, shared mappings included, and return the address at which kernels reach it."""
     mapped = c_uint64()
-    with on_card(device):
+    with on_gpu(device):
         call("cuMemHostRegister_v2", c_void_p(address), c_size_t(size_bytes), _REGISTER_PORTABLE_AND_MAPPED)
         call("cuMemHostGetDevicePointer_v2", byref(mapped), c_void_p(address), 0)
     return mapped.value
 
 
 def unpin(address: int, device: torch.device | str = "cuda") -> None:
-    """Undo `pin`, given the host address, before unmapping. Waits for all work queued on the card."""
-    with on_card(device):
+    """Undo `pin`, given the host address, before unmapping. Waits for all work queued on the GPU."""
+    with on_gpu(device):
         call("cuMemHostUnregister", c_void_p(address))

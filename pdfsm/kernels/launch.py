@@ -22,7 +22,7 @@ def triton_installed() -> bool:
 
 
 class Launcher:
-    """Runs an `unspecialised` kernel on the current stream of its first tensor's card."""
+    """Runs an `unspecialised` kernel on the current stream of its first tensor's GPU."""
 
     def __init__(self, kernel: Any, num_warps: int) -> None:
         self._kernel, self._num_warps = kernel, num_warps
@@ -55,7 +55,7 @@ class Launcher:
 
 
 def unspecialised(num_warps: int = 4) -> Callable[[Callable[..., None]], Launcher]:
-    """A kernel that compiles once per card and set of dtypes. It takes tensors, then annotated integers."""
+    """A kernel that compiles once per GPU and set of dtypes. It takes tensors, then annotated integers."""
 
     def decorate(function: Callable[..., None]) -> Launcher:
         import triton

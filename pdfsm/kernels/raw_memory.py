@@ -6,7 +6,7 @@ import torch
 
 
 def indexed(device: torch.device | str) -> torch.device:
-    """`device`, with the current card filled in where it names none."""
+    """`device`, with the current GPU filled in where it names none."""
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
@@ -18,6 +18,6 @@ def tensor_at(address: int, size_bytes: int, device: torch.device | str) -> torc
     if address <= 0 or size_bytes < 0:
         raise ValueError(f"{size_bytes} bytes at address {address:#x} are not a range of memory")
     device = indexed(device)
-    # The CUDA array interface would guess the card from the address, wrongly for pinned and peer memory.
+    # The CUDA array interface would guess the GPU from the address, wrongly for pinned and peer memory.
     storage = torch._C._construct_storage_from_data_pointer(address, device, size_bytes)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, 0, (size_bytes,), (1,))

@@ -230,7 +230,7 @@ class MetadataBuffers:
         )
 
     def _checked(self, slots: Sequence[int]) -> list[int]:
-        """Checked on the host, because a bad index on a card ends the whole process."""
+        """Checked on the host, because a bad index on a GPU ends the whole process."""
         try:
             chosen = list(map(operator.index, slots.tolist() if isinstance(slots, torch.Tensor) else slots))
         except TypeError:

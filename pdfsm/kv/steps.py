@@ -26,7 +26,7 @@ _pinned_counts: list[torch.Tensor] = []
 class StepCounter:
     """A cache count and an aux count, each reserved by the host and then reached in stream order.
 
-    On CUDA the reached counts live in pinned host memory that the card increments in place. Recording is one
+    On CUDA the reached counts live in pinned host memory that the GPU increments in place. Recording is one
     launch that a graph can capture, and a query is a plain load. Record each count from one stream at a time.
     """
 

@@ -104,6 +104,8 @@ class CommandExecutor:
                 self._start(command, self.registrations[command.path])
             case commands.Checksum():
                 self._run(Task[Job, None]("checksum", self._checksum, command, self._summed))
+            case commands.CancelJob(job):
+                self._cancel(job)
             case commands.EventWatch():
                 self.watches.append(command)
             case commands.PublishStops(count):
@@ -202,12 +204,23 @@ class CommandExecutor:
                 return  # It may write the pages until the connection is closed.
         self.manager.completed(job)
 
+    def _cancel(self, job: Job) -> None:
+        if job in self.running:
+            self.running[job][0].cancel()
+        elif (remote := self.remotes.get(job.link)) is not None and job in remote.waiting:
+            remote.waiting.remove(job)
+            job.error = "it was cancelled"
+            self.manager.completed(job)
+
     def _checksum(self, job: Job) -> None:
         for each in job.ranges:
             try:
                 if each.error is None:
+                    is_source = self.manager.IS_SENDER
+                    ends = (each.local, 0) if is_source else (0, each.local)
+                    plan = planner.plan(each.mappings, each.slices, *ends)
                     each.checksum = self.copier.checksum(
-                        planner.plan(each.mappings, each.slices, each.local, 0)
+                        plan if is_source else [rect.reversed() for rect in plan]
                     )
             except ValueError as error:
                 each.error = str(error)

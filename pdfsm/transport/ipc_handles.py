@@ -14,13 +14,13 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
-from pdfsm.kernels.cuda_driver import CudaError, call, card, on_card
+from pdfsm.kernels.cuda_driver import CudaError, call, device_handle, on_gpu
 from pdfsm.transport.base import TransportError
 
 _HANDLE_BYTES = 64
 _MAX_ADDRESSES = 2**16
 _LAZY_PEER_ACCESS = 0x1
-_ATTRIBUTE_MEMORY_TYPE, _ATTRIBUTE_CARD = 2, 9
+_ATTRIBUTE_MEMORY_TYPE, _ATTRIBUTE_DEVICE = 2, 9
 _MEMORY_TYPE_DEVICE = 2
 _OTHER_TRANSPORT = 'or use transport="mooncake"'
 # Process ids repeat across containers, and a fork inherits this value: only both together name a process.
@@ -45,7 +45,7 @@ class _Allocation(msgspec.Struct, frozen=True):
 class _Export(msgspec.Struct, frozen=True):
     version: Literal[1]
     process: str
-    card: uuid.UUID
+    gpu: uuid.UUID
     allocations: Annotated[list[_Allocation], msgspec.Meta(max_length=_MAX_ADDRESSES)]
     places: Annotated[list[tuple[_Offset, _Offset]], msgspec.Meta(max_length=_MAX_ADDRESSES)]
     """Per address: which allocation holds it, and how far in."""
@@ -59,7 +59,7 @@ def export_memory(device: torch.device, addresses: Sequence[int]) -> bytes:
     if len(addresses) > _MAX_ADDRESSES:
         raise IpcUnavailable(f"{len(addresses)} buffers exceed the limit of {_MAX_ADDRESSES}: merge some")
     try:
-        with on_card(device) as index:
+        with on_gpu(device) as index:
             holders = [(_holder(int(address), index), int(address)) for address in addresses]
             numbers = {base: n for n, base in enumerate(dict.fromkeys(base for base, _ in holders))}
             allocations = [_Allocation(_handle_of(base), base) for base in numbers]
@@ -85,27 +85,27 @@ class ImportedMemory:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             try:
-                with on_card(device) as index:
+                with on_gpu(device) as index:
                     self._device = torch.device("cuda", index)
                     self._map(export, index)
             except CudaError as error:
                 raise IpcUnavailable(
-                    f"cannot map the memory of card {export.card} on {device} ({error}): its process must be "
-                    "alive on this host, in the same IPC namespace, with its card visible here; "
+                    f"cannot map the memory of GPU {export.gpu} on {device} ({error}): its process must be "
+                    "alive on this host, in the same IPC namespace, with its GPU visible here; "
                     f"{_OTHER_TRANSPORT}"
                 ) from None
             on_failure.pop_all()
 
     def close(self) -> None:
-        """Unmap. Idempotent. Waits for all work queued on the card, so keep it off the scheduler's thread."""
+        """Unmap. Idempotent. Waits for all work queued on the GPU, so keep it off the scheduler's thread."""
         opened, self._opened, self.addresses, self.room_bytes = self._opened, [], [], []
         for base in opened:
             # A context that has failed takes its mappings with it, and the rest must still be tried.
-            with contextlib.suppress(CudaError), on_card(self._device):
+            with contextlib.suppress(CudaError), on_gpu(self._device):
                 call("cuIpcCloseMemHandle", c_uint64(base))
 
     def _map(self, export: _Export, index: int) -> None:
-        owner = next((n for n in range(torch.cuda.device_count()) if _uuid_of(n) == export.card), None)
+        owner = next((n for n in range(torch.cuda.device_count()) if _uuid_of(n) == export.gpu), None)
         if owner is not None and owner != index:
             _require_peer_access(index, owner)
         # The driver refuses a process its own handles, and it needs none.
@@ -149,7 +149,7 @@ def _this_process() -> str:
 
 def _uuid_of(index: int) -> uuid.UUID:
     raw = ctypes.create_string_buffer(16)
-    call("cuDeviceGetUuid_v2", raw, card(index))
+    call("cuDeviceGetUuid_v2", raw, device_handle(index))
     return uuid.UUID(bytes=raw.raw)
 
 
@@ -160,14 +160,14 @@ def _range_of(address: int) -> tuple[int, int]:
 
 
 def _holder(address: int, index: int) -> int:
-    """The base of the allocation on card `index` that holds `address`."""
+    """The base of the allocation on GPU `index` that holds `address`."""
     memory_type, owner = c_int(), c_int()
     with contextlib.suppress(CudaError):
         call("cuPointerGetAttribute", byref(memory_type), _ATTRIBUTE_MEMORY_TYPE, c_uint64(address))
-        call("cuPointerGetAttribute", byref(owner), _ATTRIBUTE_CARD, c_uint64(address))
+        call("cuPointerGetAttribute", byref(owner), _ATTRIBUTE_DEVICE, c_uint64(address))
         if (memory_type.value, owner.value) == (_MEMORY_TYPE_DEVICE, index):
             return _range_of(address)[0]
-    raise IpcUnavailable(f"address {address:#x} is not memory of cuda:{index}: keep the cache on that card")
+    raise IpcUnavailable(f"address {address:#x} is not memory of cuda:{index}: keep the cache on that GPU")
 
 
 def _handle_of(base: int) -> bytes:
@@ -186,9 +186,9 @@ def _handle_of(base: int) -> bytes:
 def _require_peer_access(index: int, owner: int) -> None:
     """Opening a handle enables the access. Doing that here would take a context on the owner's GPU."""
     possible = c_int()
-    call("cuDeviceCanAccessPeer", byref(possible), card(index), card(owner))
+    call("cuDeviceCanAccessPeer", byref(possible), device_handle(index), device_handle(owner))
     if not possible.value:
         raise IpcUnavailable(
-            f"cuda:{index} has no peer access to cuda:{owner}: choose cards that "
+            f"cuda:{index} has no peer access to cuda:{owner}: choose GPUs that "
             f"`nvidia-smi topo -p2p r` shows as connected, {_OTHER_TRANSPORT}"
         )

@@ -82,10 +82,11 @@ def test_a_transport_that_corrupts_fails_its_row(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import ctypes\n"
         "from pdfsm.kernels import host_copy\n"
-        "def copy(plan, whole=host_copy.copy):\n"
-        "    whole(plan)\n"
-        "    ctypes.c_uint8.from_address(int(plan[0].addresses(plan[0].dst)[0])).value += 1\n"
-        "host_copy.copy = copy\n"
+        "def prepare(plan, whole=host_copy.prepare):\n"
+        "    def corrupt():\n"
+        "        ctypes.c_uint8.from_address(int(plan[0].addresses(plan[0].dst)[0])).value += 1\n"
+        "    return [*whole(plan), corrupt]\n"
+        "host_copy.prepare = prepare\n"
     )
     report, _ = bench("--only", "local", "plan", status=1, PYTHONPATH=f"{tmp_path}:{ROOT}")
     assert "wrong bytes" in report["failures"]["local"]

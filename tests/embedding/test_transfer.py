@@ -140,8 +140,11 @@ def test_shards_must_tile_the_item(cluster, start_row, problem):
 
 def test_a_destination_outside_the_registered_ring_is_refused(cluster, transport):
     def stray(host):
-        piece = sys.modules["pdfsm.protocol.intake"].Piece
-        piece.address = property(lambda self: self.inlet.opened.register.base + (128 << 20) - 8)
+        transfer = sys.modules["pdfsm.protocol.receive.transfer"]
+        request = transfer.TransferRequest
+        transfer.TransferRequest = lambda number, path, _, segments: request(
+            number, path, (128 << 20) - 8, segments
+        )
 
     encoder, receiver = start(cluster, **transport)
     receiver.run(stray)
@@ -290,7 +293,17 @@ def test_work_per_item_does_not_grow_with_the_number_of_items(cluster):
         def profile(*_):
             host.calls += 1
 
-        host.endpoint._loop.submit(sys.setprofile, profile)
+        progress = host.endpoint._progress
+        work = type(progress)._work
+
+        def profiled(then):
+            sys.setprofile(profile)
+            try:
+                return work(progress, then)
+            finally:
+                sys.setprofile(None)
+
+        progress._work = profiled
 
     encoder, receiver = start(cluster)
     calls = []

@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 import pdfsm
 from pdfsm._lifecycles import shipped_machines
 from pdfsm.fsm.record import Record
-from pdfsm.kv.requests import Destination, KVChunk, KVIncoming, KVOutgoing
+from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.layout.planner import Memory
-from pdfsm.protocol import commands
-from pdfsm.protocol.demand import Demand
-from pdfsm.protocol.receiver import ReceiverNode
-from pdfsm.protocol.sender import SenderNode
-from pdfsm.wire.messages import Card, Path, Register
+from pdfsm.protocol.link import commands
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.manager import SendManager
+from pdfsm.wire.messages import Caps, Descriptor, PeerInfo
 from pdfsm.wire.routes import RouteTable, SenderGroup
+from tests.cluster import until
 from tests.pools import Pool, attention
 
 LAYOUT = Pool(attention(layers=1, heads=6)).cache._describe(0, 1)[0]
@@ -28,92 +29,92 @@ NAMES = ["a", "b", "c"]
 
 
 class Side:
-    """A group of nodes. What they command waits in `pending` until the test lets it happen."""
+    """A group of managers. What they command waits in `pending` until the test lets it happen."""
 
     def __init__(self, kind, ranks):
-        paths = {Path.STAGED: ""}
-        cards = [
-            Card(1 + kind.IS_SENDER, n, ranks, (kind.SIDE, n + 1), "", paths, 1 << 20, layout=LAYOUT)
+        paths, host = (Caps("any", "staged", "staged", 1 << 20, 2),), ("receiver", "sender")[kind.IS_SENDER]
+        infos = [
+            PeerInfo(1 + kind.IS_SENDER, n, ranks, (host, n + 1), paths, 1 << 20, layout=LAYOUT)
             for n in range(ranks)
         ]
         seeds = [1000 * (n + 1) + 500 * kind.IS_SENDER for n in range(ranks)]
-        self.nodes = [
-            kind(card, pdfsm.Config(), shipped_machines(), seed)
-            for card, seed in zip(cards, seeds, strict=True)
+        self.managers = [
+            kind(info, pdfsm.Config(), shipped_machines(), seed)
+            for info, seed in zip(infos, seeds, strict=True)
         ]
-        self.requests = [{} for _ in cards]
-        self.pending = [[] for _ in cards]
-        self.handed, self.events = set(), [[] for _ in cards]
+        self.requests = [{} for _ in infos]
+        self.pending = [[] for _ in infos]
+        self.handed, self.events = set(), [[] for _ in infos]
 
     def register(self, rank, name):
-        node, room = self.nodes[rank], NAMES.index(name)
+        manager, room = self.managers[rank], NAMES.index(name)
         if name not in self.requests[rank]:
             info = pdfsm.BootstrapInfo("sender", 1, room)
             request = (
-                KVOutgoing(node, name, room, None, 1)
-                if node.IS_SENDER
-                else KVIncoming(node, name, info, None)
+                KVSendRequest(manager, name, room, None, 1)
+                if manager.IS_SENDER
+                else KVRecvRequest(manager, name, info, None)
             )
             self.requests[rank][name] = request
-            node.register(request)
+            manager.register(request)
 
     def hand_over(self, rank, name):
-        node = self.nodes[rank]
+        manager = self.managers[rank]
         if name in self.requests[rank] and (rank, name) not in self.handed:
             self.handed.add((rank, name))
             fact = (
                 ("send", KVChunk(7, True, MEMORY))
-                if node.IS_SENDER
-                else ("receive", Destination(Demand(MEMORY, 7, 0, 7)))
+                if manager.IS_SENDER
+                else ("receive", DstPages(RecvRange(MEMORY, 7, 0, 7)))
             )
-            node.signal(self.requests[rank][name], *fact)
+            manager.ctx.signal(self.requests[rank][name], *fact)
 
     def abort(self, rank, name):
         if name in self.requests[rank]:
-            self.nodes[rank].signal(self.requests[rank][name], "abort", f"on rank {rank}")
+            self.managers[rank].ctx.signal(self.requests[rank][name], "abort", f"on rank {rank}")
 
     def time_out(self, rank, name):
         request = self.requests[rank].get(name)
         if request is not None and request.running:
-            self.nodes[rank].driver.ring(request, request.running[-1])
+            self.managers[rank].driver.ring(request, request.running[-1])
 
     def poll(self, *_):
         """Returns each rank's events."""
-        ballots = [node.driver.take_ballot() for node in self.nodes]
+        votes = [manager.driver.take_votes() for manager in self.managers]
         polled = []
-        for node, events in zip(self.nodes, self.events, strict=True):
-            node.driver.count(ballots)
-            polled.append(node.driver.events)
-            events += node.driver.events
-            node.driver.events = []
+        for manager, events in zip(self.managers, self.events, strict=True):
+            manager.driver.count(votes)
+            polled.append(manager.driver.events)
+            events += manager.driver.events
+            manager.driver.events = []
         return polled
 
 
 def carry_out(sides, side, rank):
-    """The oldest command of one node. False if it has none."""
-    node, pending = side.nodes[rank], side.pending[rank]
-    pending += node.flush()
+    """The oldest command of one manager. False if it has none."""
+    manager, pending = side.managers[rank], side.pending[rank]
+    pending += manager.flush()
     if not pending:
         return False
     match command := pending.pop(0):
         case commands.Post():
-            sides[command.address[0]].nodes[command.address[1] - 1].deliver(command.envelope)
+            sides[command.address[0]].managers[command.address[1] - 1].deliver(command.message)
         case commands.LookUp():
-            group = SenderGroup(2, tuple(each.card.address for each in sides["sender"].nodes), LAYOUT)
-            node.signal(command.route, "answered", RouteTable(1, "kv", 1, {0: group}))
-        case commands.OpenInlet():
-            node.signal(command.inlet, "opened", commands.Opened(Register(Path.STAGED, "ring", 0, 1 << 30)))
-        case commands.DestroyInlet():
-            node.signal(command.inlet, "destroyed")
-        case commands.Write():
-            node.written(command)
-        case commands.Copy():
-            node.copied(command)
+            group = SenderGroup(2, tuple(each.ctx.info.address for each in sides["sender"].managers), LAYOUT)
+            manager.ctx.signal(command.route, "answered", RouteTable(1, "kv", 1, {0: group}))
+        case commands.Register():
+            manager.ctx.signal(command.buffer, "opened", Descriptor("ring"))
+        case commands.Fence():
+            manager.ctx.signal(command.buffer, "fenced")
+        case commands.Job():
+            manager.completed(command)
     return True
 
 
 def settle(sides):
-    while any([carry_out(sides, side, rank) for side in sides.values() for rank in range(len(side.nodes))]):  # noqa: C419
+    while any(
+        [carry_out(sides, side, rank) for side in sides.values() for rank in range(len(side.managers))]
+    ):  # noqa: C419
         pass
 
 
@@ -130,12 +131,12 @@ STEPS = st.tuples(
 @settings(max_examples=300)
 @given(st.integers(1, 3), st.integers(1, 3), st.lists(STEPS, min_size=20, max_size=120))
 def test_one_ending_and_ranks_agree(senders, receivers, steps):
-    sides = {"sender": Side(SenderNode, senders), "receiver": Side(ReceiverNode, receivers)}
-    troubled, deserted = set(), set()
+    sides = {"sender": Side(SendManager, senders), "receiver": Side(RecvManager, receivers)}
+    troubled, incomplete = set(), set()
 
     def poll(side):
         polled = side.poll()
-        deserted.update(
+        incomplete.update(
             event.request_id for events in polled for event in events
             if getattr(event, "reason", None) is pdfsm.FailureReason.GROUP_FAILED
         )  # fmt: skip
@@ -146,15 +147,15 @@ def test_one_ending_and_ranks_agree(senders, receivers, steps):
             for name, each in requests.items()
             if each.key.startswith(b"\xff")
         }
-        deserted.update(sealed)
+        incomplete.update(sealed)
         first, *others = (
-            [event for event in events if event.request_id not in deserted] for events in polled
+            [event for event in events if event.request_id not in incomplete] for events in polled
         )
         assert all(events == first for events in others)
 
     for verb, name_of_side, rank, name in steps:
         side = sides[name_of_side]
-        rank %= len(side.nodes)
+        rank %= len(side.managers)
         if verb == "work":
             for _ in range(1 + 2 * NAMES.index(name)):
                 carry_out(sides, side, rank)
@@ -164,7 +165,7 @@ def test_one_ending_and_ranks_agree(senders, receivers, steps):
             getattr(side, verb)(rank, name)
             troubled |= {name} if verb in ("abort", "time_out") else set()
     for side in sides.values():
-        for rank in range(len(side.nodes)):
+        for rank in range(len(side.managers)):
             for name in NAMES:
                 side.register(rank, name)
                 side.hand_over(rank, name)
@@ -172,15 +173,15 @@ def test_one_ending_and_ranks_agree(senders, receivers, steps):
         settle(sides)
         for side in sides.values():
             poll(side)
-            for rank in range(len(side.nodes)) if round_number > 3 else ():
+            for rank in range(len(side.managers)) if round_number > 3 else ():
                 for name in troubled:
                     side.time_out(rank, name)
     for side in sides.values():
-        for node, events in zip(side.nodes, side.events, strict=True):
-            assert not node.driver.voters and not node.driver.tally.entries
+        for manager, events in zip(side.managers, side.events, strict=True):
+            assert not manager.driver.voters and not manager.driver.tally.entries
             for name in NAMES:
                 kinds = [type(event).__name__ for event in events if event.request_id == name]
-                success = ["Bootstrapped", "Succeeded" if node.IS_SENDER else "RemotePrefillDone"]
+                success = ["Bootstrapped", "Succeeded" if manager.IS_SENDER else "RemotePrefillDone"]
                 assert kinds == success or (
                     name in troubled and kinds in (["Failed"], ["Bootstrapped", "Failed"])
                 )
@@ -191,16 +192,18 @@ def test_transitions_fires_on_slotted_records_without_holding_them(monkeypatch):
     monkeypatch.setattr(
         transitions.Event, "trigger", lambda self, *args: fired.append(self.name) or trigger(self, *args)
     )
-    side = Side(SenderNode, 1)
+    side = Side(SendManager, 1)
     side.register(0, "a")
     side.abort(0, "a")
     side.poll()
-    assert fired == ["registered", "registered", "abort", "left", "fault", "quiet"]
+    assert fired == ["registered", "registered", "abort", "left", "fault", "drained"]
     assert not hasattr(side.requests[0]["a"], "__dict__")
     assert all(not machine._machine.models for machine in shipped_machines().values())
     side.requests[0].clear()
     gc.collect()
-    assert not [each for each in gc.get_objects() if type(each) is KVOutgoing and each.node is side.nodes[0]]
+    assert not [
+        each for each in gc.get_objects() if type(each) is KVSendRequest and each.ctx is side.managers[0].ctx
+    ]
 
 
 def count_calls(function):
@@ -219,7 +222,7 @@ def test_an_idle_poll_does_the_same_work_with_1_or_10000_in_flight():
         for rooms in (range(1), range(1, 10_000)):
             for room in rooms:
                 sender.register(f"r{room}", room)
-            assert sender.poll() == []
+            until(lambda: sender.poll() == [] and not sender._progress.busy)
             work.append(count_calls(sender.poll))
         assert sender.stats().in_flight == 10_000
         assert work[0] == work[1] < 10

@@ -1,6 +1,7 @@
-"""Caches and embeddings on a real card, between separately started processes."""
+"""Caches and embeddings on a real GPU, between separately started processes."""
 
 import dataclasses
+import gc
 import os
 import sys
 import threading
@@ -10,6 +11,8 @@ import torch
 
 import pdfsm
 from pdfsm import BufferGroup, FailureReason
+from pdfsm.transport import mooncake_engine
+from pdfsm.transport.base import Handle
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.embedding import test_transfer as embeddings
 from tests.pools import attention, shuffled
@@ -20,7 +23,7 @@ SHAPE = attention(device="cuda")
 HALF_A_SECOND = 1_000_000_000
 
 
-def on_card(shape):
+def on_gpu(shape):
     return dataclasses.replace(shape, device="cuda")
 
 
@@ -44,7 +47,7 @@ def test_dcp_and_recurrent_state_through_ipc(cluster):
         cluster.receiver(attention(device="cuda", group=BufferGroup(dcp_size=2), **MLA), 2),
         num_tokens=37,
     )
-    sender, receiver = cluster.sender(on_card(hybrid(4))), cluster.receiver(on_card(hybrid(2)))
+    sender, receiver = cluster.sender(on_gpu(hybrid(4))), cluster.receiver(on_gpu(hybrid(2)))
     tables = [{"kv": shuffled(21, n), "swa": shuffled(21, n + 2), "state": [n, 9]} for n in (1, 2)]
     begin(sender, receiver, "r", 1, *tables, 41)
     succeed("r", sender, receiver)
@@ -57,7 +60,7 @@ def test_expandable_segments(cluster, expandable):
     transfer(sides["sender"].start("KVSender", SHAPE), sides["receiver"].start("KVReceiver", SHAPE))
     [choice] = sides["receiver"].transports()[0].values()
     if expandable == "sender":
-        assert choice.path == "shared_memory" and "expandable" in choice.why
+        assert choice.path == "device_ring" and "expandable" in choice.why
     else:
         assert choice.path == "cuda_ipc"
 
@@ -67,14 +70,18 @@ def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
         raise sys.modules["pdfsm.transport.ipc_handles"].IpcUnavailable("no peer access")
 
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
-    receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.in_place"], "ImportedMemory", refuse))
+    receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.cuda_ipc"], "ImportedMemory", refuse))
     transfer(sender, receiver)
     [choice] = receiver.transports()[0].values()
-    assert choice.path == "shared_memory" and "no peer access" in choice.why
+    assert choice.path == "device_ring" and "no peer access" in choice.why
+    sender = cluster.sender(SHAPE)
+    sender.run(lambda host: setattr(sys.modules["pdfsm.transport.cuda_ipc"], "ImportedMemory", refuse))
+    transfer(sender, receiver, "next", 2)
+    assert paths(sender) == {"shared_memory"}
 
 
 @pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cpu", "cuda"), ("cuda", "cpu")], ids="-".join)
-def test_every_path_between_host_and_card(cluster, path, devices):
+def test_every_path_between_host_and_gpu(cluster, path, devices):
     shapes = [attention(device=device) for device in devices]
     sender, receiver = cluster.sender(shapes[0], **path), cluster.receiver(shapes[1], **path)
     transfer(sender, receiver, num_tokens=200, prefix_tokens=3)
@@ -83,16 +90,21 @@ def test_every_path_between_host_and_card(cluster, path, devices):
 
 
 @pytest.mark.mooncake
-@pytest.mark.parametrize("mooncake_path", ["staged", "direct"])
-def test_registered_device_memory_as_on_rdma(cluster, mooncake_path):
-    """The engines use TCP, but rings, registration and batches are those of RDMA."""
-    sides = [
-        make(SHAPE, transport="mooncake", mooncake_path=mooncake_path)
-        for make in (cluster.sender, cluster.receiver)
-    ]
-    for side in sides:
-        side.run(lambda host: setattr(host.endpoint._loop._world._mover.transports["mooncake"], "rdma", True))
-    transfer(*sides, num_tokens=200)
+def test_a_ring_in_device_memory_as_on_rdma(cluster):
+    """The engines use TCP, which needs a wheel with CUDA for that."""
+
+    def keep_ring_on_device(host):
+        block = sys.modules["pdfsm.transport.memory"].Block
+        private = block.private
+        block.private = lambda size_bytes, device, on_device=False: private(size_bytes, device, True)
+
+    if not getattr(mooncake_engine.load(), "SUPPORT_CUDA", False):
+        pytest.skip("the Mooncake wheel has no CUDA support")
+    sides = {"KVSender": cluster.side(), "KVReceiver": cluster.side()}
+    for kind, side in sides.items():
+        side.run(keep_ring_on_device)
+        side.start(kind, SHAPE, transport="mooncake", mooncake_path="staged")
+    transfer(*sides.values(), num_tokens=200)
 
 
 def test_copies_are_ordered_after_the_work_queued_on_both_streams(cluster, path):
@@ -175,13 +187,35 @@ def test_layers_leave_under_graph_replay(cluster):
         succeed(f"r{room}", sender, receiver)
 
 
+def hold_copies(host, on_reached=lambda: None):
+    """Copies begin only once `host.go` is set."""
+    copier, host.reached, host.go = (
+        host.endpoint._progress.executor.copier,
+        threading.Event(),
+        threading.Event(),
+    )
+    start = copier.start
+
+    class Held(Handle):
+        poll_interval_s, copy = 0.001, None
+
+        def __init__(self, plan):
+            self.plan = plan
+            if not host.reached.is_set():
+                on_reached()
+                host.reached.set()
+
+        def poll(self):
+            if not host.go.is_set():
+                return "pending"
+            self.copy = self.copy or start(self.plan)
+            return self.copy.poll()
+
+    copier.start = Held
+
+
 @pytest.mark.parametrize("fault", ["abort", "kill", "freeze"])
 def test_a_read_in_place_counts_only_if_the_source_was_held(cluster, fault):
-    def hold_copies(host):
-        copier = host.endpoint._loop._world._mover.copier
-        copy, host.reached, host.go = copier.copy, threading.Event(), threading.Event()
-        copier.copy = lambda plan: (host.reached.set(), host.go.wait(), copy(plan))
-
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE, peer_timeout_s=2)
     receiver.run(hold_copies)
     begin(sender, receiver, "r", 1, *shuffled_pair(1), 30)
@@ -201,27 +235,18 @@ def test_a_read_in_place_counts_only_if_the_source_was_held(cluster, fault):
 
 
 @pytest.mark.parametrize("aborted", ["r", "other"])
-def test_a_halt_during_a_read_is_noticed_before_any_message_says_so(cluster, aborted):
+def test_a_stop_during_a_read_is_noticed_before_any_message_says_so(cluster, aborted):
     def hold_copies_and_messages(host):
-        copier, node = host.endpoint._loop._world._mover.copier, host.endpoint._node
-        copy, host.reached, host.go, host.unheard = copier.copy, threading.Event(), threading.Event(), []
-
-        def held(plan):
-            if not host.reached.is_set():
-                node.deliver = lambda *message: host.unheard.append(message)
-                host.reached.set()
-                host.go.wait()
-            copy(plan)
-
-        copier.copy = held
+        host.unheard = []
+        hold_copies(host, lambda: setattr(host.endpoint._manager, "deliver", host.unheard.append))
 
     def hear_again(host):
-        def deliver(node):
-            del node.deliver
-            for message in host.unheard:
-                node.deliver(*message)
+        def deliver(manager):
+            del manager.deliver
+            for envelope in host.unheard:
+                manager.deliver(envelope)
 
-        host.endpoint._loop.submit(deliver, host.endpoint._node)
+        host.endpoint._progress.submit(deliver, host.endpoint._manager)
 
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
     begin(sender, receiver, "other", 2, [60], [60], 4, last=False)
@@ -232,7 +257,7 @@ def test_a_halt_during_a_read_is_noticed_before_any_message_says_so(cluster, abo
     sender.abort(aborted)
     endings(aborted, sender)
     receiver.run(lambda host: host.go.set())
-    until(lambda: any(step.signal == "copied" for step in receiver.story("r")[0].steps), receiver)
+    until(lambda: receiver.run(lambda host: not host.endpoint._progress.executor.running)[0], receiver)
     receiver.poll()
     assert receiver.final("r") is None
     receiver.run(hear_again)
@@ -273,3 +298,101 @@ def test_embeddings(cluster, transport, source, target):
     endings("r", receiver)
     embeddings.check(receiver, "r", items)
     assert receiver.run(lambda host: host.ready["r"].embeddings[0].device.type) == [target] * 2
+    if source == target and transport["transport"] == "local":
+        assert paths(receiver) == {"device_ring"}
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_graphs_are_captured_while_bytes_move(cluster, transport, expandable):
+    """In the default mode, a forbidden call of any thread would invalidate the capture."""
+
+    def begin_capture(host):
+        host.value, host.graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        host.value += 1
+        host.capture = torch.cuda.graph(host.graph)
+        host.capture.__enter__()
+        host.value += 1
+
+    def end_capture(host):
+        host.capture.__exit__(None, None, None)
+        host.graph.replay()
+        return host.value.item()
+
+    sender, receiver = cluster.side(), cluster.receiver(SHAPE, **transport)
+    sender.run(lambda host: os.environ.update(PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}"))
+    sender.start("KVSender", SHAPE, **transport)
+    source, destination = shuffled_pair(1)
+    sender.fill(source, 200, 1)
+    receiver.expect(destination, 200, 1)
+    for side in (sender, receiver):
+        side.run(begin_capture)
+    sender.register("r", 1)
+    receiver.register("r", sender.info(1))
+    receiver.receive("r", destination, 200)
+    sender.send("r", source, 200)
+    endings("r", sender, receiver)
+    assert sender.run(end_capture) == receiver.run(end_capture) == [2.0]
+    succeed("r", sender, receiver)
+
+
+def test_receivers_have_unmapped_the_cache_when_close_returns(cluster):
+    def free_cache(host):
+        host.endpoint.close()
+        before = torch.cuda.mem_get_info()[0]
+        host.endpoint = host.kv = None
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0] - before
+
+    def start(host, kind, pages):
+        host.kv = torch.ones(pages, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
+        host.endpoint = kind(pdfsm.KVCache.from_layers([host.kv]), pdfsm.Config(port=0))
+        return getattr(host.endpoint, "port", None)
+
+    sender, receiver = cluster.side(), cluster.side()
+    [port] = sender.run(lambda host: start(host, pdfsm.KVSender, 1 << 18))
+    receiver.run(lambda host: start(host, pdfsm.KVReceiver, 4))
+    sender.register("r", 1)
+    sender.send("r", [1], 16)
+    receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", port, 1))
+    receiver.receive("r", [2], 16)
+    assert endings("r", sender, receiver)[1] == pdfsm.RemotePrefillDone("r")
+    assert paths(receiver) == {"cuda_ipc"}
+    assert sender.run(free_cache)[0] > 4 << 30, "most of the 8 GiB is free again"
+
+
+def test_a_request_never_synchronises_a_stream(cluster):
+    def forbid(host):
+        torch.cuda.set_sync_debug_mode("error")
+        driver, host.calls = sys.modules["pdfsm.kernels.cuda_driver"], set()
+        library = driver._library
+
+        class Spy:
+            def __init__(self, kind):
+                self.kind = kind
+
+            def __getattr__(self, name):
+                host.calls.add(name)
+                return getattr(library(self.kind), name)
+
+        driver._library = Spy
+
+    def waits(host):
+        torch.cuda.set_sync_debug_mode("default")
+        return [name for name in host.calls if "Synchronize" in name], len(host.calls)
+
+    sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
+    transfer(sender, receiver, "warm", 2)
+    source, destination = shuffled_pair(1)
+    sender.fill(source, 200, 1)
+    receiver.expect(destination, 200, 1)
+    sender.register("r", 1)
+    receiver.register("r", sender.info(1))
+    for side in (sender, receiver):
+        side.run(forbid)
+    receiver.receive("r", destination, 200)
+    sender.send("r", source, 200)
+    endings("r", sender, receiver)
+    [(sender_waits, _)], [(receiver_waits, calls)] = sender.run(waits), receiver.run(waits)
+    assert sender_waits == receiver_waits == [] and calls
+    succeed("r", sender, receiver)

@@ -1,4 +1,4 @@
-"""Markers and parameters for tests that run on a real card."""
+"""Markers and parameters for tests that run on a real GPU."""
 
 import contextlib
 import os
@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 
-no_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, no_card])
+no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, no_gpu])
 on_every_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 
 
 def gpu(test):
-    return pytest.mark.gpu(no_card(test))
+    return pytest.mark.gpu(no_gpu(test))
 
 
 @contextlib.contextmanager
@@ -34,4 +34,4 @@ def import_triton(device):
     triton = pytest.importorskip("triton")
     if device == "cpu" and not triton.knobs.runtime.interpret:
         assert torch.cuda.is_available(), "set TRITON_INTERPRET=1 before anything imports triton"
-        pytest.skip("with a card, kernels are compiled for it and not interpreted")
+        pytest.skip("with a GPU, kernels are compiled for it and not interpreted")

@@ -74,7 +74,7 @@ def crafted(**changes):
     fields = {
         "version": 1,
         "process": "",
-        "card": uuid.uuid4(),
+        "gpu": uuid.uuid4(),
         "allocations": allocations,
         "places": [(0, 0)],
     }

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 import pdfsm
 from pdfsm.kernels import host_copy
-from pdfsm.kv.tables import destination_tables, masked_groups, source_tables
-from pdfsm.layout import slices, pairing, planner
+from pdfsm.kv.tables import SourceTables, destination_tables, masked_groups
+from pdfsm.layout import pairing, planner, slices
 from pdfsm.layout.plan import descriptors
-from pdfsm.protocol.demand import NOTHING_OFFERED, Demand
 from pdfsm.layout.ring import Ring
-from pdfsm.wire.messages import Offer
+from pdfsm.protocol.receive.recv_range import NOTHING_READY, RecvRange
+from pdfsm.wire.messages import ChunkReady
 from tests.pools import Buf, Pool, Shape, attention
 
 PAGES, LAYERS = 48, 3
@@ -89,17 +89,17 @@ def sender_masks(shape, ranks, rng):
     return [(chosen == rank % replicas) | (rng.random(PAGES) < 0.3) for rank in range(ranks)]
 
 
-def offers(rng, num_tokens, layers):
+def chunks(rng, num_tokens, layers):
     """Chunks and layer groups, of which the receiver sees only some, as when it comes late."""
     stops = [*sorted(rng.integers(0, num_tokens + 1, rng.integers(0, 3)).tolist()), num_tokens]
     every = [
-        Offer(0, start, stop, passed, index == len(stops) - 1, False)
+        ChunkReady(0, start, stop, passed, index == len(stops) - 1, False)
         for index, (start, stop) in enumerate(zip([0, *stops], stops, strict=False))
         for passed in range(layers + 1)
     ]
     return [
-        *(offer for offer in every if rng.random() < 0.5),
-        Offer(0, every[-1].start, num_tokens, layers, True, True),
+        *(chunk for chunk in every if rng.random() < 0.5),
+        ChunkReady(0, every[-1].start, num_tokens, layers, True, True),
     ]
 
 
@@ -146,7 +146,9 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
         pool, tables = Pool(sent, rank, senders), tables_of(sent, rng, sent_slots, mask)
         pool.fill(tables, num_tokens, 1)
         layout, bases, _ = pool.cache._describe(rank, senders)
-        sources.append((layout, planner.Memory(bases, source_tables(layout, tables, num_tokens, True), pool)))
+        sources.append(
+            (layout, planner.Memory(bases, SourceTables(layout).extend(tables, num_tokens, True), pool))
+        )
     fanouts = []
     for rank in range(receivers):
         pool, tables = (
@@ -155,7 +157,7 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
         )
         layout, bases, _ = pool.cache._describe(rank, receivers)
         memory = planner.Memory(bases, destination_tables(layout, tables, num_tokens, prefix_tokens))
-        demand = Demand(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(layout, tables))
+        recv_range = RecvRange(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(layout, tables))
         written = [np.empty(0, np.int64)]
         fanouts.append(pairing.partners(sources[0][0], senders, rank, receivers))
         for partner in fanouts[-1]:
@@ -164,16 +166,16 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
             mappings = pairing.mappings(
                 pairing.Ranked(theirs, partner, senders), pairing.Ranked(layout, rank, receivers)
             )
-            demand.watch_coverage(mappings)
-            before, todo = NOTHING_OFFERED, deque()
-            for offer in offers(rng, num_tokens, theirs.layers):
-                assert demand.objection(mappings, source.tables, before, offer) is None
-                todo += demand.slices(partner, mappings, source.tables, before, offer)
-                before = offer
+            recv_range.watch_coverage(mappings)
+            before, todo = NOTHING_READY, deque()
+            for chunk in chunks(rng, num_tokens, theirs.num_layers):
+                assert recv_range.objection(mappings, source.tables, before, chunk) is None
+                todo += recv_range.slices(partner, mappings, source.tables, before, chunk)
+                before = chunk
             while todo:
                 taken = slices.take(mappings, todo, int(rng.choice([100, 1000, 100000])))
                 written += byte_addresses(move(mappings, taken, source, memory, staged))
-        assert demand.gap() is None
+        assert recv_range.gap() is None
         expected = expected_addresses(pool, tables, num_tokens, prefix_tokens, sent_slots)
         assert np.array_equal(np.sort(np.concatenate(written)), expected)
         assert pool.wrong_bytes() == 0

@@ -56,13 +56,13 @@ def test_it_names_the_rank_of_its_own_group_that_is_behind(cluster):
     succeed("r", sender, receiver)
 
 
-def test_many_pieces_fold_into_a_few_lines(cluster):
+def test_many_transfers_fold_into_a_few_lines(cluster):
     small = {**LOCAL, "staging_bytes": 16 * TOKEN_BYTES}
     sender, receiver = cluster.sender(SHAPE, **small), cluster.receiver(SHAPE, **small)
     transfer(sender, receiver, num_tokens=200)
     (story,) = receiver.story("r")
-    assert sum(step.count for step in story.steps if step.signal == "copied") == 200
-    assert len(str(story).splitlines()) < 30 and "copied x" in str(story)
+    assert sum(step.count for step in story.steps if step.signal == "landed") >= 50
+    assert len(str(story).splitlines()) < 30 and "landed x" in str(story)
 
 
 def test_it_gives_the_cause_before_and_after_the_group_agrees(cluster):

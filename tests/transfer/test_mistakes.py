@@ -173,13 +173,13 @@ def test_without_mooncake_asking_names_what_is_missing_and_auto_goes_local(clust
 def test_auto_takes_mooncake_between_machines_and_says_why(cluster):
     def elsewhere(config):
         side = cluster.side()
-        side.run(lambda host: setattr(sys.modules["pdfsm.runtime.startup"], "machine", lambda: "another"))
+        side.run(lambda host: setattr(sys.modules["pdfsm.transport.shm"], "machine", lambda: "another"))
         return side.start("KVReceiver", SHAPE, **config)
 
     sender, receiver = cluster.sender(SHAPE), elsewhere({})
     transfer(sender, receiver)
     [choice] = receiver.transports()[0].values()
-    assert choice.name == "mooncake" and "differ in machine" in choice.why
+    assert choice.name == "mooncake" and "not on one machine" in choice.why
     stranded = elsewhere({"transport": "local"})
     begin(sender, stranded, "x", 2, [1], [1], 4)
     for event in endings("x", sender, stranded):

@@ -161,7 +161,7 @@ class Host:
         return began_s
 
     def _compute(self, job: Job, layer_s: float) -> float:
-        """Sleeps through each layer, as a host does while its card works. Returns when the last was done."""
+        """Sleeps through each layer, as a host does while its GPU works. Returns when the last was done."""
         assert isinstance(self._end, KVEnd)
         sender = self._end.endpoint
         sender.send(str(job.room), job.source, job.tokens, ready=sender.begin_forward())

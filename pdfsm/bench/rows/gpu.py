@@ -41,7 +41,7 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
         "torch indexing per buffer, in one process (stated)", load, device, by_index=True
     )
     bench.interleave(ours, baseline, limit, rounds=31)
-    name, size_bytes = "standard request on the card, local", bench.pages * bench.shape.page_bytes
+    name, size_bytes = "standard request on the GPU, local", bench.pages * bench.shape.page_bytes
     yield compare(
         name, ours, baseline, Target("speed", 25) if peer else None, limit=limit, size_bytes=size_bytes
     )
@@ -55,7 +55,7 @@ def gpu_mooncake(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     ours = bench.pdfsm(load, transport="mooncake", device=device).under(load)
     write, limit = (bench.contiguous(load, kind, device=device) for kind in ("blocking", "sleeping"))
     bench.interleave(ours, write, limit, rounds=11)
-    name = f"standard request on the card, {bench.mooncake}"
+    name = f"standard request on the GPU, {bench.mooncake}"
     yield compare(name, ours, write, Target("speed", 1), limit=limit, size_bytes=size_bytes)
 
 

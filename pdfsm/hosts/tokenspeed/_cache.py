@@ -159,10 +159,10 @@ def device_of(address: int) -> torch.device:
     """Asks the driver, since the host passes its global rank as `gpu_id`, also for a CPU pool."""
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         return torch.device("cpu")
-    kind, card = ctypes.c_uint(), ctypes.c_int()
+    kind, ordinal = ctypes.c_uint(), ctypes.c_int()
     questions = (ctypes.c_int * 2)(_POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL)
-    answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(card))
+    answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(ordinal))
     # Unlike its singular form, this call succeeds for memory that the driver does not know.
-    with cuda_driver.on_card("cuda"):
+    with cuda_driver.on_gpu("cuda"):
         cuda_driver.call("cuPointerGetAttributes", 2, questions, answers, ctypes.c_uint64(address))
-    return torch.device("cuda", card.value) if kind.value == _MEMORY_TYPE_DEVICE else torch.device("cpu")
+    return torch.device("cuda", ordinal.value) if kind.value == _MEMORY_TYPE_DEVICE else torch.device("cpu")

@@ -290,9 +290,9 @@ class DisaggDecodeExecutor(_Executor[KVReceiver]):
     def reset_valid_cache_length(
         self, forward_op: Any, runtime_states: Any, execution_stream: Any, device: torch.device | str
     ) -> None:
-        count, on_card = forward_op.num_extends(), torch.device(device).type == "cuda"
+        count, on_gpu = forward_op.num_extends(), torch.device(device).type == "cuda"
         slots, lengths = (
-            torch.tensor(values[:count], dtype=dtype, device="cpu", pin_memory=on_card).to(
+            torch.tensor(values[:count], dtype=dtype, device="cpu", pin_memory=on_gpu).to(
                 device, non_blocking=True
             )
             for values, dtype in (
@@ -300,10 +300,10 @@ class DisaggDecodeExecutor(_Executor[KVReceiver]):
                 (forward_op.prefill_lengths, torch.int32),
             )
         )
-        streams = torch.cuda if on_card else torch.cpu
+        streams = torch.cuda if on_gpu else torch.cpu
         if execution_stream is not None:
             execution_stream.wait_stream(streams.current_stream(device))
-        if on_card and execution_stream is not None:
+        if on_gpu and execution_stream is not None:
             slots.record_stream(execution_stream)
             lengths.record_stream(execution_stream)
             self._execution_stream = execution_stream

@@ -134,4 +134,11 @@ class Checksum(Job):
     """Of this rank's pages, for each range."""
 
 
-Command: TypeAlias = Post | HangUp | LookUp | EventWatch | Register | Fence | PublishStops | Job
+@attrs.frozen
+class CancelJob:
+    """It is still reported, as soon as it can no longer touch this rank's memory."""
+
+    job: Job
+
+
+Command: TypeAlias = Post | HangUp | LookUp | EventWatch | Register | Fence | PublishStops | Job | CancelJob

@@ -9,7 +9,7 @@ import attrs
 from pdfsm._events import FailureReason
 from pdfsm.fsm.record import Record, action, guard
 from pdfsm.layout.slices import Slice
-from pdfsm.protocol.link.commands import Checksum, Job, Range, Read, Scatter
+from pdfsm.protocol.link.commands import CancelJob, Checksum, Job, Range, Read, Scatter
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 from pdfsm.protocol.receive.source import RecvSession, SenderPeer
 from pdfsm.wire.messages import Segment, TransferDone, TransferFailed, TransferRequest
@@ -154,10 +154,10 @@ class Transfer(Record):
 
     @action
     def report_unsafe_pages(self) -> None:
-        assert self.buffer is not None
+        what, why = ("write", self.buffer.error) if self.buffer else ("read", "it could not be cancelled")
         for session in self.page_holds or ():
-            why = f"a write from {self.peer.name} over the {self.caps.path} path may still land"
-            session.source.in_flight.unsafe = f"{why}, as {self.buffer.error}"
+            problem = f"a {what} from {self.peer.name} over the {self.caps.path} path may still land"
+            session.source.in_flight.unsafe = f"{problem}, as {why}"
             session.signal("unfenced")
 
     # Moving bytes.
@@ -190,6 +190,10 @@ class Transfer(Record):
         assert self.peer.info is not None
         path = self.caps.path
         self._start(Read(self.peer.link, self.number, self._ranges(), path, self.peer.info.readable[path]))
+
+    @action
+    def cancel_read(self) -> None:
+        self.ctx.command(CancelJob(next(job for job, owner in self.copying.items() if owner is self)))
 
     @action
     def scatter(self) -> None:

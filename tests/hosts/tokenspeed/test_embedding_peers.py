@@ -258,7 +258,7 @@ def test_a_secret_shuts_foreign_peers_out(cluster):
     encoder.send("r", *item(1, 6))
     with pytest.raises(urllib.error.HTTPError, match="401"):
         route(encoder.port, -1)
-    port = encoder.run(lambda host: host.endpoint._node.card.address[1])[0]
+    port = encoder.run(lambda host: host.endpoint._manager.ctx.info.address[1])[0]
     tail = ascii_parts(6, HIDDEN, DTYPE, 0, 1, 0, 6)
     prefill.run(lambda host: host.peer.push(port, host.peer.head(1, host.peer.arena.address, 0) + tail))
     until(lambda: encoder.stats()[0].dropped_messages == 1)

@@ -48,7 +48,7 @@ def start(cluster):
             host.pool = AttentionPool(layer_ids, device=device, **place)
             host.mamba = MambaPool(device=device, **place) if state else None
             known = {"total_heads": 4, "state_segments": [SEGMENTS] * 2 * state}
-            # The host passes its global rank as gpu_id, so no card of that number need exist.
+            # The host passes its global rank as gpu_id, so no GPU of that number need exist.
             kv_args = ts.get_kv_args(host.rank, 99, None, host.pool, None, host.mamba, **known)
             config = pdfsm.Config(transport="local")
             host.executor = ts.create_kv_transfer(
