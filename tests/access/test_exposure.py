@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from pdfsm.transport import mooncake_engine
-from pdfsm.transport.memory import SharedFile, TransportError, map_shared
+from pdfsm.transport.base import TransportError
+from pdfsm.transport.memory import SharedFile, map_shared
 from tests.cluster import transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted
@@ -60,11 +61,11 @@ def test_shared_memory_is_private_and_has_no_name_to_outlive_its_processes(clust
 def test_another_user_cannot_map_the_ring(cluster):
     sender, receiver = cluster.sender(SHAPE, transport="local"), cluster.receiver(SHAPE, transport="local")
     transfer(sender, receiver)
-    ((ring,),) = receiver.run(planted.landings)
+    ((ring,),) = receiver.run(planted.registrations)
     other = cluster.side()
-    assert other.run(lambda host: _refusal(ring.name, ring.size_bytes)) == [""]
+    assert other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes)) == [""]
     other.run(lambda host: os.setuid(65534))
-    assert "Permission denied" in other.run(lambda host: _refusal(ring.name, ring.size_bytes))[0]
+    assert "Permission denied" in other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes))[0]
 
 
 def _refusal(name, size_bytes):
@@ -120,7 +121,7 @@ def note_registrations(host):
 def test_mooncake_exposes_no_more_than_the_path_needs(cluster, name):
     def can_write_the_cache(host):
         engine, data = mooncake_engine.Engine("127.0.0.1", None), host.pool.bytes["layer0.k"]
-        code = engine.native.transfer_sync_write(landing.name, data.data_ptr(), cache[0][0], 64)
+        code = engine.native.transfer_sync_write(info.descriptor.name, data.data_ptr(), cache[0][0], 64)
         engine.destroy()
         return code == 0
 
@@ -129,13 +130,13 @@ def test_mooncake_exposes_no_more_than_the_path_needs(cluster, name):
         side.run(note_registrations)
         side.start(kind, SHAPE, staging_bytes=STAGING_BYTES, **PATHS[name])
     transfer(sender, receiver)
-    ((landing,),) = receiver.run(planted.landings)
+    ((info,),) = receiver.run(planted.registrations)
     (cache,) = receiver.run(
         lambda host: sorted((each.data_ptr(), each.numel()) for each in host.pool.bytes.values())
     )
     assert sender.run(lambda host: host.registered) == [[]]
     assert receiver.run(lambda host: host.registered) == [
-        cache if name == "direct" else [(landing.base, STAGING_BYTES)]
+        cache if name == "direct" else [(info.descriptor.addresses[0], STAGING_BYTES)]
     ]
     assert sender.run(can_write_the_cache) == [name == "direct"]
     assert name == "direct" or receiver.is_intact()

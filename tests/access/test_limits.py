@@ -25,15 +25,15 @@ def test_truncated_repeated_and_foreign_messages_are_dropped_and_counted(cluster
     begin(*sides, "r", 1, *shuffled_pair(1), 30, first_token=pdfsm.LATER)
     until(sides[1].is_intact)
     ((link, nonce),) = sides[target].run(
-        lambda host: [(each.link, each.nonce) for each in host.endpoint._node.peers.values()]
+        lambda host: [(each.link, each.nonce) for each in host.endpoint._manager.peers.values()]
     )[0]
-    (repeated,) = codec.encode(Envelope(link, nonce, bool(target), 0, (Ping(),)), (), None)
+    repeated = codec.encode(Envelope(link, nonce, bool(target), 0, (Ping(),)), None)
     kinds = {
         "malformed": [
             [repeated[:-3]],
-            codec.encode(Envelope(link, nonce, True, 0, (Ping(),) * (MAX_BATCH + 1)), (), None),
+            [codec.encode(Envelope(link, nonce, True, 0, (Ping(),) * (MAX_BATCH + 1)), None)],
         ],
-        "stale": [[repeated], codec.encode(Envelope(link + 1, nonce, bool(target), 0, (Ping(),)), (), None)],
+        "stale": [[repeated], [codec.encode(Envelope(link + 1, nonce, bool(target), 0, (Ping(),)), None)]],
         "foreign": [[b""], [b"GET / HTTP/1.1"], [b"x"] * 1000],
         "version": [[codec.MAGIC + b"\xff" + repeated[6:]]],
     }

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import pdfsm
 from pdfsm.net.bootstrap_client import BootstrapClient
-from pdfsm.wire import codec
+from pdfsm.wire import codec, version_1
 from pdfsm.wire.embedding_frames import EmbeddingArgsRegisterInfo, EmbeddingTransferInfo, Status
 from pdfsm.wire.routes import Listing, NoRoute, Registration, RouteTable, SenderGroup
 from tests.access.loopback import http_raw, http_request
-from tests.access.node_pair import SCENES, NodePair, closed
+from tests.access.manager_pair import SCENES, ManagerPair, closed
 from tests.access.test_senseless_messages import (
     BYTES,
     EXAMPLES,
@@ -27,7 +27,7 @@ from tests.access.test_senseless_messages import (
 )
 
 fuzz = settings(max_examples=EXAMPLES)
-_HEADER = codec.MAGIC + bytes([codec.PROTOCOL_VERSION])
+_HEADER = codec.MAGIC + bytes([codec.WIRE_VERSION])
 _scalars = (
     st.none() | st.booleans() | st.integers() | st.sampled_from(NUMBERS) | st.floats() | st.text(max_size=8)
 )
@@ -68,7 +68,7 @@ def altered(draw, original):
 
 @functools.cache
 def a_layout():
-    return NodePair("staged").sender.card.layout
+    return ManagerPair("staged").sender.ctx.info.layout
 
 
 @fuzz
@@ -78,16 +78,28 @@ def a_layout():
 @example(b"\x96\x01\x01\xc2\x00\x91\x91\xa4Ping" + b"\x91" * 100_000)
 def test_envelopes(body):
     with contextlib.suppress(codec.Malformed):
-        envelope, _ = codec.decode([_HEADER + bytes(32) + body], None)
-        assert codec.decode(codec.encode(envelope, (), None), None)[0].link == envelope.link
+        envelope = codec.decode([_HEADER + bytes(32) + body], None)
+        assert codec.decode([codec.encode(envelope, None)], None).link == envelope.link
+
+
+def as_version_1(message):
+    return version_1.encode(codec.decode(closed(message), None))
+
+
+@fuzz
+@given(spliced(messages.filter(lambda each: each[1]).map(as_version_1)))
+@example(b"\x95\x01\x01\xc2\x00\x91" + b"\x91" * 100_000)
+def test_envelopes_of_version_1(body):
+    with contextlib.suppress(codec.Malformed):
+        envelope = codec.decode([codec.MAGIC + b"\x01" + bytes(32) + body], None)
+        assert codec.decode([codec.encode(envelope, None)], None).link == envelope.link
 
 
 @fuzz
 @given(messages.filter(lambda each: each[1]), st.data())
 def test_any_change_to_a_signed_message_is_noticed(message, data):
-    parts = codec.encode(message[1], message[0], b"secret")
-    index = data.draw(st.integers(0, len(parts) - 1))
-    forged = [*parts[:index], data.draw(spliced(st.just(parts[index]))), *parts[index + 1 :]]
+    parts = [codec.encode(message[1], b"secret")]
+    forged = [data.draw(spliced(st.just(parts[0]))), *data.draw(st.lists(st.binary(max_size=3), max_size=1))]
     if forged == parts:
         assert codec.decode(forged, b"secret") == codec.decode(closed(message), None)
     else:
@@ -117,10 +129,10 @@ def test_embedding_frames(parts):
 @fuzz
 @given(st.lists(st.tuples(st.integers(0, 3), frames), min_size=1, max_size=4))
 def test_bare_frames_into_both_bridges(strays):
-    pair = NodePair("tokenspeed encoder")
+    pair = ManagerPair("tokenspeed encoder")
     for place, parts in strays:
         pair.script.insert(
-            place, lambda parts=parts: [pair.deliver(node, parts) for node in (pair.sender, pair.receiver)]
+            place, lambda parts=parts: [pair.deliver(each, parts) for each in (pair.sender, pair.receiver)]
         )
     pair.run()
     assert pair.ending(pair.sender).request_id == pair.ending(pair.receiver).request_id == "r"
@@ -164,7 +176,9 @@ def test_http_requests(server, data):
 
 
 def _answers():
-    table = RouteTable(1, "kv", 1, {0: SenderGroup(1, (("127.0.0.1", 1),), a_layout())})
+    table = RouteTable(
+        1, "kv", 1, {0: SenderGroup(1, (("127.0.0.1", 1),), a_layout(), wire=codec.WIRE_VERSION)}
+    )
     ours = altered({"prefill_tp_size": 1, "prefill_dp_size": 1, "pdfsm": table})
     return (
         ours
@@ -180,6 +194,6 @@ def test_route_answers_and_what_the_receiver_makes_of_them(reply):
     client.request = lambda *_: reply
     answer = client.look_up("kv")
     assert isinstance(answer, RouteTable | NoRoute)
-    pair = NodePair("staged", route=answer)
+    pair = ManagerPair("staged", route=answer)
     pair.run()
     assert pair.ending(pair.receiver).request_id == "r"

@@ -142,8 +142,8 @@ def test_a_replayed_answer_is_refused(server, monkeypatch):
 @pytest.mark.parametrize("target", [0, 1], ids=["sender", "receiver"])
 def test_a_forged_message_is_dropped_although_it_fits_the_link(cluster, target):
     def goodbye(host):
-        (peer,) = host.endpoint._node.peers.values()
-        bye = Bye(Failure(Reason.ABORTED, "forged", bool(target)))
+        (peer,) = host.endpoint._manager.peers.values()
+        bye = Bye(Failure(Reason.ABORTED.value, "forged", bool(target)))
         return [
             Envelope(peer.link, peer.nonce, bool(target), peer.received + ahead, (bye,)) for ahead in (0, 99)
         ]
@@ -152,14 +152,14 @@ def test_a_forged_message_is_dropped_although_it_fits_the_link(cluster, target):
     begin(*sides, "r", 1, *shuffled_pair(1), 30, first_token=pdfsm.LATER)
     until(sides[1].is_intact)
     (envelopes,) = sides[target].run(goodbye)
-    forgeries = [codec.encode(each, (), secret) for each in envelopes for secret in (None, b"another")]
-    forgeries += [[b"an unsigned frame", *codec.encode(each, (), SECRET.encode())] for each in envelopes]
+    forgeries = [[codec.encode(each, secret)] for each in envelopes for secret in (None, b"another")]
+    forgeries += [[b"an unsigned frame", codec.encode(each, SECRET.encode())] for each in envelopes]
     post(sides[target], forgeries)
     assert await_dropped(sides[target], 6) == {"unauthenticated": 6}
     sides[0].set_first_token("r", None)
     succeed("r", *sides)
     # The control: with the secret, the same envelopes end the link.
-    post(sides[target], [codec.encode(each, (), SECRET.encode()) for each in envelopes])
+    post(sides[target], [[codec.encode(each, SECRET.encode())] for each in envelopes])
     until(lambda: sides[target].stats()[0].peers == 0)
 
 
@@ -204,7 +204,7 @@ def test_a_hello_replayed_after_its_link_has_ended_claims_nothing(cluster):
     until(lambda: sender.stats()[0].peers == 0)
     post(sender, conversation)
     await_dropped(sender, len(conversation) - 1)
-    assert sender.run(lambda host: host.endpoint._node.rooms) == [{}]
+    assert sender.run(lambda host: host.endpoint._manager.rooms.by_number) == [{}]
 
 
 def test_bare_embedding_frames_are_refused(cluster):
@@ -229,7 +229,7 @@ def test_nothing_is_unpickled(cluster, tmp_path, secret):
             return (tmp_path / "unpickled").touch, ()
 
     data, key = pickle.dumps(Marker()), secret and secret.encode()
-    header = codec.MAGIC + bytes([codec.PROTOCOL_VERSION])
+    header = codec.MAGIC + bytes([codec.WIRE_VERSION])
     for kind, shape in (
         ("KVSender", SHAPE),
         ("KVReceiver", SHAPE),

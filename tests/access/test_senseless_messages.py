@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdfsm
-from pdfsm.protocol.outgoing import Outgoing
-from tests.access.node_pair import SCENES, NodePair, closed, opened
+from pdfsm.protocol.send import writes
+from tests.access.manager_pair import SCENES, ManagerPair, closed, opened
 
 EXAMPLES = int(os.environ.get("PDFSM_FUZZ_EXAMPLES", "100"))
 NUMBERS = [
@@ -47,13 +47,13 @@ BYTES = [
     b"9" * 19,
     b"9" * 200,
 ]
-_MESSAGES, _ADDRESS = 4, 4  # Their places in an envelope and in a pull.
+_MESSAGES, _OFFSET = 4, 3  # Their places in an envelope and in a `TransferRequest`.
 
 
 @functools.cache
 def conversation(scene):
     messages = []
-    NodePair(scene, lambda parts, _: messages.append(opened(parts)) or [parts]).run()
+    ManagerPair(scene, lambda parts: messages.append(opened(parts)) or [parts]).run()
     return messages
 
 
@@ -106,7 +106,7 @@ def play(scene, chosen=(), strays=()):
     """`chosen` edits messages. A stray (index, source) says message `source` in front of message `index`."""
     count = iter(range(10**6))
 
-    def tamper(parts, _):
+    def tamper(parts):
         index, message, extra = next(count), opened(parts), []
         for at, source in strays:
             frame, envelope = conversation(scene)[source]
@@ -118,7 +118,7 @@ def play(scene, chosen=(), strays=()):
             message = changed(message, path, value) if at == index else message
         return [each for each in (*extra, closed(message)) if each]
 
-    pair = NodePair(scene, tamper)
+    pair = ManagerPair(scene, tamper)
     pair.run()
     return pair.ending(pair.sender), pair.ending(pair.receiver)
 
@@ -145,15 +145,13 @@ def test_messages_out_of_turn(scene, data):
     play(scene, strays=data.draw(st.lists(st.tuples(index, index), min_size=1, max_size=4)))
 
 
-def test_control_without_the_sender_s_check_a_changed_pull_leaves_its_bounds(monkeypatch):
-    def is_pull(index):
-        return conversation("staged")[index][1][_MESSAGES][-1][0] == "Pull"
+def test_control_without_the_sender_s_check_a_changed_offset_leaves_the_ring(monkeypatch):
+    def is_offset(index, path):
+        envelope = conversation("staged")[index][1]
+        return path[3:] == (_OFFSET,) and envelope[_MESSAGES][path[2]][0] == "TransferRequest"
 
-    pulls = [
-        edit for edit in edits("staged") if is_pull(edit[0]) and edit[1][-1] == _ADDRESS and edit[2] == 0
-    ]
-    assert any("registered only" in getattr(play("staged", [edit])[0], "detail", "") for edit in pulls)
-    monkeypatch.setattr(Outgoing, "_objection", lambda *_: None)
+    offsets = [edit for edit in edits("staged") if is_offset(*edit[:2]) and edit[2] == 1 << 24]
+    assert offsets and all("registered only" in play("staged", [edit])[0].detail for edit in offsets)
+    monkeypatch.setattr(writes, "_objection", lambda *_: None)
     with pytest.raises(AssertionError, match="outside the ring"):
-        for edit in pulls:
-            play("staged", [edit])
+        play("staged", offsets[:1])

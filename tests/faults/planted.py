@@ -7,13 +7,15 @@ import threading
 import time
 from pathlib import Path
 
+import msgspec
+
 from pdfsm.kernels.host_copy import host_bytes
 from pdfsm.net.channel import Channel
-from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.runtime import group_sync
 from pdfsm.transport import mooncake
 from pdfsm.transport.base import Connection, Handle
 from pdfsm.wire import codec
+from pdfsm.wire.messages import TransferFailed
 from tests.cluster import until
 
 HOLD, FAIL = "hold", "fail"
@@ -175,8 +177,13 @@ def disable_the_fence(host):
 
 def trust_errors(host):
     """For the controls: takes a failed write for one that has stopped."""
-    real = Transfer.retire
-    Transfer.retire = lambda transfer: real(transfer) or transfer.free_slot()
+    real = manager(host)._hear
+
+    def hear(link, message):
+        failed = isinstance(message, TransferFailed)
+        real(link, msgspec.structs.replace(message, in_doubt=False) if failed else message)
+
+    manager(host)._hear = hear
 
 
 def take_the_socket_doorbell(host):

@@ -6,8 +6,11 @@ import pytest
 
 import pdfsm
 from pdfsm import FailureReason as Reason
+from pdfsm.kernels import host_copy
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.channel import Channel
+from pdfsm.protocol.receive.queue import TransferQueue
+from pdfsm.protocol.send.writes import Writes
 from pdfsm.transport import copier
 from pdfsm.transport.shm import SharedMemoryTransport
 from pdfsm.wire import codec
@@ -26,17 +29,13 @@ def asks_for_bytes(_channel, _link, _address, parts):
     return any(isinstance(each, TransferRequest) for each in codec.decode(parts, None).messages)
 
 
-def queue_every_copy(host):
-    copier._MAX_INLINE_BYTES = 0
-
-
 # Where the bug is, on which side, and the call that raises.
 BUGS = {
     "sender's listener": ("sender", codec, "decode"),
-    "sender's copier": ("sender", copier._HostCopy, "run"),
+    "sender's writes": ("sender", Writes, "serve"),
     "receiver's listener": ("receiver", codec, "decode"),
     "receiver's post": ("receiver", Channel, "send", asks_for_bytes),
-    "receiver's copier": ("receiver", copier._HostCopy, "run"),
+    "receiver's queue": ("receiver", TransferQueue, "_start"),
 }
 ERRORS = {
     "sender's connect": ("sender", SharedMemoryTransport, "connect"),
@@ -58,7 +57,6 @@ def test_a_failed_thread_fails_every_request_and_reports_ill_health(cluster, bug
         receiver.receive(name, DESTINATION[8 * room :], 30)
     until(lambda: len(sender.events) == len(receiver.events) == 2, sender, receiver)
     assert http_request(sender.port, "GET", "/health")[0] == 200
-    sick.run(queue_every_copy)
     raise_once(sick, *BUGS[bug][1:])
     sender.send("busy", SOURCE, 30)
     assert all(isinstance(each, pdfsm.Failed) for each in endings("busy", sender, receiver))
@@ -96,6 +94,23 @@ def test_a_transport_that_raises_fails_only_the_request_that_needed_it(cluster, 
     await_idle(sender, receiver)
 
 
+@pytest.mark.parametrize("sick", [0, 1], ids=["sender", "receiver"])
+def test_a_copy_that_raises_on_its_thread_fails_only_its_request(cluster, sick):
+    def plant(host):
+        real, faulty = host_copy.prepare, [[lambda: 1 / 0]] * 3
+        copier._MAX_INLINE_BYTES, host_copy.prepare = 0, lambda plan: faulty.pop() if faulty else real(plan)
+
+    sides = cluster.sender(SHAPE, **QUICK), cluster.receiver(SHAPE, **QUICK)
+    sides[sick].run(plant)
+    for n in range(3):  # More often than there are threads.
+        begin(*sides, f"r{n}", n, SOURCE, DESTINATION, 30)
+        for ending in endings(f"r{n}", *sides):
+            assert ending.reason is Reason.TRANSPORT_ERROR and "ZeroDivisionError" in ending.detail
+    sides[1].snapshot()
+    transfer(*sides, "after", 9)
+    await_idle(*sides)
+
+
 def test_a_lookup_that_raises_is_repeated(cluster):
     sender, receiver = cluster.sender(SHAPE, **QUICK), cluster.receiver(SHAPE, **QUICK)
     raise_once(receiver, BootstrapClient, "look_up")
@@ -129,8 +144,7 @@ def test_a_helper_that_cannot_start_is_waited_for(cluster):
 def test_a_sick_rank_shows_in_its_group_s_health(cluster):
     sender, receiver = cluster.sender(SHAPE, 2, **QUICK), cluster.receiver(SHAPE, **QUICK)
     transfer(sender, receiver, "before", 2)
-    sender.run(queue_every_copy)
-    raise_once(sender.only(1), copier._HostCopy, "run")
+    raise_once(sender.only(1), Writes, "serve")
     begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
     assert all("the planted bug" in each.detail for each in endings("r", sender, receiver))
     until(lambda: b"rank 1" in http_request(sender.port, "GET", "/health")[1])
