@@ -1,6 +1,6 @@
 """KV cache and embedding transfer for disaggregated LLM serving.
 
-The names in `__all__`, `pdfsm.dcp` and `pdfsm.hosts` are public. Every other module is private.
+The names in `__all__`, `pdfsm.dcp`, `pdfsm.hosts` and `pdfsm.transports` are public. All else is private.
 """
 
 import importlib

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import numbers
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
 from pdfsm._events import integer
 
 MAX_TIMEOUT_S = 1e9
+TRANSPORT_GROUP = "pdfsm.transports"
+BUILT_IN_TRANSPORTS = ("auto", "mooncake", "local", "nixl")
 _MAX_PING_INTERVAL_S = 1.0
 _RETRY_INTERVAL_S = 0.05
 _MIN_FENCE_TIMEOUT_S = 5.0
@@ -25,7 +29,26 @@ _INTEGERS = {
     "max_peers": (1, 1 << 16),
     "max_unclaimed_rooms": (1, 1 << 24),
 }
-_CHOICES = {"transport": ("auto", "mooncake", "local"), "mooncake_path": ("staged", "direct")}
+_CHOICES = {"mooncake_path": ("staged", "direct")}
+
+
+class _Options(Mapping[str, Any]):
+    """A read-only copy. Unlike a `MappingProxyType`, it can be pickled."""
+
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
 @attrs.frozen(kw_only=True)
@@ -40,7 +63,9 @@ class Config:
     dp_size: int = 1
     secret: str | bytes | None = attrs.field(default=None, repr=False)
 
-    transport: Literal["auto", "mooncake", "local"] = "auto"
+    transport: str = "auto"
+    # The values need not be hashable, and may be credentials.
+    transport_options: Mapping[str, Any] = attrs.field(factory=dict, hash=False, repr=False)
     mooncake_path: Literal["staged", "direct"] = "staged"
     rdma_device: str | None = None
     staging_bytes: int = 128 << 20
@@ -85,7 +110,24 @@ class Config:
             object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
         if self.trace_dir is not None and not (isinstance(self.trace_dir, str | PurePath) and self.trace_dir):
             raise ValueError(f"trace_dir must be None or the path of a folder, not {self.trace_dir!r}")
+        self._check_transport()
         self._check_addresses()
+
+    def _check_transport(self) -> None:
+        name, options = self.transport, self.transport_options
+        if name not in BUILT_IN_TRANSPORTS:
+            installed = sorted(importlib.metadata.entry_points(group=TRANSPORT_GROUP).names)
+            if name not in installed:
+                known = ", ".join(dict.fromkeys([*BUILT_IN_TRANSPORTS, *installed]))
+                raise ValueError(
+                    f"transport must be one of {known}, not {name!r}. Any other needs a package that "
+                    f"lists it in the entry point group {TRANSPORT_GROUP}"
+                )
+        if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
+            raise ValueError("transport_options must be a mapping whose keys are strings")
+        if options and name in ("auto", "mooncake", "local"):
+            raise ValueError(f"transport={name!r} takes no transport_options, but got {', '.join(options)}")
+        object.__setattr__(self, "transport_options", _Options(options))
 
     def _check_addresses(self) -> None:
         object.__setattr__(self, "host", _host("host", self.host))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,6 +12,8 @@ import torch
 
 from pdfsm._config import Config
 from pdfsm.transport.base import Copier, Transport
+from pdfsm.transport.memory import Block
+from pdfsm.transport.staging import StagedTransport
 from pdfsm.wire.messages import Caps, printable
 
 NO_POOL = "embeddings have no pool to share"
@@ -50,3 +53,21 @@ Factory: TypeAlias = Callable[[Setup], Sequence[Transport | Caps]]
 
 def unavailable(caps: Caps, reason: str) -> Caps:
     return msgspec.structs.replace(caps, unavailable_reason=printable(reason))
+
+
+def staged(
+    setup: Setup, writer: Callable[[Sequence[Region]], Transport], *, on_device: bool = False
+) -> Transport:
+    """The path `staged`: gather into a ring, write it in one run, and let the receiver scatter.
+
+    `writer` is given the ring as its only region, and returns a transport in the `write` mode. The ring is
+    in host memory, unless `on_device` puts it on the cache's GPU.
+    """
+    ring = Block.private(setup.config.staging_bytes, setup.device, on_device)
+    inner = writer([Region(ring.address, ring.size_bytes)])
+    if inner.caps.mode != "write":
+        inner.close()
+        raise ValueError(f"staged() needs a transport in the mode 'write', not {inner.caps.mode!r}")
+    transport = StagedTransport(inner, ring, setup.copier, time.monotonic)
+    transport.registers_on_demand, transport.is_optional = inner.registers_on_demand, inner.is_optional
+    return transport
