@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from pdfsm._config import Config
@@ -16,6 +18,7 @@ from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenarios import Scenario
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
+from pdfsm.fsm.record import Record
 from pdfsm.protocol.link.commands import HangUp, Post
 from pdfsm.transport.staging import MIN_PATIENCE_S, StagedTransport
 from pdfsm.wire.messages import Envelope, PeerInfo, TransferDone, TransferFailed, TransferRequest
@@ -35,6 +38,8 @@ class Process:
         config, cells = Config(staging_bytes=RING_BYTES), (pool.bases, scenario.cell_bytes)
         self.rank = Rank(f"{index}.{start}", is_sender, info, config, machines, seed, scenario.paths, *cells)
         self.manager, self.driver, self.io = self.rank.manager, self.rank.driver, self.rank.io
+        self.driver.machines = MappingProxyType(machines)  # Snapshots share these instead of copying them.
+        self.driver.timeouts = MappingProxyType(self.driver.timeouts)
         self.host = Host(self.manager, self.rank.memory, pool, index - (0 if is_sender else scenario.senders))
         self.scenario, self.index, self.start = scenario, index, start
         self.alive, self.in_group, self.gave_up = True, len(group) > 1, False
@@ -73,6 +78,14 @@ class Process:
 
     def _forget(self) -> None:
         """Drops the differences that decide nothing, so that equal states are seen to be equal."""
+        for timeout, due in self.driver.clocks.items():
+            if due:
+                self.driver.clocks[timeout] = OrderedDict.fromkeys(sorted(due, key=_clock_name), 0.0)
+        for entry in self.driver.tally.entries.values():
+            entry.votes = {
+                signal: votes if any(votes.values()) else dict(sorted(votes.items()))
+                for signal, votes in sorted(entry.votes.items())
+            }
         memory, rings = self.rank.memory, [each.ring for each in self._staged()]
         for transport in self._staged():
             for write in self.staged_writes(transport):
@@ -273,3 +286,8 @@ class Process:
             )
             for peer in self.manager.peers.values()
         }
+
+
+def _clock_name(clock: tuple[Record, str]) -> tuple[str, ...]:
+    record, signal = clock
+    return record.SPEC, signal, *(str(getattr(record, name, "")) for name in ("id", "number", "link", "path"))

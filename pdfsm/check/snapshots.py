@@ -1,140 +1,172 @@
-"""Copies of live objects, and keys that are equal when two of them will behave alike."""
+"""Live objects, written out flat. Two that will behave alike give equal snapshots, which restore to either."""
 
 from __future__ import annotations
 
 import enum
 import functools
-import io
-import pickle
 import types
-from collections import deque
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import msgspec
 import numpy as np
 
 from pdfsm._config import Config
-from pdfsm._events import BootstrapInfo
+from pdfsm._events import BootstrapInfo, FirstToken
 from pdfsm.check.fake.transport import Path
-from pdfsm.check.pool import Value
+from pdfsm.check.pool import Pool, Value
 from pdfsm.check.scenarios import Scenario, Script
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
 from pdfsm.layout.pairing import ShardMapping
+from pdfsm.layout.plan import Rect, Side
 from pdfsm.layout.planner import Memory
 from pdfsm.wire.messages import Failure
 
-_T = TypeVar("_T")
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, Value})
-_UNIQUE = (enum.Enum, Machine, Scenario, Script, Path)
-_IMMUTABLE = (*_UNIQUE, msgspec.Struct, Config, BootstrapInfo, ShardMapping, Memory)
+Snapshot: TypeAlias = tuple[Any, ...]
+"""Atoms, and a `_Tag` ahead of the parts of anything else."""
 
-# No guard or action reads these, apart from `clocks`, which repeats each record's `running`.
-_IRRELEVANT = {
-    "moved_bytes",
-    "dropped",
-    "observer",
-    "machines",
-    "timeouts",
-    "clocks",
-    "_absence",
-    "__weakref__",
-    "__orig_class__",
-}
-_UNORDERED = {"running", "voted"}
+_T = TypeVar("_T")
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, frozenset, Value, Pool, Scenario, Script})
+_UNIQUE = (enum.Enum, Machine, Path, types.FunctionType)
+_IMMUTABLE = (
+    *_UNIQUE, msgspec.Struct, np.ndarray, types.MappingProxyType,
+    Config, BootstrapInfo, FirstToken, ShardMapping, Memory, Rect, Side,
+)  # fmt: skip
+_MAPPINGS, _COLLECTIONS = (dict, OrderedDict), (list, deque, set)
+# No guard or action reads these, so a restored object starts them afresh.
+_STATISTICS: dict[str, Callable[[], Any]] = {"moved_bytes": int, "heard": int, "dropped": Counter}
+_UNORDERED = ("running", "voted")
+
+
+@attrs.frozen(eq=False)
+class _Tag:
+    """With no `kind`, it stands for `about`. With `id`, for the object that was met in that place."""
+
+    kind: Any
+    about: Any
+    """For a container its length, and for an object its fields."""
+    statistics: tuple[str, ...] = ()
+    unordered: tuple[str, ...] = ()
 
 
 class Snapshots:
     def __init__(self) -> None:
-        self._shared: list[Any] = []
-        self._by_content: dict[Hashable, int] = {}
-        self._by_identity: dict[int, int] = {}
+        self._by_content: dict[Hashable, _Tag] = {}
+        self._by_identity: dict[int, _Tag] = {}
 
     def share(self, value: _T) -> _T:
         """The one instance that stands for all immutable values like this one."""
-        shared: _T = self._shared[self._number(value)]
+        shared: _T = self._shared(value).about
         return shared
 
-    def save(self, root: object) -> bytes:
-        file = io.BytesIO()
-        pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = self._reference  # type: ignore[method-assign]
-        pickler.dump(root)
-        return file.getvalue()
-
-    def load(self, saved: bytes) -> Any:
-        """Only ever given what `save` returned in this process."""
-        unpickler = pickle.Unpickler(io.BytesIO(saved))
-        unpickler.persistent_load = self._shared.__getitem__  # type: ignore[method-assign]
-        return unpickler.load()
-
-    def key(self, root: object) -> Hashable:
-        """The object graph, written out flat. An object met again is named by when it was first met."""
+    def take(self, root: object) -> Snapshot:
         words: list[Any] = []
-        met: dict[int, int] = {}
-        stack: list[Any] = [root]
-        while stack:
-            value = stack.pop()
-            kind: type = type(value)
-            if kind in _ATOMS:
-                words.append(value)
-            elif kind in (list, tuple, deque, set, frozenset):
-                words += list, len(value)
-                stack += sorted(value) if kind in (set, frozenset) else value
-            elif isinstance(value, dict):
-                words += dict, len(value)
-                stack += _entries(value)
-            elif _is_immutable(kind) or kind is np.ndarray:
-                words += Snapshots, self._number(value)
-            elif kind is types.MethodType:
-                words.append(value.__func__)
-                stack.append(value.__self__)
-            elif id(value) in met:
-                words += id, met[id(value)]
-            else:
-                met[id(value)] = len(met)
-                words.append(kind)
-                stack += [getattr(value, name) for name in _slots(kind)]
-                if isinstance(value, Record):
-                    words += *sorted(value.running), Record, *sorted(value.voted), Record
-                if kind.__dictoffset__:
-                    stack += [each for name, each in sorted(vars(value).items()) if name not in _IRRELEVANT]
+        met: dict[int, _Tag] = {}
+        add, shared = words.append, self._by_identity
+
+        def write(values: Iterable[Any]) -> None:
+            for value in values:
+                kind = type(value)
+                if kind in _ATOMS:
+                    add(value)
+                elif (tag := met.get(id(value)) or shared.get(id(value))) is not None:
+                    add(tag)
+                elif kind is tuple:
+                    add(_tag(kind, len(value)))
+                    write(value)
+                elif kind in _MAPPINGS or kind in _COLLECTIONS:
+                    met[id(value)] = _tag(id, len(met))
+                    add(_tag(kind, len(value)))
+                    if value:
+                        write(sorted(value) if kind is set else value)
+                        if kind in _MAPPINGS:
+                            write(value.values())
+                elif _is_immutable(kind):
+                    add(self._shared(value))
+                elif kind is types.MethodType:
+                    add(_tag(kind, 2))
+                    write((value.__func__, value.__self__))
+                else:
+                    met[id(value)] = _tag(id, len(met))
+                    add(tag := _object_tag(kind, tuple(vars(value)) if kind.__dictoffset__ else ()))
+                    for name in tag.unordered:
+                        getattr(value, name).sort()
+                    write([getattr(value, name) for name in tag.about])
+
+        write([root])
         return tuple(words)
 
-    def _reference(self, value: object) -> int | None:
-        kind: type = type(value)
-        return self._number(value) if _is_immutable(kind) else None
+    def _shared(self, value: object) -> _Tag:
+        tag = self._by_identity.get(id(value))
+        if tag is None:
+            tag = self._by_content.setdefault(_content(value), _Tag(None, value))
+            self._by_identity[id(tag.about)] = tag
+        return tag
 
-    def _number(self, value: object) -> int:
-        number = self._by_identity.get(id(value))
-        if number is None:
-            number = self._by_content.setdefault(_content(value), len(self._shared))
-            if number == len(self._shared):
-                self._shared.append(value)
-                self._by_identity[id(value)] = number
-        return number
+
+def restore(snapshot: Snapshot) -> Any:
+    take, assign = iter(snapshot).__next__, object.__setattr__
+    met: list[Any] = []
+
+    def read(count: int) -> list[Any]:
+        values = []
+        for _ in range(count):
+            value = take()
+            if type(value) is _Tag:
+                tag, kind, about = value, value.kind, value.about
+                if kind is None:
+                    value = about
+                elif kind is id:
+                    value = met[about]
+                elif kind is tuple:
+                    value = tuple(read(about))
+                elif kind in _MAPPINGS:
+                    met.append(value := kind())
+                    if about:
+                        value.update(zip(read(about), read(about), strict=True))
+                elif kind in _COLLECTIONS:
+                    met.append(value := kind())
+                    if about:
+                        (value.update if kind is set else value.extend)(read(about))
+                elif kind is types.MethodType:
+                    value = kind(*read(about))
+                else:
+                    met.append(value := object.__new__(kind))
+                    for name, field in zip(about, read(len(about)), strict=True):
+                        assign(value, name, field)
+                    for name in tag.statistics:
+                        assign(value, name, _STATISTICS[name]())
+            values.append(value)
+        return values
+
+    return read(1)[0]
+
+
+@functools.cache
+def _tag(kind: Any, about: Any, statistics: tuple[str, ...] = (), unordered: tuple[str, ...] = ()) -> _Tag:
+    return _Tag(kind, about, statistics, unordered)
+
+
+@functools.cache
+def _object_tag(kind: type, own_names: tuple[str, ...]) -> _Tag:
+    if issubclass(kind, dict | list | tuple | set | int | str | np.generic):
+        raise TypeError(f"a snapshot cannot hold a {kind.__name__}")
+    slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
+    names = sorted(name for name in {*slots, *own_names} if not name.startswith("__"))
+    return _tag(
+        kind,
+        tuple(name for name in names if name not in _STATISTICS),
+        tuple(name for name in names if name in _STATISTICS),
+        _UNORDERED if issubclass(kind, Record) else (),
+    )
 
 
 @functools.cache
 def _is_immutable(kind: type) -> bool:
     return issubclass(kind, _IMMUTABLE)
-
-
-@functools.cache
-def _slots(kind: type) -> list[str]:
-    names = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
-    left_out = _IRRELEVANT | _UNORDERED if issubclass(kind, Record) else _IRRELEVANT
-    return [name for name in names if name not in left_out]
-
-
-def _entries(mapping: dict[Any, Any]) -> list[Any]:
-    """Order matters, except among names, and among the ranks whose votes carry nothing."""
-    unordered = all(
-        type(key) is str or (type(key) is int and value is None) for key, value in mapping.items()
-    )
-    return [each for entry in (sorted(mapping.items()) if unordered else mapping.items()) for each in entry]
 
 
 def _content(value: Any) -> Hashable:
@@ -143,12 +175,12 @@ def _content(value: Any) -> Hashable:
         return kind, value
     if isinstance(value, Failure):
         return kind, value.reason, value.by_sender  # Its wording decides nothing.
+    if isinstance(value, np.ndarray):
+        return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.astuple(value)
     elif attrs.has(kind):
         value = attrs.astuple(value, recurse=False)
-    elif isinstance(value, np.ndarray):
-        value = value.tolist()
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | types.MappingProxyType):
         value = value.items()
     return kind, *map(_content, value)

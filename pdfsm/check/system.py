@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -14,7 +14,7 @@ from pdfsm.check.fake.io import Store
 from pdfsm.check.process import Process
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenarios import Fault, Scenario
-from pdfsm.check.snapshots import Snapshots
+from pdfsm.check.snapshots import Snapshot, Snapshots, restore
 from pdfsm.check.steps import Free, Step, mirror, next_steps
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.link.commands import Post
@@ -34,8 +34,9 @@ class Parcel:
 class Local:
     """One state of one rank, and all that the others need to know of it."""
 
-    def __init__(self, process: Process, snapshots: Snapshots) -> None:
-        self.saved = snapshots.save(process)
+    def __init__(self, process: Process, snapshot: Snapshot, snapshots: Snapshots) -> None:
+        self._snapshot = snapshot
+        self._process: Process | None = process
         self.results: dict[tuple[Any, ...], tuple[Local, list[Any]]] = {}
         rank, manager, driver, host = process.rank, process.manager, process.driver, process.host
         steps = list(next_steps(process))
@@ -47,15 +48,20 @@ class Local:
         self.name, self.info, self.has_failed = rank.name, rank.info, host.has_failed
         self.serving = process.alive and not manager.ctx.closed
         self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
-        self.links, self.open, self.leftovers = process.links(), rank.io.open, rank.leftovers()
+        self.links, self.open, self.leftovers = process.links(), set(rank.io.open), rank.leftovers()
         self.connections = [(peer.address[1] - 1, link) for link, peer in manager.peers.items()]
         self.link_numbers = set(manager.peers)
-        self.source, self.shards = rank.source(), host.shards()
+        self.values, self.stops, self.shards = dict(rank.source().values), rank.source().stops, host.shards()
         self.gathers, self.urgent = bool(host.gathers), driver.urgent
         votes, self.ballots = driver.votes, []
         for held_back in range(len(votes) + 1 if process.in_group else 0):
-            driver.votes = votes
             self.ballots.append(snapshots.share(process.ballot(held_back)))
+            driver.votes, driver.urgent = votes, self.urgent
+
+    def process(self) -> Process:
+        """One that the caller may change."""
+        process, self._process = self._process, None
+        return process or restore(self._snapshot)
 
 
 class State(NamedTuple):
@@ -73,7 +79,7 @@ Move: TypeAlias = tuple[Free | Fault, int, str, Callable[..., State], tuple[Any,
 class System:
     def __init__(self, scenario: Scenario, machines: Mapping[str, Machine]) -> None:
         self.scenario, self._machines, self._snapshots = scenario, machines, Snapshots()
-        self._locals: dict[Hashable, Local] = {}
+        self._locals: dict[Snapshot, Local] = {}
         self._parcels: dict[int, Parcel] = {}
         size = scenario.senders + scenario.receivers
         self._sides = range(scenario.senders), range(scenario.senders, size)
@@ -209,7 +215,7 @@ class System:
             peer = ranks[_index(about[0])]
             if peer.name != about[0]:
                 return (), None
-            return tuple((each, peer.source.values.get(each)) for each in about[1]), peer.source.stops
+            return tuple((each, peer.values.get(each)) for each in about[1]), peer.stops
         if need == "cut":
             met = bool(state.cut) and any(
                 each in state.cut for each in ranks[index].connections if each[1] == about[0]
@@ -254,7 +260,7 @@ class System:
         before = state.ranks[index]
         arguments = [self._table(state, each) if isinstance(each, _Answer) else each for each in call]
         try:
-            process, outputs = self._snapshots.load(before.saved).run(*arguments)
+            process, outputs = before.process().run(*arguments)
         except Violation:
             raise
         except Exception as error:
@@ -274,10 +280,10 @@ class System:
         return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, {0: group})
 
     def _local(self, process: Process) -> Local:
-        key = self._snapshots.key(process)
-        if key not in self._locals:
-            self._locals[key] = Local(process, self._snapshots)
-        return self._locals[key]
+        snapshot = self._snapshots.take(process)
+        if (local := self._locals.get(snapshot)) is None:
+            local = self._locals[snapshot] = Local(process, snapshot, self._snapshots)
+        return local
 
     # The group.
 
