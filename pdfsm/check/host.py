@@ -73,7 +73,7 @@ class Progress:
 
 class Host:
     def __init__(self, manager: Any, memory: CellMemory, pool: Pool, place_on_side: int) -> None:
-        self.manager, self.memory, self.scenario, self.rank, self.ranks = manager, memory, *pool
+        self.manager, self.memory, self.pool, self.scenario = manager, memory, pool, pool.scenario
         self.gathers: list[EmbeddingRecvRequest] | None = [] if self.scenario.sharded else None
         self.has_failed = False
         self.scripts: dict[str, Progress] = {}
@@ -81,10 +81,6 @@ class Host:
             place = 0 if script.after else 2 * index
             places = range(place, place + len(script.rooms))
             self.scripts[script.id] = Progress(script, places, ended=place_on_side not in script.ranks)
-
-    @property
-    def pool(self) -> Pool:
-        return Pool(self.scenario, self.rank, self.ranks)
 
     def call(self, request_id: str) -> None:
         progress = self.scripts[request_id]
@@ -112,7 +108,7 @@ class Host:
 
     def shards(self) -> Cells:
         """This rank's rows of the requests that wait for the others'."""
-        shard = self.pool.shape.shard(self.rank, self.ranks)
+        shard = self.pool.shape.shard(self.pool.rank, self.pool.ranks)
         return tuple(
             (address, self.memory.values.get(address))
             for request in self.gathers or ()
@@ -130,8 +126,8 @@ class Host:
             return f"Bootstrapped({event.request_id})"
         if isinstance(event, Failed):
             self.has_failed, outcome = True, f", {event.reason.name}"
-            if event.reason is FailureReason.FENCE_FAILED and self.ranks == 1 and not progress.unsafe:
-                raise Violation(Property.FENCE_FAILED_IS_TRUE, f"no fence of {event.request_id} failed")
+            if event.reason is FailureReason.FENCE_FAILED:
+                self._check_alarm(progress, event)
             if progress.script.spared:
                 raise Violation(
                     Property.NO_NEEDLESS_FAILURE, f"no fault touched {event.request_id}: {event.reason.name}"
@@ -142,6 +138,16 @@ class Host:
             outcome = "" if self.manager.IS_SENDER else f", from {self._check_contents(progress, event)}"
         self._release(progress, isinstance(event, Failed) and event.reason is FailureReason.FENCE_FAILED)
         return f"{name}({event.request_id}{outcome})"
+
+    def _check_alarm(self, progress: Progress, event: Failed) -> None:
+        if self.pool.ranks == 1 and not progress.unsafe:
+            raise Violation(Property.FENCE_FAILED_IS_TRUE, f"no fence of {event.request_id} failed")
+        # A kept failure may have the wording of an equal one. This one was made in the same step.
+        if self.pool.ranks == 1 and "receiver" not in self.scenario.late_polls:
+            for pages in [list(self.pool.pages(place)) for place in progress.places]:
+                if str(pages) not in event.detail:
+                    problem = f"the failure of {event.request_id} does not name the unsafe pages {pages}"
+                    raise Violation(Property.FENCE_FAILED_IS_TRUE, problem)
 
     def _check_contents(self, progress: Progress, event: Event) -> str:
         """Each room was filled by one sender request that may be meant. Returns which."""
@@ -232,7 +238,7 @@ class Host:
 
     def _hand_over(self, progress: Progress, stop: int, token: Any) -> None:
         ready, last = self._ready(progress, progress.tokens_sent, stop), stop == self.scenario.tokens
-        memory, progress.tokens_sent = self.pool.memory(progress.places[0]), stop
+        memory, progress.tokens_sent = self.pool.memory(progress.places[0], stop), stop
         if self.scenario.payload == "kv":
             self.manager.ctx.signal(progress.request, "send", KVChunk(stop, last, memory, ready, token))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Pool(NamedTuple):
     scenario: Scenario
     rank: int
     ranks: int
+    is_sender: bool
 
     @property
     def heads(self) -> range:
@@ -57,19 +59,25 @@ class Pool(NamedTuple):
         ]
         return Layout((GroupLayout("kv", page_size=1, pages=_PAGES),), tuple(buffers))
 
-    def memory(self, place: int) -> Memory:
-        pages = place * self.scenario.tokens + np.arange(self.scenario.tokens)
+    def pages(self, place: int) -> range:
+        """A token each. The sides use different ones, so that one's table is of no use to the other."""
+        first = place * self.scenario.tokens + (
+            0 if self.is_sender or self.scenario.payload != "kv" else _PAGES // 2
+        )
+        return range(first, first + self.scenario.tokens)
+
+    def memory(self, place: int, tokens: int | None = None) -> Memory:
+        pages = np.array(self.pages(place)[:tokens], np.int64)
         groups = 1 if self.scenario.payload == "kv" else self.scenario.layers
         return Memory(np.array(self.bases, np.int64), (pages,) * groups)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def cells(self, place: int, request: str) -> dict[int, Value]:
         """What belongs where, worked out without the planner."""
-        tokens, cell_bytes = self.scenario.tokens, self.scenario.cell_bytes
+        cell_bytes = self.scenario.cell_bytes
         return {
-            base + ((place * tokens + token) * len(self.heads) + index) * cell_bytes: Value(
-                request, layer, token, head
-            )
+            base + (page * len(self.heads) + index) * cell_bytes: Value(request, layer, token, head)
             for layer, base in enumerate(self.bases)
-            for token in range(tokens)
+            for token, page in enumerate(self.pages(place))
             for index, head in enumerate(self.heads)
         }

@@ -30,7 +30,7 @@ class Process:
         self, scenario: Scenario, machines: Mapping[str, Machine], index: int, start: int = 0
     ) -> None:
         is_sender, group = index < scenario.senders, scenario.group_of(index)
-        pool = Pool(scenario, index - group.start, len(group))
+        pool = Pool(scenario, index - group.start, len(group), is_sender)
         epoch, seed = 10 * start + 1 + group.start, 10_000 * start + 1000 * (1 + index)
         info = PeerInfo(
             epoch, pool.rank, pool.ranks, ("rank", 1 + index), (), RING_BYTES, scenario.verify, pool.layout

@@ -7,9 +7,11 @@ as possible, and among those as few steps.
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
+import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -20,6 +22,7 @@ from pdfsm.check.system import Move, State, System
 from pdfsm.fsm.machine import Machine
 
 MAX_STATES = 5_000_000
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 class TooLarge(Exception):
@@ -42,10 +45,26 @@ class Result:
 def check(scenario: Scenario, machines: Mapping[str, Machine], max_states: int = MAX_STATES) -> Result:
     search = _Search(System(scenario, machines), max_states)
     try:
-        search.run()
+        with _undisturbed():
+            search.run()
     except Violation as violation:
-        return Result(len(search.states), Counterexample(violation.broken, violation.detail, search.story()))
+        with _undisturbed():
+            steps = search.story()
+        return Result(len(search.states), Counterexample(violation.broken, violation.detail, steps))
     return Result(len(search.states))
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Injected faults make the ranks log warnings, and each copy of a rank would start the cycle collector."""
+    log, thresholds = logging.getLogger("pdfsm"), gc.get_threshold()
+    was_disabled, log.disabled = log.disabled, True
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+        gc.set_threshold(*thresholds)
 
 
 class _Search:

@@ -29,7 +29,9 @@ Snapshot: TypeAlias = tuple[Any, ...]
 """Atoms, and a `_Tag` ahead of the parts of anything else."""
 
 _T = TypeVar("_T")
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, range, frozenset, Value, Pool, Scenario, Script})
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, range, frozenset, Value, Pool, Scenario, Script}
+)
 _UNIQUE = (enum.Enum, Machine, Path, types.FunctionType)
 _IMMUTABLE = (
     *_UNIQUE, msgspec.Struct, np.ndarray, types.MappingProxyType,

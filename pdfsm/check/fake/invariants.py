@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,7 @@ from pdfsm.fsm.record import Record
 from pdfsm.layout import planner
 from pdfsm.layout.ring import Ring
 from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.transport.staging import StagedTransport
@@ -53,15 +55,8 @@ class Invariants(Observer):
             if transfer.holds() != said:
                 problem = f"holds {_list(transfer.holds())}, and its spec says {_list(said)}"
                 raise Violation(Property.HOLDS, f"a transfer in {transfer.state} {problem}")
-        holders = Counter(
-            session.source.in_flight for each in self.transfers.values() for session in each.page_holds or ()
-        )
-        if any(in_flight.page_holds != count for in_flight, count in holders.items()):
-            raise Violation(Property.HOLDS, "a request miscounts the transfers that hold its pages")
-        for buffer in manager.queue.buffers.values() if isinstance(manager, RecvManager) else ():
-            if buffer.ring is not None:
-                mine = [each for each in self.transfers.values() if each.buffer is buffer]
-                _check_ring(buffer.ring, [(each.offset, each.size_bytes) for each in mine], "transfers")
+        if isinstance(manager, RecvManager):
+            self._check_accounts(manager)
         for transport in executor.transports.values():
             if isinstance(transport, StagedTransport) and manager.IS_SENDER:
                 writes = _staged_writes(executor, transport)
@@ -110,12 +105,32 @@ class Invariants(Observer):
         remotes = {*executor.remotes.values(), *(other for _, other in executor.running.values())}
         in_use = sum(getattr(each, "connection", None) is not None for each in remotes)
         held["a connection"] = io.connections - io.unclosed > in_use + _count(hung, "disconnect") or any(
-            link not in manager.peers for link in executor.remotes
+            each.link not in manager.peers for each in executor.remotes.values()
         )
         registered = 0 if closed else len(executor.registrations)
         fences = io.unfenced + _count(hung, "fence")
         held["a registration"] = sum("/" in name for name in io.open) > registered + fences
         return [what for what, there in held.items() if there]
+
+    def _check_accounts(self, manager: RecvManager) -> None:
+        """What the requests, peers and rings have counted is what the transfers hold."""
+        transfers = self.transfers.values()
+        parts = Counter([part.session.source.in_flight for each in transfers for part in each.segments])
+        holds = Counter([session.source.in_flight for each in transfers for session in each.page_holds or ()])
+        live = [each.in_flight for each in manager.driver.voters.values() if isinstance(each, RecvRequest)]
+        for in_flight in (*live, *parts):
+            if (in_flight.transfers, in_flight.page_holds) != (parts[in_flight], holds[in_flight]):
+                raise Violation(
+                    Property.HOLDS, "a request miscounts its transfers, or those that hold its pages"
+                )
+        for peer in manager.peers.values():
+            slots = [each for each in transfers if each.peer is peer and each.offset is not None]
+            if peer.staged_bytes != sum([each.size_bytes for each in slots if each.number in peer.transfers]):
+                raise Violation(Property.HOLDS, "a peer's share of the ring is not what its transfers hold")
+        for buffer in manager.queue.buffers.values():
+            if buffer.ring is not None:
+                mine = [each for each in transfers if each.buffer is buffer]
+                _check_ring(buffer.ring, [(each.offset, each.size_bytes) for each in mine], "transfers")
 
     def _held_by(self, number: int, cells: Cells) -> range | set[int]:
         transfer = self.transfers.get(number)
@@ -151,7 +166,10 @@ def _staged_writes(executor: CommandExecutor, transport: StagedTransport) -> lis
 
 
 def _check_ring(ring: Ring, slots: list[tuple[int | None, int]], holders: str) -> None:
-    held_bytes = sum(min(size + -size % 64, ring.size_bytes - at) for at, size in slots if at is not None)
+    taken = sorted((at, min(at + size + -size % 64, ring.size_bytes)) for at, size in slots if at is not None)
+    if any(stop > start for (_, stop), (start, _) in itertools.pairwise(taken)):
+        raise Violation(Property.HOLDS, f"two {holders} hold the same slot")
+    held_bytes = sum(stop - start for start, stop in taken)
     if ring.used_bytes != held_bytes:
         broken = Property.NO_LEAK if ring.used_bytes > held_bytes else Property.HOLDS
         raise Violation(
