@@ -20,7 +20,7 @@ from pdfsm._events import (
 from pdfsm.check.fake.memory import CellMemory, Cells
 from pdfsm.check.pool import Pool, Value
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.scenarios import Script
+from pdfsm.check.scenario import Script
 from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
 from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.protocol.receive.recv_range import RecvRange
@@ -181,6 +181,9 @@ class Host:
             self.memory.values.pop(address, None)
             if not (is_unsafe and progress.unsafe):
                 self.memory.lent.discard(address)
+        for later in self.scripts.values() if is_unsafe else ():
+            if later.script.after == progress.script.id:  # It must not get these pages.
+                later.places = range(later.places.start + 2, later.places.stop + 2)
         self.scripts[progress.script.id] = Progress(progress.script, progress.places, ended=True)
 
     def _cells(self, progress: Progress) -> dict[int, Value]:

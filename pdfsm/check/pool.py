@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdfsm.check.scenarios import Scenario
+from pdfsm.check.scenario import Scenario
 from pdfsm.embedding.rows import Shape
 from pdfsm.layout.buffers import Axis, BufferLayout, GroupLayout, Layout, held_heads
 from pdfsm.layout.planner import Memory

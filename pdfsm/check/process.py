@@ -15,7 +15,7 @@ from pdfsm.check.fake.rank import Rank
 from pdfsm.check.host import SERVER, Host
 from pdfsm.check.pool import RING_BYTES, Pool
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.scenarios import Scenario
+from pdfsm.check.scenario import Scenario
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.scenarios import Fault, Scenario
+from pdfsm.check.scenario import Fault, Scenario
 from pdfsm.check.steps import Free
 from pdfsm.check.system import Move, State, System
 from pdfsm.fsm.machine import Machine

@@ -17,7 +17,7 @@ from pdfsm._config import Config
 from pdfsm._events import BootstrapInfo, FirstToken
 from pdfsm.check.fake.transport import Path
 from pdfsm.check.pool import Pool, Value
-from pdfsm.check.scenarios import Scenario, Script
+from pdfsm.check.scenario import Scenario, Script
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
 from pdfsm.layout.pairing import ShardMapping

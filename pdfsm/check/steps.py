@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pdfsm.check.fake.io import Operation, Outcome, Work
 from pdfsm.check.process import Process
-from pdfsm.check.scenarios import Fault
+from pdfsm.check.scenario import Fault
 
 _EARLY = {"ping_due": Fault.PING, "peer_timeout": Fault.SILENCE}
 _OUTCOMES = {

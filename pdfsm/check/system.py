@@ -13,7 +13,7 @@ from pdfsm._events import FailureReason
 from pdfsm.check.fake.io import Store
 from pdfsm.check.process import Process
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.scenarios import Fault, Scenario
+from pdfsm.check.scenario import Fault, Scenario
 from pdfsm.check.snapshots import Snapshot, Snapshots, restore
 from pdfsm.check.steps import Free, Step, mirror, next_steps
 from pdfsm.fsm.machine import Machine

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from pdfsm.cli import UsageError
 
 if TYPE_CHECKING:
-    from pdfsm.check.scenarios import Scenario
+    from pdfsm.check.scenario import Scenario
 
 _JSON_VERSION = 1
 

@@ -1,0 +1,115 @@
+"""What a scenario can say: who takes part, what the hosts call, and what may go wrong."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal
+
+import attrs
+
+from pdfsm.check.fake.transport import Path
+
+
+class Fault(enum.StrEnum):
+    """Each costs one of a scenario's budget. Delay is free: anything may happen arbitrarily late."""
+
+    ABORT = "abort"
+    TIMEOUT = "timeout"
+    """A deadline runs out although there is still work to do."""
+    SILENCE = "silence"
+    """The same for a link's deadline: the other end seems frozen, and may go on afterwards."""
+    PING = "ping"
+    CUT = "cut"
+    """A connection breaks, with all that is on its way."""
+    LOSE = "lose"
+    REPEAT = "repeat"
+    FAIL = "fail"
+    """A write, read, copy or task reports an error. A write or a read may still land."""
+    HANG = "hang"
+    """A write, read, task or forward pass never reports. A write or a read may still land."""
+    CORRUPT = "corrupt"
+    CRASH = "crash"
+    RESTART = "restart"
+    CLOSE = "close"
+    LAG = "lag"
+    """A rank casts votes, or its host aborts, between handing in its ballot and counting."""
+
+
+@attrs.frozen
+class Script:
+    """What one side's hosts do for one request."""
+
+    id: str
+    calls: tuple[str, ...]
+    """In order, with anything between them. The words of one entry are called back to back."""
+    rooms: tuple[int, ...] = (1,)
+    after: str = ""
+    """It is registered once that request has ended on every rank of both sides, and reuses its pages."""
+    ranks: tuple[int, ...] = (0, 1)
+    """The processes of its side that take part."""
+    spared: bool = False
+    """No fault touches it, so it must succeed."""
+
+
+def _faults(names: str | frozenset[Fault]) -> frozenset[Fault]:
+    return frozenset(map(Fault, names.split() if isinstance(names, str) else names))
+
+
+@attrs.frozen(eq=False)
+class Scenario:
+    name: str
+    about: str
+    budget: int
+    faults: frozenset[Fault] = attrs.field(default="", converter=_faults)
+    deep: bool = False
+
+    sends: tuple[Script, ...] = (Script("a", ("register send",)),)
+    receives: tuple[Script, ...] = (Script("a", ("register receive",)),)
+    senders: int = 1
+    receivers: int = 1
+    independent: bool = False
+    """Whether each receiver is a group of its own."""
+    together: bool = False
+    """Whether a host makes its calls for all requests in one turn."""
+    linked: bool = True
+    """Whether the ranks have shaken hands already."""
+    late_polls: tuple[Literal["sender", "receiver"], ...] = ()
+    """The sides that poll at any time. The others poll as soon as they have news, and so release soonest."""
+    doomed: bool = False
+    """Whether the scripts alone are reason to fail."""
+    targets: tuple[str, ...] = ()
+    """The kinds of work that faults hit, even of spared requests. By default any, but never of those."""
+    instant: tuple[str, ...] = ()
+    """The kinds of work that end at once, and never fail."""
+    harmless_clocks: tuple[str, ...] = ()
+    """The deadlines that may run out at any time, at no cost."""
+
+    payload: Literal["kv", "embedding"] = "kv"
+    paths: tuple[Path, ...] = (Path("staged", "staged", 128),)
+    layers: int = 1
+    """For embeddings, the second is the deepstack."""
+    tokens: int = 1
+    prefix_tokens: int = 0
+    heads: int = 1
+    cell_bytes: int = 128
+    """The size of one head of one token. A transfer is 128 bytes or one token, and a ring 4096."""
+    streams: bool = False
+    """Whether sources and destinations wait for the hosts' streams."""
+    sharded: bool = False
+    verify: bool = False
+
+    def group_of(self, index: int) -> range:
+        """Processes are numbered senders first."""
+        if index < self.senders:
+            return range(self.senders)
+        return (
+            range(index, index + 1)
+            if self.independent
+            else range(self.senders, self.senders + self.receivers)
+        )
+
+    @property
+    def every_ending_is_told(self) -> bool:
+        """No word is lost and no room is ambiguous, so nobody may be left to wait for `claim_timeout_s`."""
+        gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG}
+        return gentle and not self.doomed and not any(script.after for script in self.sends)
