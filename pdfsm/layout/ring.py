@@ -7,6 +7,11 @@ import bisect
 _ALIGNMENT_BYTES = 64
 
 
+def lone_share_bytes(ring_bytes: int) -> int:
+    """What a peer gets while the others hold next to nothing."""
+    return ring_bytes * 7 // 8
+
+
 class Ring:
     """First fit, so a busy ring keeps reusing its lowest bytes, which are still in the CPU's cache."""
 
@@ -19,6 +24,11 @@ class Ring:
     @property
     def largest_free_bytes(self) -> int:
         return max((stop - start for start, stop in self._free), default=0)
+
+    def share_bytes(self, held_bytes: int) -> int:
+        """For a peer that holds so much: half of what others leave, so frozen peers never hold it all."""
+        left_bytes = self.size_bytes - self.used_bytes + held_bytes
+        return lone_share_bytes(left_bytes) if left_bytes > self.size_bytes * 31 // 32 else left_bytes // 2
 
     def take(self, size_bytes: int) -> int | None:
         """An offset, or `None` until enough has been given back."""

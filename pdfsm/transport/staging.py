@@ -8,12 +8,10 @@ from typing import Protocol
 import msgspec
 
 from pdfsm.layout.plan import Plan, contiguous, descriptors, shifted
-from pdfsm.layout.ring import Ring
+from pdfsm.layout.ring import Ring, lone_share_bytes
 from pdfsm.transport.base import Connection, Copier, Handle, Registration, Status, Transport, TransportError
 from pdfsm.wire.messages import Caps, Descriptor
 
-_TRANSFERS_PER_RING = 16
-_SHARE_OF_FREE_BYTES = 4
 # A write counts as stuck after this long, or after twice as long as its peer's last one took.
 MIN_PATIENCE_S = 0.1
 _WAITING_POLL_INTERVAL_S = 0.005
@@ -27,7 +25,7 @@ class RingMemory(Protocol):
 
 
 def staged_caps(inner: Caps, ring_bytes: int) -> Caps:
-    limit_bytes = min(inner.max_transfer_bytes, ring_bytes // _TRANSFERS_PER_RING)
+    limit_bytes = min(inner.max_transfer_bytes, lone_share_bytes(ring_bytes) // inner.max_in_flight)
     return msgspec.structs.replace(inner, path="staged", mode="staged", max_transfer_bytes=limit_bytes)
 
 
@@ -61,9 +59,8 @@ class StagedTransport(Transport):
 
     def take_slot(self, connection: _StagedConnection, size_bytes: int) -> int | None:
         """A peer's share shrinks as the ring fills. One that has nothing takes the slots of stuck writes."""
-        free_bytes, held_bytes = self.ring.size_bytes - self.ring.used_bytes, connection.held_bytes
-        share_bytes = (free_bytes + held_bytes) // _SHARE_OF_FREE_BYTES
-        if connection.evicted or (held_bytes and held_bytes + size_bytes > share_bytes):
+        held_bytes = connection.held_bytes
+        if connection.evicted or (held_bytes and held_bytes + size_bytes > self.ring.share_bytes(held_bytes)):
             return None
         offset = self.ring.take(size_bytes)
         for write in list(self.writing) if offset is None and not held_bytes else ():

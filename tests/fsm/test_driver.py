@@ -112,9 +112,7 @@ def carry_out(sides, side, rank):
 
 
 def settle(sides):
-    while any(
-        [carry_out(sides, side, rank) for side in sides.values() for rank in range(len(side.managers))]
-    ):  # noqa: C419
+    while sum(carry_out(sides, side, rank) for side in sides.values() for rank in range(len(side.managers))):
         pass
 
 

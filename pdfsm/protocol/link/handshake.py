@@ -68,9 +68,17 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         mappings = pairing.mappings(ours, Ranked(receiver.layout, receiver.rank, receiver.ranks))
     paths, passed_over = _common_paths(sender, receiver)
     if not paths:
-        return refuse(FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join(passed_over)}")
+        offers = f"the sender offers {_transports(sender)}, and the receiver {_transports(receiver)}"
+        return refuse(
+            FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join([offers, *passed_over])}"
+        )
     verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
     return Terms(paths, paths, passed_over, mappings, verify)
+
+
+def _transports(info: PeerInfo) -> str:
+    names = dict.fromkeys(repr(caps.transport) for caps in info.paths if not caps.unavailable_reason)
+    return " or ".join(names) or "none"
 
 
 def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...], tuple[str, ...]]:

@@ -67,8 +67,7 @@ class TransferQueue:
                     FailureReason.LIMIT_EXCEEDED, f"{problem} {staging_bytes}. Raise it on both sides."
                 )
                 return True
-            # A peer gets half of what the others leave, so frozen peers never hold the whole ring.
-            share_bytes = (ring.size_bytes - ring.used_bytes + peer.staged_bytes) // 2
+            share_bytes = ring.share_bytes(peer.staged_bytes)
             if peer.staged_bytes and peer.staged_bytes + least_bytes > share_bytes and not peer.foreign:
                 return False
             if least_bytes > (free_bytes := ring.largest_free_bytes):
