@@ -58,6 +58,8 @@ class Setup(msgspec.Struct, frozen=True):
     staging_bytes: int | None = None
     expandable: bool = False
     """Whether a pool on a GPU lies in expandable segments, which have no CUDA IPC handle."""
+    stages_twice: bool = False
+    """Whether a local sender gathers into a ring of its own, as on RDMA. The write is then one plain copy."""
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True):

@@ -22,8 +22,8 @@ _log = logging.getLogger("pdfsm")
 _MAX_CALLS_PER_TURN = 512
 # For this long after a message, polls ask the socket themselves: a busy CPU can delay the thread's waking.
 _ATTENTIVE_S = 0.02
-# A copy on the GPU may well end this soon, and the next poll may be a whole step away.
-_LINGER_S, _LINGER_BELOW_INTERVAL_S = 0.0002, 0.00005
+# A turn waits briefly for copies on the GPU that are about to end: the next may be a whole step away.
+_LINGER_BELOW_INTERVAL_S, _LEAST_LINGER_S, _LONGEST_LINGER_S, _GPU_BYTES_PER_S = 0.00005, 0.0002, 0.001, 1e12
 # What wakes nobody is polled again after this share of the time since anything last happened.
 _BACKOFF_SHARE, _LONGEST_POLL_INTERVAL_S, _LONGEST_WATCH_INTERVAL_S = 1 / 16, 0.005, 0.001
 _LONGEST_SLEEP_S = 60.0
@@ -136,9 +136,7 @@ class ProgressThread:
             executor.step()
         interval_s = executor.poll_interval_s()
         if worked and interval_s is not None and interval_s < _LINGER_BELOW_INTERVAL_S:
-            until = time.monotonic() + _LINGER_S
-            while executor.running and time.monotonic() < until:
-                executor.step()
+            self._linger()
         if then is not None:
             then()
             executor.step()
@@ -157,6 +155,12 @@ class ProgressThread:
         if self.inbox or is_behind:
             self.busy, due = True, 0.0
         return due
+
+    def _linger(self) -> None:
+        size_bytes = sum([each.size_bytes for job in self.executor.running for each in job.ranges])
+        until = time.monotonic() + min(_LEAST_LINGER_S + size_bytes / _GPU_BYTES_PER_S, _LONGEST_LINGER_S)
+        while self.executor.running and time.monotonic() < until:
+            self.executor.step()
 
     def _discount_pause(self) -> None:
         """A turn long overdue means that this process did not run. That is no peer's silence or slowness."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 import pdfsm
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
+from pdfsm.transport.memory import Block
+from pdfsm.transport.staging import StagedTransport
 
 
 class End:
@@ -52,6 +55,8 @@ class KVEnd(End):
             config = attrs.evolve(config, staging_bytes=setup.staging_bytes)
         self._pool, self._is_sender = pool, is_sender
         self.endpoint: Any = self._open(config, group)
+        if setup.stages_twice and is_sender:
+            self._stage_local_paths(config.staging_bytes)
         self.port, self.bare_poll = self.endpoint.port if is_sender else 0, self.endpoint.poll
         self._arrived: dict[str, torch.Tensor] = {}
 
@@ -59,6 +64,14 @@ class KVEnd(End):
         buffers = self._pool.words.view(torch.bfloat16).unbind()
         cache = pdfsm.KVCache.from_layers(buffers[::2], buffers[1::2], total_heads=self._pool.shape.heads)
         return (pdfsm.KVSender if self._is_sender else pdfsm.KVReceiver)(cache, config, group)
+
+    def _stage_local_paths(self, staging_bytes: int) -> None:
+        executor = self.endpoint._progress.executor
+        ring = Block.private(staging_bytes, torch.device(self._pool.device), on_device=True)
+        path = next(path for path, each in executor.transports.items() if each.caps.mode == "staged")
+        executor.transports[path] = StagedTransport(
+            executor.transports[path], ring, executor.copier, time.monotonic
+        )
 
     def register(self, job: Job, sender: Address) -> None:
         where = job.room if self._is_sender else pdfsm.BootstrapInfo(sender.host, sender.port, job.room)

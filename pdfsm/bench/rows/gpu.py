@@ -94,7 +94,7 @@ def gpu_no_ipc(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
 
 
 def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
-    """What staging can feed: 8 standard requests at once between caches without an IPC handle."""
+    """What staging can feed: 8 standard requests at once through both rings, with a copy for the write."""
     if not bench.is_one_host("gpu-staged"):
         return
     load = Load([bench.pages] * _STAGED_REQUESTS)
@@ -102,7 +102,12 @@ def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     sizes = (bench.sized(GIB, 1 << 20), Target("rate", 100e9)), (Config().staging_bytes, None)
     for staging_bytes, target in sizes:
         link = bench.pdfsm(
-            load, transport="local", device=device, expandable=True, staging_bytes=staging_bytes
+            load,
+            transport="local",
+            device=device,
+            expandable=True,
+            stages_twice=True,
+            staging_bytes=staging_bytes,
         )
         hosts = {"idle": link.under(load), "busy": link.under(load._replace(holds_gil=True))}
         bench.interleave(*hosts.values())
