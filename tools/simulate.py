@@ -12,8 +12,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from tests.simulation import fleet
-from tests.simulation.run import shipped_edges, simulate
+from pdfsm.check.simulator import fleet
+from pdfsm.check.simulator.coverage import shipped_coverage
+from pdfsm.check.simulator.run import simulate
 
 BATCH = 250
 PROGRESS_EVERY = 10_000
@@ -44,7 +45,7 @@ def parse_arguments():
 
 def run_batch(seeds):
     gc.set_threshold(50_000)  # A finished run is one big cycle, and looking for it less often is cheaper.
-    counts, taken, failures, start_s = Counter(), set(), [], time.process_time()
+    counts, failures, start_s = Counter(), [], time.process_time()
     for seed in seeds:
         try:
             run = simulate(seed)
@@ -52,9 +53,8 @@ def run_batch(seeds):
             failures.append(f"seed {seed}: {type(error).__name__}: {error}")
         else:
             counts += run.clock.counts
-            taken |= run.taken
     counts.update(schedules=len(seeds), cpu_s=time.process_time() - start_s)
-    return counts, taken, failures
+    return counts, {edge for edge, is_taken in shipped_coverage().edges().items() if is_taken}, failures
 
 
 def run_schedules(seeds, jobs):
@@ -74,13 +74,19 @@ def run_schedules(seeds, jobs):
 
 def report(counts, taken):
     print(", ".join(f"{counts[name]:,} {name}" for name in ("schedules", "requests", "signals", "messages")))
+    print(f"{counts['transfers']:,} writes and reads, {counts['batches']:,} of them for several requests")
     print(f"{1000 * counts['cpu_s'] / counts['schedules']:.1f} ms of CPU per schedule")
-    print(f"{len(taken)} of the specs' {len(shipped_edges())} (state, signal, next state) edges taken")
+    coverage = shipped_coverage()
+    print(f"{len(taken)} of the specs' {len(coverage.edges())} transitions taken, counted once per source state")
+    print("\nNot taken")
+    for edge in coverage.edges():
+        if edge not in taken:
+            print(f"  {coverage.describe(edge)}")
     for kind, title in (("outcome", "Outcomes at the receiver"), ("fault", "Faults")):
         print(f"\n{title}")
         for key, count in counts.most_common():
             if isinstance(key, tuple) and key[0] == kind:
-                print(f"  {key[1]:<20}{count:>12,}")
+                print(f"  {key[1]:<22}{count:>12,}")
 
 
 def run_fleets():

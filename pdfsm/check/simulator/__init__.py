@@ -1,0 +1,1 @@
+"""The random explorer: one seed decides a deployment, its requests, its faults and every delay."""

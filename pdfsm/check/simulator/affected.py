@@ -1,0 +1,37 @@
+"""What the faults so far may have broken. Every other request must end as if there had been none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pdfsm.check.simulator.scenario import Instance, RoutedRequest
+
+
+class Affected:
+    def __init__(self) -> None:
+        self.instances: set[Instance] = set()
+        self.pairs: set[frozenset[Instance]] = set()
+        self.rooms: set[int] = set()
+        self.by_any_fault = False
+        """Even by one that must fail nothing."""
+
+    def add(self, *instances: Instance, rooms: Iterable[int] = ()) -> None:
+        """One instance as a whole, or the links between two."""
+        self.by_any_fault = True
+        self.rooms.update(rooms)
+        if len(instances) == 1:
+            self.instances.add(instances[0])
+        elif instances:
+            self.pairs.add(frozenset(instances))
+
+    def clear(self) -> None:
+        self.instances, self.pairs, self.rooms, self.by_any_fault = set(), set(), set(), False
+
+    def has_a_side_of(self, request: RoutedRequest) -> bool:
+        return not self.instances.isdisjoint([request.receiver, *(item.sender for item in request.items)])
+
+    def has(self, request: RoutedRequest) -> bool:
+        return self.has_a_side_of(request) or any(
+            item.room in self.rooms or frozenset((item.sender, request.receiver)) in self.pairs
+            for item in request.items
+        )
