@@ -17,6 +17,7 @@ class Property(enum.StrEnum):
     NO_LEAK = "nothing leaks"
     NO_NEEDLESS_FAILURE = "no failure without a cause"
     TOLD_AT_ONCE = "a latecomer is told at once"
+    SERVED_AT_ONCE = "a healthy peer is served at once"
     NO_EXCEPTION = "no exception"
 
 
