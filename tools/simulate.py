@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import multiprocessing
 import os
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from pdfsm.check.properties import Violation
 from pdfsm.check.simulator import fleet
 from pdfsm.check.simulator.coverage import shipped_coverage
 from pdfsm.check.simulator.run import simulate
@@ -49,8 +51,8 @@ def run_batch(seeds):
     for seed in seeds:
         try:
             run = simulate(seed)
-        except Exception as error:  # Whatever the production code raises is a finding too.
-            failures.append(f"seed {seed}: {type(error).__name__}: {error}")
+        except Violation as violation:
+            failures.append(f"seed {seed}: {violation}")
         else:
             counts += run.clock.counts
     counts.update(schedules=len(seeds), cpu_s=time.process_time() - start_s)
@@ -77,7 +79,9 @@ def report(counts, taken):
     print(f"{counts['transfers']:,} writes and reads, {counts['batches']:,} of them for several requests")
     print(f"{1000 * counts['cpu_s'] / counts['schedules']:.1f} ms of CPU per schedule")
     coverage = shipped_coverage()
-    print(f"{len(taken)} of the specs' {len(coverage.edges())} transitions taken, counted once per source state")
+    print(
+        f"{len(taken)} of the specs' {len(coverage.edges())} transitions taken, counted once per source state"
+    )
     print("\nNot taken")
     for edge in coverage.edges():
         if edge not in taken:
@@ -105,6 +109,7 @@ def run_fleets():
 
 def main():
     arguments = parse_arguments()
+    logging.getLogger("pdfsm").setLevel(logging.ERROR)  # Its warnings are about faults that were planted.
     if arguments.seed is not None:
         simulate(arguments.seed, print)
         print(f"seed {arguments.seed} kept every promise")

@@ -1,24 +1,31 @@
 """Bugs that the simulator must catch. Each edits a copy of a spec, or replaces a method."""
 
+import math
 import shutil
 
 import attrs
 
 from pdfsm._lifecycles import load_machines
+from pdfsm.check.properties import Property
+from pdfsm.check.simulator.coverage import Coverage
 from pdfsm.fsm.agreement import Entry
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
-from pdfsm.protocol.incoming import Incoming
-from pdfsm.protocol.intake import Intake
-from pdfsm.protocol.outgoing import Outgoing
 from pdfsm.layout.ring import Ring
-from pdfsm.protocol.room import Room
+from pdfsm.protocol.receive.recv_buffer import RecvBuffer
+from pdfsm.protocol.receive.request import RecvRequest
+from pdfsm.protocol.receive.transfer import Transfer
+from pdfsm.protocol.send.request import SendRequest
+from pdfsm.protocol.send.room import Room
+from pdfsm.transport import staging
 
 
 @attrs.frozen
 class Bug:
-    promise: str
+    broken: Property
     plant: object
+    shows_in: object = lambda scenario: True
+    """Spares the schedules that cannot show it."""
 
 
 def edit(spec, old, new):
@@ -39,19 +46,27 @@ def replace(owner, name, method):
     return plant
 
 
-def machines_with(bug, directory, patch):
+def coverage_with(bug, directory, patch):
     shutil.copytree(shipped_specs(), directory, dirs_exist_ok=True)
     bug.plant(directory, patch)
-    return load_machines(directory)
+    return Coverage(load_machines(directory))
 
 
-def _emit_twice(self, ballots, count=Driver.count):
-    count(self, ballots)
+def _faulty(kind):
+    return lambda scenario: scenario.paths[0].kind == kind and scenario.operation_fault_rate
+
+
+def _has(defect):
+    return lambda scenario: any(each.defect == defect for each in scenario.receivers)
+
+
+def _emit_twice(self, votes, count=Driver.count):
+    count(self, votes)
     self.events += self.events[-1:]
 
 
-def _emit_in_own_order(self, ballots, count=Driver.count):
-    count(self, ballots)
+def _emit_in_own_order(self, votes, count=Driver.count):
+    count(self, votes)
     self.events.sort(key=lambda event: event.request_id, reverse=bool(self.rank))
 
 
@@ -59,53 +74,96 @@ def _any_rank_is_enough(self, signal, rule, verdict=Entry.verdict):
     return verdict(self, signal, "any" if signal == "complete" else rule)
 
 
-def _skip_a_state(self, ballots, count=Driver.count):
-    count(self, ballots)
+def _skip_a_state(self, votes, count=Driver.count):
+    count(self, votes)
     for record in self.voters.values():
         record.state = record.state.replace("Bootstrapped", "Transferring")
 
 
-def _trust_every_read(self, copy):
-    return copy.piece.landed is not None or not copy.piece.leg.peer.terms.verify
-
-
-def _rush_the_layers(self):
-    return self.stages
+def _keep_the_slot_after_an_error(self, free_slot=staging._StagedWrite._free_slot):
+    if not self.error:
+        free_slot(self)
 
 
 BUGS = {
-    "events are repeated": Bug("one ending", replace(Driver, "count", _emit_twice)),
-    "one rank's bytes are enough": Bug("done means right", replace(Entry, "verdict", _any_rank_is_enough)),
+    "failed writes keep their slots of the sender's ring": Bug(
+        Property.NO_LEAK,
+        replace(staging._StagedWrite, "_free_slot", _keep_the_slot_after_an_error),
+        _has("unwritable_receiver"),
+    ),
+    "frozen receivers hold the sender's whole ring": Bug(
+        Property.SERVED_AT_ONCE,
+        replace(staging.StagedTransport, "take_slot", lambda self, connection, size: self.ring.take(size)),
+        _has("frozen_receiver"),
+    ),
+    "frozen receivers have a share each, and keep it": Bug(
+        Property.SERVED_AT_ONCE, replace(staging, "MIN_PATIENCE_S", math.inf), _has("frozen_receiver")
+    ),
+    "events are repeated": Bug(Property.ONE_ENDING, replace(Driver, "count", _emit_twice)),
+    "one rank's bytes are enough": Bug(
+        Property.DONE_MEANS_RIGHT, replace(Entry, "verdict", _any_rank_is_enough)
+    ),
     "layers go before they are computed": Bug(
-        "done means right", replace(Outgoing, "_passed", property(_rush_the_layers))
+        Property.DONE_MEANS_RIGHT, replace(SendRequest, "_layers_done", property(lambda self: self.layers))
+    ),
+    "a read is not confirmed": Bug(
+        Property.DONE_MEANS_RIGHT,
+        replace(Transfer, "source_was_held", lambda self, job: True),
+        _faulty("read"),
     ),
     "the host's stream is not awaited": Bug(
-        "done means right", replace(Incoming, "await_gate", lambda self, gate: None)
-    ),
-    "a read in place is not confirmed": Bug(
-        "done means right", replace(Incoming, "is_confirmed", _trust_every_read)
+        Property.HANDS_OFF, replace(RecvRequest, "await_event", lambda self, ready: None)
     ),
     "there is no drain": Bug(
-        "final means hands off", replace(Incoming, "is_quiet", lambda self: self.failure is not None)
+        Property.HANDS_OFF,
+        replace(RecvRequest, "is_drained", lambda self: self.failure is not None),
+        _faulty("write"),
     ),
     "an error counts as proof that writing has stopped": Bug(
-        "final means hands off", replace(Intake, "_retire", lambda self, piece: self.release(piece))
+        Property.HANDS_OFF, replace(Transfer, "may_still_land", lambda self, answer: False), _faulty("write")
     ),
     "a slot is reused while its write may land": Bug(
-        "done means right", replace(Intake, "_retire", lambda self, piece: self.release(piece))
+        Property.HANDS_OFF, replace(Transfer, "may_still_land", lambda self, answer: False), _faulty("staged")
     ),
-    "ranks order their events differently": Bug("ranks agree", replace(Driver, "count", _emit_in_own_order)),
+    "a transfer lets go of the pages while it verifies them": Bug(
+        Property.HOLDS,
+        edit("transfer", '["free_slot", "checksum"]', '["free_slot", "checksum", "release_pages"]'),
+        lambda scenario: scenario.senders[0].config.verify,
+    ),
+    "a fence that worked is reported as failed": Bug(
+        Property.FENCE_FAILED_IS_TRUE,
+        replace(RecvBuffer, "release_transfers", lambda self: self._tell_transfers("unfenced")),
+        _faulty("write"),
+    ),
+    "code changes a state": Bug(Property.SPEC_RUNS, replace(Driver, "count", _skip_a_state)),
+    "ranks order their events differently": Bug(
+        Property.RANKS_AGREE,
+        replace(Driver, "count", _emit_in_own_order),
+        lambda scenario: len(scenario.requests) > 2,
+    ),
     "an unclaimed room has no deadline": Bug(
-        "nothing hangs", replace(Outgoing, "blame_no_claim", lambda self: None)
+        Property.CAN_FINISH,
+        replace(SendRequest, "fail_no_claim", lambda self: None),
+        lambda scenario: any(each.flaw == "lonely" for each in scenario.requests),
     ),
     "ring slots are not given back": Bug(
-        "nothing leaks", replace(Ring, "give_back", lambda self, offset: None)
+        Property.NO_LEAK, replace(Ring, "give_back", lambda self, offset: None)
     ),
     "a failed request keeps its slot": Bug(
-        "nothing leaks", edit("kv_receive", 'to = "Failed", do = ["free_slot", ', 'to = "Failed", do = [')
+        Property.NO_LEAK, edit("kv_receive", '"adopt_unsafe_pages", "free_slot", ', '"adopt_unsafe_pages", ')
+    ),
+    "a path that does not connect has no fallback": Bug(
+        Property.NO_NEEDLESS_FAILURE,
+        replace(Transfer, "can_fall_back", lambda self, outcome: False),
+        lambda scenario: len(scenario.paths) > 1 and scenario.call_fault_rate,
     ),
     "the late side is not told": Bug(
-        "a bad request fails alone", replace(Room, "all_were_told", lambda self: True)
+        Property.TOLD_AT_ONCE,
+        replace(Room, "all_were_told", lambda self: True),
+        lambda scenario: any(each.flaw == "abort" for each in scenario.requests),
     ),
-    "code changes a state": Bug("the spec is what runs", replace(Driver, "count", _skip_a_state)),
+    "a slot is given back twice": Bug(
+        Property.NO_EXCEPTION,
+        replace(Ring, "give_back", lambda self, at, once=Ring.give_back: (once(self, at), once(self, at))),
+    ),
 }

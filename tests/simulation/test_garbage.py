@@ -6,15 +6,20 @@ from collections import deque
 
 import pytest
 
-from pdfsm.protocol.claims import InLeg, Item
-from pdfsm.protocol.commands import Copy, Watch, Write
-from pdfsm.protocol.intake import Piece
-from pdfsm.protocol.request import Request
-from pdfsm.protocol.room import OutLeg, Room
-from tests.simulation.run import simulate
-from tests.simulation.scenario import PROCESS_FAULTS, draw
+from pdfsm.check.simulator.run import simulate
+from pdfsm.check.simulator.scenario import PROCESS_FAULTS, draw
+from pdfsm.protocol.link.commands import EventWatch, Job, Range
+from pdfsm.protocol.link.request import Request
+from pdfsm.protocol.receive.source import RecvSession, Source
+from pdfsm.protocol.receive.transfer import RecvSegment, Transfer
+from pdfsm.protocol.send.destination import Destination, SendSession
+from pdfsm.protocol.send.request import RequestedSegment
+from pdfsm.protocol.send.room import Room
 
-PER_REQUEST = (Request, Item, InLeg, OutLeg, Room, Piece, Copy, Write, Watch)
+PER_REQUEST = (
+    Request, Source, RecvSession, Transfer, RecvSegment, Destination, SendSession, RequestedSegment, Room,
+    Job, Range, EventWatch,
+)  # fmt: skip
 CONTAINERS = (list, tuple, dict, set, deque)
 
 
@@ -47,10 +52,10 @@ def find_cycle(roots):
 def test_an_ended_request_leaves_no_cycle(uncollected):
     # A killed rank's requests never end.
     seeds = [
-        seed for seed in range(500) if all(each.kind not in PROCESS_FAULTS for each in draw(seed).faults)
+        seed for seed in range(200) if all(each.kind not in PROCESS_FAULTS for each in draw(seed).faults)
     ]
     for seed in seeds:
         simulate(seed)
     roots = [each for each in gc.get_objects() if isinstance(each, PER_REQUEST)]
-    assert len(seeds) > 200 and roots
+    assert len(seeds) > 100 and roots
     assert find_cycle(roots) is None

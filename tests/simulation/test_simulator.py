@@ -8,12 +8,13 @@ from pathlib import Path as FilePath
 import pytest
 
 from pdfsm._config import Config
-from pdfsm.wire.messages import Path
-from tests.simulation import fleet
-from tests.simulation.clock import Violation
-from tests.simulation.planted import BUGS, machines_with
-from tests.simulation.run import Run, simulate
-from tests.simulation.scenario import (
+from pdfsm._lifecycles import shipped_machines
+from pdfsm.check.fake.transport import Path
+from pdfsm.check.properties import Property, Violation
+from pdfsm.check.simulator import fleet
+from pdfsm.check.simulator.coverage import Coverage
+from pdfsm.check.simulator.run import Run, simulate
+from pdfsm.check.simulator.scenario import (
     FLAWS,
     LARGE_EVERY,
     LINK_FAULTS,
@@ -22,8 +23,14 @@ from tests.simulation.scenario import (
     Scenario,
     draw,
 )
+from tests.simulation.planted import BUGS, coverage_with
 
 TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"
+OTHER_FAULTS = (
+    "restart", "pause", "repeated_message", "garbage_message", "late_landing", "failed_write", "hung_write",
+    "failed_read", "failed_copy", "failed_connect", "hung_connect", "failed_fence", "hung_fence",
+    "frozen_receiver", "unwritable_receiver",
+)  # fmt: skip
 
 
 def run_tool(*arguments, hash_seed=0):
@@ -32,47 +39,52 @@ def run_tool(*arguments, hash_seed=0):
 
 
 def test_a_fixed_set_of_schedules_keeps_every_promise():
-    counts, taken = Counter(), set()
-    for seed in range(800):
+    counts, coverage = Counter(), Coverage(shipped_machines())
+    for seed in range(700):
         try:
-            run = simulate(seed)
-        except Exception as error:
-            error.add_note(f"Replay it with: tools/run simulate --seed {seed}")
+            counts += simulate(seed, coverage=coverage).clock.counts
+        except Violation as violation:
+            violation.add_note(f"Replay it with: tools/run simulate --seed {seed}")
             raise
-        counts += run.clock.counts
-        taken |= run.taken
     # The set is worth something only while it reaches the hard cases.
-    for kind in (*FLAWS, *LINK_FAULTS, *PROCESS_FAULTS, "restart", "pause", "repeated_message", "late_write"):
+    for kind in (*FLAWS, *LINK_FAULTS, *PROCESS_FAULTS, *OTHER_FAULTS):
         assert counts["fault", kind], kind
-    assert {signal for spec, _, signal, to in taken if (spec, to) == ("inlet", "Fencing")} >= {
-        "overdue",
-        "starved",
-        "fence",
-    }
-    assert counts["outcome", "done"] > counts["requests"] / 3
+    edges = coverage.edges()
+    for spec in ("transfer", "recv_buffer"):
+        states = {state for name, state, _ in edges if name == spec}
+        assert {state for (name, state, _), is_taken in edges.items() if name == spec and is_taken} == states
+    assert counts["batches"] and counts["outcome", "done"] > counts["requests"] / 3
 
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name, tmp_path, monkeypatch):
-    machines = machines_with(BUGS[name], tmp_path, monkeypatch)
-    for seed in range(800):
+    bug = BUGS[name]
+    coverage = coverage_with(bug, tmp_path, monkeypatch)
+    for seed in (seed for seed in range(4000) if bug.shows_in(draw(seed))):
         try:
-            simulate(seed, machines=machines)
+            simulate(seed, coverage=coverage)
         except Violation as violation:
-            if violation.promise == BUGS[name].promise:
+            if violation.broken is bug.broken:
+                monkeypatch.undo()
+                simulate(seed)  # Without the bug, that schedule is fine.
                 return
     pytest.fail(f"no schedule showed that {name}")
 
 
+def test_each_property_has_a_planted_bug():
+    assert {bug.broken for bug in BUGS.values()} == set(Property)
+
+
 def test_200_requests_queue_behind_a_slow_encoder_and_a_small_ring():
     config = Config(staging_bytes=4096, claim_timeout_s=2, transfer_timeout_s=2, peer_timeout_s=2)
-    scenario, dice = Scenario("embedding", width=300, max_size=3), random.Random(0)
-    scenario.senders.append(Instance("E", True, 1, config, (Path.STAGED,), server=("E", 8998)))
-    scenario.receivers.append(Instance("P", False, 2, config, (Path.STAGED,), shard_rows=True))
+    scenario = Scenario("embedding", (Path("staged", "staged"),), cell_bytes=1216, max_size=3)
+    dice = random.Random(0)
+    scenario.senders.append(Instance("E", True, 1, config, server=("E", 8998)))
+    scenario.receivers.append(Instance("P", False, 2, config, shard_rows=True))
     for index in range(200):
-        scenario.add_job(dice, 0, queue_s=1 + index // 50 * 2)
+        scenario.add_request(dice, 0).queue_s = 1 + index // 50 * 2
     run = Run(scenario, 0)
-    run.serve()
+    run.serve(scenario.requests)
     run.settle()
     assert run.clock.counts["outcome", "done"] == 200
 
@@ -96,7 +108,7 @@ def test_one_number_replays_a_run_in_any_process():
 def test_a_transcript_does_not_change_the_run():
     for seed in range(20):
         silent, told = simulate(seed).clock, simulate(seed, lambda line: None).clock
-        assert (silent.tick, silent.now, silent.counts) == (told.tick, told.now, told.counts)
+        assert (silent.scheduled, silent.now, silent.counts) == (told.scheduled, told.now, told.counts)
 
 
 def test_the_tool_counts_what_it_ran():

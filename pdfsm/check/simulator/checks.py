@@ -39,7 +39,9 @@ def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
     for rank in (rank for side in sides for rank in side.ranks):
         event, flaw = rank.ending, routed.flaw or ""
         if isinstance(event, Failed):
-            if event.reason not in _CAUSES.get(flaw, ()) or (flaw == "abort" and ABORT_DETAIL not in event.detail):
+            if event.reason not in _CAUSES.get(flaw, ()) or (
+                flaw == "abort" and ABORT_DETAIL not in event.detail
+            ):
                 problem = f"{rank.where}, whose flaw is {routed.flaw}, got {event}"
                 raise Violation(Property.NO_NEEDLESS_FAILURE, problem)
         elif event is not None and not rank.process.instance.is_sender and flaw in _HOPELESS:

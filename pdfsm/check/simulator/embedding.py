@@ -21,7 +21,9 @@ class _Rows:
     def __init__(self, scenario: Scenario, rank: RankRequest, item: Item, rows: int) -> None:
         self._values, self._cell_bytes = rank.memory.values, scenario.cell_bytes
         self._widths = (scenario.width, 1)[: 1 + item.deepstack]
-        self._bases = [(2 * item.content + index) * _TENSOR_STRIDE_BYTES for index in range(len(self._widths))]
+        self._bases = [
+            (2 * item.content + index) * _TENSOR_STRIDE_BYTES for index in range(len(self._widths))
+        ]
         items_per_cell = scenario.cell_bytes // ITEM_BYTES
         hidden, deepstack_width = scenario.width * items_per_cell, item.deepstack * items_per_cell
         self.shape = Shape(rows, hidden, "int32", ITEM_BYTES, deepstack_width)
@@ -82,7 +84,9 @@ class EmbeddingReceive(_EmbeddingRequest):
         ready = rank.lend(self.flaw == "stuck" or self.clock.chance(0.2))
         gathers = rank.scheduler.gathers if self.host.instance.shard_rows and len(self.ranks) > 1 else None
         rank.handed_over_s = self.clock.now
-        return EmbeddingRecvRequest(rank.process.manager, self.id, wanted, ready, gathers, self.routed.fingerprint)
+        return EmbeddingRecvRequest(
+            rank.process.manager, self.id, wanted, ready, gathers, self.routed.fingerprint
+        )
 
     def check(self, rank: RankRequest, event: Any) -> None:
         for item, rows in zip(self.routed.items, event.embeddings, strict=True):

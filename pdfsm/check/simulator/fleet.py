@@ -39,7 +39,9 @@ def measure(instances: int, requests: int) -> Cost:
     run = Run(scenario, 0)
     run.serve([scenario.add_request(dice, dice.random(), *pair) for pair in pairs])
     duration_s = requests / instances / REQUESTS_PER_S
-    routed = [scenario.add_request(dice, dice.uniform(0, duration_s), *dice.choice(pairs)) for _ in range(requests)]
+    routed = [
+        scenario.add_request(dice, dice.uniform(0, duration_s), *dice.choice(pairs)) for _ in range(requests)
+    ]
     gc.collect()
     before, start_s = run.clock.counts.copy(), time.process_time()
     run.serve(routed)

@@ -48,7 +48,9 @@ class Scheduler:
             if clock.transcript:
                 clock.say(self.name, f"EVENT {event}")
             if event.request_id not in self.live:
-                raise Violation(Property.ONE_ENDING, f"{self.name} got {event} for a request that is not live")
+                raise Violation(
+                    Property.ONE_ENDING, f"{self.name} got {event} for a request that is not live"
+                )
             is_final = not isinstance(event, Bootstrapped)
             (self.live.pop(event.request_id) if is_final else self.live[event.request_id]).on_event(event)
 
@@ -123,7 +125,9 @@ class Host:
         for each in self.schedulers:
             if each.is_alone and each.process.is_listening and not each.process.is_frozen:
                 each.poll_alone()
-        if not self._is_polling and any(each.process.is_alive and not each.is_alone for each in self.schedulers):
+        if not self._is_polling and any(
+            each.process.is_alive and not each.is_alone for each in self.schedulers
+        ):
             self._is_polling = True
             self._meet(self.clock.now + self.instance.config.group_timeout_s)
 

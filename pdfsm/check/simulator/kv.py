@@ -47,7 +47,9 @@ class KVSend(_KVRequest):
         if is_late and self.flaw != "stuck":
             clock.after(delay_s, self.call, self._set_first_token)
 
-    def _send(self, rank: RankRequest, tokens: range, is_last: bool, is_layerwise: bool, is_late: bool) -> None:
+    def _send(
+        self, rank: RankRequest, tokens: range, is_last: bool, is_layerwise: bool, is_late: bool
+    ) -> None:
         event, layers = StreamEvent(), range(self.scenario.layers)
 
         def compute(some: range) -> None:
@@ -75,7 +77,9 @@ class KVReceive(_KVRequest):
     _prefix = 0
 
     def create(self, rank: RankRequest) -> KVRecvRequest:
-        return KVRecvRequest(rank.process.manager, self.id, self.info(self.item), self.routed.fingerprint, rank)
+        return KVRecvRequest(
+            rank.process.manager, self.id, self.info(self.item), self.routed.fingerprint, rank
+        )
 
     def hand_over(self) -> None:
         self._prefix = self.clock.random.randint(0, self.tokens) if self.clock.chance(0.3) else 0
@@ -86,7 +90,9 @@ class KVReceive(_KVRequest):
 
     def check(self, rank: RankRequest, event: RemotePrefillDone) -> None:
         def holds(content: int) -> bool:
-            return event.first_token == rank.token == _first_token(content) and self.is_in_place(rank, content)
+            return event.first_token == rank.token == _first_token(content) and self.is_in_place(
+                rank, content
+            )
 
         self.match(rank, self.item, holds)
 

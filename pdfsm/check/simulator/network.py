@@ -93,7 +93,9 @@ class Network:
             )
             for dp_rank, group in groups.items()
         }
-        table = RouteTable(ROUTES_VERSION, self._scenario.payload, groups[0][0].instance.config.dp_size, listed)
+        table = RouteTable(
+            ROUTES_VERSION, self._scenario.payload, groups[0][0].instance.config.dp_size, listed
+        )
         return table, self._clock.jitter(_LATENCY_S)
 
     def disturb(self, kind: str, ours: Sequence[Process], theirs: Sequence[Process]) -> None:
@@ -143,7 +145,9 @@ class Network:
             socket.lossy_until_s = min(socket.lossy_until_s, clock.now + 10 * _LATENCY_S)
             target.receive(packet)
             if clock.chance(self._scenario.noise_rate):
-                clock.after(clock.jitter(clock.random.choice((0.01, 0.5))), self._repeat, target.address, packet)
+                clock.after(
+                    clock.jitter(clock.random.choice((0.01, 0.5))), self._repeat, target.address, packet
+                )
 
     def _repeat(self, address: Address, packet: Envelope | bytes) -> None:
         """To whoever has the address by now. Only a secret tells a flipped bit from a true message."""

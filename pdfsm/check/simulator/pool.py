@@ -30,7 +30,10 @@ class Pool:
         head_stride_bytes = head_bytes * (self.page_size if instance.heads_first else 1)
         first_head = rank * scenario.heads // instance.ranks
         self._in_token = [
-            (head * head_stride_bytes + cell * scenario.cell_bytes, (first_head + head) * scenario.width + cell)
+            (
+                head * head_stride_bytes + cell * scenario.cell_bytes,
+                (first_head + head) * scenario.width + cell,
+            )
             for head in range(held)
             for cell in range(scenario.width)
         ]

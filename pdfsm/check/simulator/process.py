@@ -38,11 +38,13 @@ class Process:
         config, index = instance.config, address[1] - 1
         self.pool = pool = Pool(scenario, instance, index) if scenario.payload == "kv" else None
         layout, bases = (pool.layout, pool.bases) if pool else (None, [])
-        info = PeerInfo(epoch, index, instance.ranks, address, (), config.staging_bytes, config.verify, layout)
+        info = PeerInfo(
+            epoch, index, instance.ranks, address, (), config.staging_bytes, config.verify, layout
+        )
         self.log, seed = StateLog(clock, name), (epoch + index) * _NUMBERS_PER_RANK
         self.rank = rank = Rank(
-            name, instance.is_sender, info, config, machines, seed, scenario.paths, bases, scenario.cell_bytes,
-            self.log,
+            name, instance.is_sender, info, config, machines, seed, scenario.paths, bases,
+            scenario.cell_bytes, self.log,
         )  # fmt: skip
         self.manager, self.driver, self.memory = rank.manager, rank.driver, rank.memory
         for path in scenario.paths:  # Some transports register at the start, and others on demand.

@@ -75,7 +75,7 @@ class RankRequest:
 
     def holds(self, cells: Mapping[int, int], content: int) -> bool:
         values = self.memory.values
-        return all([values.get(address) == value(content, at) for address, at in cells.items()])
+        return all(values.get(address) == value(content, at) for address, at in cells.items())
 
     def lend(self, is_busy: bool) -> StreamEvent | None:
         """Lets pdfsm write `addresses`: now, or once the host's earlier work on them has ended."""
@@ -149,7 +149,11 @@ class GroupRequest:
             timeout_s = self.host.instance.config.group_timeout_s
             odd.next_call_s = clock.now + timeout_s * clock.random.uniform(0.9, 1.5)
         for each in self.ranks:
-            if self.flaw == "lonely" or not each.process.is_alive or (each is odd and self.flaw == "absent_rank"):
+            if (
+                self.flaw == "lonely"
+                or not each.process.is_alive
+                or (each is odd and self.flaw == "absent_rank")
+            ):
                 each.retire()
         self.call(self._register)
         if clock.chance(0.5):
@@ -201,7 +205,9 @@ class GroupRequest:
     def _call_on(self, rank: RankRequest, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         if not rank.is_over:
             rank.next_call_s = max(rank.next_call_s, self.clock.now + self.clock.jitter(_LAG_S))
-            self.clock.at(rank.next_call_s, self.host.call, rank.scheduler, self._run, function, rank, arguments)
+            self.clock.at(
+                rank.next_call_s, self.host.call, rank.scheduler, self._run, function, rank, arguments
+            )
 
     def _run(self, function: Callable[..., None], rank: RankRequest, arguments: tuple[Any, ...]) -> None:
         if rank.scheduler.is_closing and rank.request is None:

@@ -25,7 +25,9 @@ _SIDES: dict[str, tuple[type[GroupRequest], type[GroupRequest]]] = {
 
 
 class Router:
-    def __init__(self, clock: Clock, scenario: Scenario, hosts: Mapping[Instance, Host], affected: Affected) -> None:
+    def __init__(
+        self, clock: Clock, scenario: Scenario, hosts: Mapping[Instance, Host], affected: Affected
+    ) -> None:
         self.clock, self.scenario, self.hosts, self.affected = clock, scenario, hosts, affected
         self.unended = 0
         self._sides: dict[RoutedRequest, list[GroupRequest]] = {}
@@ -33,7 +35,8 @@ class Router:
         self._followers: dict[RoutedRequest, RoutedRequest] = {}
         self._hasty: set[RoutedRequest] = set()
         """The requests that reuse a room while news of its last use may still be about."""
-        self._has_pauses = any(each.kind == "pause" for each in scenario.faults)
+        self.is_timed = all(each.kind != "pause" for each in scenario.faults)
+        """Whether a request that nothing holds up must end soon."""
 
     def add(self, routed: RoutedRequest) -> None:
         self.unended += 1
@@ -43,7 +46,13 @@ class Router:
             self._followers[routed.after] = routed
 
     def live_ranks(self) -> list[RankRequest]:
-        return [rank for sides in self._sides.values() for side in sides for rank in side.ranks if not rank.is_over]
+        return [
+            rank
+            for sides in self._sides.values()
+            for side in sides
+            for rank in side.ranks
+            if not rank.is_over
+        ]
 
     def abort(self, request: Request, at_sender: bool) -> None:
         """On any side of it, or on a sender."""
@@ -64,8 +73,8 @@ class Router:
         del self._sides[routed]
         self.unended -= 1
         if is_sound := self._is_sound(routed):
-            checks.check_endings(routed, sides)
             self._check_time(routed, sides)
+            checks.check_endings(routed, sides)
         elif routed.flaw is None and routed not in self._hasty and not self.affected.has_a_side_of(routed):
             checks.check_that_news_came(sides[-1])
         ending = next((rank.ending for rank in sides[-1].ranks if rank.ending), None)
@@ -85,7 +94,9 @@ class Router:
             if is_due and is_fair and isinstance(receiver, KVReceive):
                 for rank in receiver.ranks:
                     if not rank.is_over and not receiver.is_in_place(rank, receiver.item.content):
-                        raise Violation(Property.SERVED_AT_ONCE, f"the bytes of {rank.where} waited for a poll")
+                        raise Violation(
+                            Property.SERVED_AT_ONCE, f"the bytes of {rank.where} waited for a poll"
+                        )
 
     def _start(self, routed: RoutedRequest) -> None:
         clock, (send, receive) = self.clock, _SIDES[self.scenario.payload]
@@ -121,13 +132,15 @@ class Router:
 
     def _check_time(self, routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
         scenario, affected = self.scenario, self.affected
-        if self._has_pauses or len(scenario.requests) > 6:
+        if not self.is_timed or len(scenario.requests) > 6:
             return
         is_smooth = not (affected.by_any_fault or self._hasty) and all(
             each.flaw in (None, "abort", "mismatch") and not each.queue_s for each in scenario.requests
         )
         if is_smooth and (took_s := self.clock.now - sides[0].created_s) > 2 * _QUIET_S:
-            raise Violation(Property.TOLD_AT_ONCE, f"{routed.name} took {took_s:.2f} s with nothing to wait for")
+            raise Violation(
+                Property.TOLD_AT_ONCE, f"{routed.name} took {took_s:.2f} s with nothing to wait for"
+            )
         if routed.flaw is not None or scenario.operation_fault_rate or scenario.call_fault_rate:
             return
         # Lost senders keep their slots of a receiver's ring until the fence, and a few wide units fill it.

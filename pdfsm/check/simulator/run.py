@@ -20,29 +20,43 @@ _PATIENCE_S = 60.0
 
 
 def simulate(seed: int, transcript: Transcript | None = None, coverage: Coverage | None = None) -> Run:
-    """Returns the finished run, or raises `Violation` or whatever the production code raised."""
+    """Returns the finished run, or raises `Violation`."""
     run = Run(draw(seed), seed, transcript, coverage)
-    run.serve(run.scenario.requests)
-    run.recover()
-    run.settle()
-    run.shut_down()
+    try:
+        run.serve(run.scenario.requests)
+        run.recover()
+        run.settle()
+        run.shut_down()
+    except Violation:
+        raise
+    except Exception as error:
+        raise Violation(Property.NO_EXCEPTION, repr(error)) from error
     return run
 
 
 class Run:
     def __init__(
-        self, scenario: Scenario, seed: int, transcript: Transcript | None = None, coverage: Coverage | None = None
+        self,
+        scenario: Scenario,
+        seed: int,
+        transcript: Transcript | None = None,
+        coverage: Coverage | None = None,
     ) -> None:
         self.scenario, self.clock, self.affected = scenario, Clock(seed, transcript), Affected()
         self.hosts: dict[Instance, Host] = {}
-        self._machines, self._network = (coverage or shipped_coverage()).machines, Network(self.clock, scenario)
+        self._machines, self._network = (
+            (coverage or shipped_coverage()).machines,
+            Network(self.clock, scenario),
+        )
         self._router = Router(self.clock, scenario, self.hosts, self.affected)
         self._work = work = WorkScheduler(self.clock, scenario, self._network, self.affected)
         work.on_transfer, work.abort, work.freeze = self._note_transfer, self._router.abort, self._freeze
         self._processes, self._faults_due = self._network.processes.values(), 0
         if transcript:
-            shape = f"{scenario.layers} layers, {scenario.heads} heads, {scenario.width} x {scenario.cell_bytes} B"
-            self.clock.say("", f"{scenario.payload}: {shape}, {scenario.paths}")
+            shape = f"{scenario.layers} layers, {scenario.heads} heads of {scenario.width} cells"
+            self.clock.say("", f"{scenario.payload}: {shape} of {scenario.cell_bytes} bytes")
+            for path in scenario.paths:
+                self.clock.say("", str(path))
         for instance in (*scenario.senders, *scenario.receivers):
             self._start(instance, instance.name, instance.name)
         for fault in scenario.faults:
@@ -56,7 +70,9 @@ class Run:
         router = self._router
         for each in requests:
             router.add(each)
-        if not self.clock.run(lambda: not (router.unended or self._faults_due), _PATIENCE_S + 4 * len(requests)):
+        if not self.clock.run(
+            lambda: not (router.unended or self._faults_due), _PATIENCE_S + 4 * len(requests)
+        ):
             waiting = [
                 f"{each.where} is {each.request.state}, waiting for {each.request.waiting_for()!r}"
                 for each in router.live_ranks()
@@ -78,11 +94,14 @@ class Run:
             clock.sleep(0.1)  # For the last goodbyes to arrive, and a broken buffer to be tried again.
             self._wait_for(self._disturbance, Property.CAN_FINISH)
             clock.say("", "The faults have stopped.")
+            self._router.is_timed &= not self.affected.by_any_fault  # A death may not have been noticed.
             self.affected.clear()
             if had_work_faults or not pairs:
                 routed = clock.random.choice(scenario.requests)
                 pairs[routed.receiver, routed.items[0].sender] = None
-            self.serve([scenario.add_request(clock.random, 0, receiver, [sender]) for receiver, sender in pairs])
+            self.serve(
+                [scenario.add_request(clock.random, 0, receiver, [sender]) for receiver, sender in pairs]
+            )
 
     def settle(self) -> None:
         """Nothing of any request may be left."""
@@ -132,7 +151,9 @@ class Run:
     def _start(self, instance: Instance, name: str, machine: str) -> None:
         clock, epoch = self.clock, 1 + len(self._processes)
         processes = [
-            Process(clock, self.scenario, self._machines, instance, f"{name}.{index}", epoch, (machine, 1 + index))
+            Process(
+                clock, self.scenario, self._machines, instance, f"{name}.{index}", epoch, (machine, 1 + index)
+            )
             for index in range(instance.ranks)
         ]
         for each in processes:
@@ -153,7 +174,9 @@ class Run:
     def _affect(self, instance: Instance) -> None:
         self.affected.add(instance)
         if instance.is_sender and instance.config.dp_rank == 0:  # It serves their routes.
-            self.affected.instances.update(each for each in self.scenario.senders if each.server == instance.server)
+            self.affected.instances.update(
+                each for each in self.scenario.senders if each.server == instance.server
+            )
 
     def _note_transfer(self) -> None:
         for fault in self.scenario.faults:

@@ -138,7 +138,9 @@ def draw(seed: int) -> Scenario:
     payload: Payload = dice.choice(("kv", "kv", "embedding"))
     scenario = Scenario(
         payload,
-        tuple(_draw_path(dice, kind) for kind in dice.choice(_KV_PATHS if payload == "kv" else _EMBEDDING_PATHS)),
+        tuple(
+            _draw_path(dice, kind) for kind in dice.choice(_KV_PATHS if payload == "kv" else _EMBEDDING_PATHS)
+        ),
         layers=dice.choice((1, 2, 2, 3)),
         heads=dice.choice((1, 2, 4)),
         width=dice.choice((1, 1, 2)),
@@ -230,7 +232,9 @@ def _deploy(dice: random.Random, scenario: Scenario, large: bool, has_faults: bo
 def _draw_crowded(dice: random.Random) -> Scenario:
     """One sender's ring, many receiver ranks that freeze or cannot be written, and one that is well."""
     path = Path("staged", "staged", max_in_flight=4)
-    scenario = Scenario("kv", (path,), 1, 1, cell_bytes=dice.choice((256, 512, 1024)), max_size=3, codec=False)
+    scenario = Scenario(
+        "kv", (path,), 1, 1, cell_bytes=dice.choice((256, 512, 1024)), max_size=3, codec=False
+    )
     config = Config(
         staging_bytes=_SMALLEST_RING_BYTES, peer_timeout_s=4.0, claim_timeout_s=3.5, drain_timeout_s=0.2
     )

@@ -70,7 +70,11 @@ class WorkScheduler:
 
     def disturbance(self) -> str | None:
         self.end_hung_work()
-        busy = (f"{each.name} has a {work.kind} pending" for work, (each, _) in self._known.items() if each.is_alive)
+        busy = (
+            f"{each.name} has a {work.kind} pending"
+            for work, (each, _) in self._known.items()
+            if each.is_alive
+        )
         return next(busy, None)
 
     # Writes, reads and copies.
@@ -118,7 +122,11 @@ class WorkScheduler:
             self._affected.add(peer.instance, process.instance)
 
     def _end_operation(self, process: Process, operation: Operation, outcome: Outcome) -> None:
-        if operation.kind == "write" and outcome in (Outcome.DONE, Outcome.CORRUPT) and operation in self._known:
+        if (
+            operation.kind == "write"
+            and outcome in (Outcome.DONE, Outcome.CORRUPT)
+            and operation in self._known
+        ):
             peer = self._network.processes[operation.peer]
             assert operation.job is not None
             if operation.job.path == "shared":  # A copy into shared memory needs nothing of the peer.
@@ -158,7 +166,11 @@ class WorkScheduler:
         process.cannot_fence |= kind in ("fence", "disconnect")
         if kind == "checksum":
             self._affected.add(rooms=[room for each in _requests(process, about) for room in each.rooms])
-        elif kind in ("connect", "register") and fault == "failed" and about.path != self._scenario.paths[-1].name:
+        elif (
+            kind in ("connect", "register")
+            and fault == "failed"
+            and about.path != self._scenario.paths[-1].name
+        ):
             self._affected.add()  # The next path must serve its requests.
         elif kind == "connect":
             self._affect_link(process, about.link)
