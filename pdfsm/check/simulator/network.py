@@ -121,7 +121,7 @@ class Network:
         if self._clock.now < self._delayed_until_s:
             return "messages are held up, and even a dead rank's renew its lease"
         broken = next((each for each in self._sockets.values() if each.is_disturbed(self._clock.now)), None)
-        return broken and f"{broken.source.name} has a broken connection"
+        return f"{broken.source.name} has a broken connection" if broken else None
 
     def _between(self, sources: Sequence[Process], targets: Sequence[Process]) -> list[_Socket]:
         return [each for each in self._sockets.values() if each.source in sources and each.target in targets]
