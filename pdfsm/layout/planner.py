@@ -61,6 +61,16 @@ def plan(
     return rects
 
 
+def mean_run_bytes(mappings: Sequence[ShardMapping]) -> int:
+    """Of a copy from cache to cache, if no two pages are neighbours."""
+    size_bytes = runs = 0
+    for each in mappings:
+        sizes, *_ = _merge(each.shape, each.src.strides, each.dst.strides, each.item_bytes)
+        size_bytes += len(each.layers) * each.block * each.unit_bytes
+        runs += len(each.layers) * math.prod(sizes)
+    return size_bytes // runs
+
+
 def _blocks(units: Units, block: int) -> list[tuple[Indices, int]]:
     """The first units of whole blocks, which lie inside one page on both sides, and the loose units."""
     if block == 1 or len(units) < block:

@@ -53,7 +53,8 @@ class CommandExecutor:
         """Both mappings are by path. `registrations` has those made at start-up, and is kept up to date."""
         self.manager, self.network, self.helpers, self.copier = manager, network, helpers, copier
         self.transports, self.registrations = transports, registrations
-        self.remotes: dict[int, _Remote] = {}
+        self.remotes: dict[tuple[int, str], _Remote] = {}
+        """By link and path: after a fallback, the earlier path still ends the jobs that it has."""
         self.running: dict[Job, tuple[Handle, _Remote | Registration]] = {}
         self.tasks: list[Runnable] = []
         self.watches: list[EventWatch] = []
@@ -113,7 +114,8 @@ class CommandExecutor:
                     registration.publish_stops(count)
             case commands.HangUp(link):
                 self.network.hang_up(link)
-                self._give_up(link, "the link has ended")
+                for path in self.transports:
+                    self._give_up(link, path, "the link has ended")
             case commands.LookUp():
                 self._run(Task("lookup", self._look_up, command, self._looked_up))
             case commands.Register(buffer, path) if path in self.registrations:
@@ -152,10 +154,10 @@ class CommandExecutor:
 
     def _send(self, job: Job) -> None:
         assert job.descriptor is not None
-        remote = self.remotes.get(job.link)
-        if remote is None or (remote.path, remote.descriptor) != (job.path, job.descriptor):
-            self._give_up(job.link, "the peer has replaced its memory")
-            remote = self.remotes[job.link] = _Remote(job.link, job.path, job.descriptor)
+        remote = self.remotes.get((job.link, job.path))
+        if remote is None or remote.descriptor != job.descriptor:
+            self._give_up(job.link, job.path, "the peer has replaced its memory")
+            remote = self.remotes[job.link, job.path] = _Remote(job.link, job.path, job.descriptor)
             self._run(Task("connect", self._connect, remote, self._connected))
         if remote.connection is None:
             remote.waiting.append(job)
@@ -207,7 +209,7 @@ class CommandExecutor:
     def _cancel(self, job: Job) -> None:
         if job in self.running:
             self.running[job][0].cancel()
-        elif (remote := self.remotes.get(job.link)) is not None and job in remote.waiting:
+        elif (remote := self.remotes.get((job.link, job.path))) is not None and job in remote.waiting:
             remote.waiting.remove(job)
             job.error = "it was cancelled"
             self.manager.completed(job)
@@ -247,11 +249,11 @@ class CommandExecutor:
             self._retire(remote)
             self._fail_waiting(remote, task.error or "its connection failed", unusable=task.error is not None)
 
-    def _give_up(self, link: int, why: str) -> None:
+    def _give_up(self, link: int, path: str, why: str) -> None:
         for handle, other in self.running.values():
-            if isinstance(other, _Remote) and other.link == link:
+            if isinstance(other, _Remote) and (other.link, other.path) == (link, path):
                 handle.cancel()
-        if (remote := self.remotes.get(link)) is not None:
+        if (remote := self.remotes.get((link, path))) is not None:
             self._retire(remote)
             self._fail_waiting(remote, why, unusable=False)
 
@@ -263,8 +265,8 @@ class CommandExecutor:
 
     def _retire(self, remote: _Remote) -> None:
         remote.retired = True
-        if self.remotes.get(remote.link) is remote:
-            del self.remotes[remote.link]
+        if self.remotes.get((remote.link, remote.path)) is remote:
+            del self.remotes[remote.link, remote.path]
         if remote.connection is not None and not remote.running:
             connection, remote.connection = remote.connection, None
             self._run(Task("disconnect", self._disconnect, (connection, remote.in_doubt), self._disconnected))

@@ -81,6 +81,10 @@ class Caps(_Record, frozen=True):
     """Two ranks can take the path only if theirs are equal, such as the machine."""
     scope_name: Name = "network"
     unavailable_reason: Text = ""
+    min_run_bytes: Number = 0
+    """Where the two caches' contiguous runs are shorter, a later path is taken if there is one."""
+    carrier: Name = ""
+    """What carries the bytes, for the operator, such as "RDMA"."""
 
 
 class Descriptor(_Record, frozen=True):

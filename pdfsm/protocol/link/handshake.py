@@ -6,7 +6,7 @@ import attrs
 import msgspec
 
 from pdfsm._events import FailureReason
-from pdfsm.layout import pairing
+from pdfsm.layout import pairing, planner
 from pdfsm.layout.pairing import Ranked, ShardMapping
 from pdfsm.wire import version_1
 from pdfsm.wire.messages import Caps, Failure, PeerInfo, format_addr, printable
@@ -27,7 +27,8 @@ class Terms:
     def why(self) -> str:
         caps = self.paths[0]
         shared = f"both are on one {caps.scope_name}" if caps.scope else f"both have {caps.transport.title()}"
-        return "; ".join([shared, *self.passed_over])
+        carrier = [f"{caps.carrier} carries the bytes"] if caps.carrier else []
+        return "; ".join([shared, *carrier, *self.passed_over])
 
     def has_mode(self, mode: str) -> bool:
         return any(caps.mode == mode for caps in self.paths)
@@ -72,6 +73,9 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         return refuse(
             FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join([offers, *passed_over])}"
         )
+    while mappings and paths[1:] and (run_bytes := planner.mean_run_bytes(mappings)) < paths[0].min_run_bytes:
+        passed_over += (f"not {paths[0].path}, as runs of {run_bytes} bytes are too short for it",)
+        paths = paths[1:]
     verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
     return Terms(paths, paths, passed_over, mappings, verify)
 

@@ -59,7 +59,11 @@ class Writes:
         self._ctx.command(job)
 
     def _write(self, job: Job, batch: _Batch) -> None:
-        if job.ranges and batch.descriptor is not None:
+        buffer = batch.peer.buffer
+        if buffer is not None and buffer.path == batch.message.path and buffer.descriptor != batch.descriptor:
+            job.error = "the peer has replaced its memory"  # It fenced while the checksums were taken.
+            self._answer(job, batch)
+        elif job.ranges and batch.descriptor is not None:
             self._start(Write(job.link, job.number, job.ranges, batch.message.path, batch.descriptor), batch)
         else:
             self._answer(job, batch)
