@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-COMMANDS = ("demo", "check", "bench", "doctor", "trace")
+COMMANDS = ("demo", "check", "bench", "doctor", "trace", "conformance")
 
 
 class UsageError(Exception):
