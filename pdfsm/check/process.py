@@ -8,6 +8,9 @@ from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import attrs
+import msgspec
+
 from pdfsm._config import Config
 from pdfsm.check.fake.io import Call, Operation, Outcome, Source, Store, Work
 from pdfsm.check.fake.memory import RINGS_BASE, Cells
@@ -69,15 +72,25 @@ class Process:
         for output in self.io.outbox:
             if isinstance(output, Post):
                 self._note_asked(output)
-        self.outputs += [each for each in self.io.outbox if not isinstance(each, HangUp)]
+        self.outputs += [self._unnumbered(each) for each in self.io.outbox if not isinstance(each, HangUp)]
         self.io.outbox.clear()
         self.host.check_alarms(self._may_be_written)
+
+    def _unnumbered(self, output: Post | Store) -> Post | Store:
+        """Where no message is lost or repeated, each is the next one, however many came before it."""
+        if isinstance(output, Store) or self.scenario.loses_messages:
+            return output
+        assert isinstance(output.message, Envelope)
+        sequence = min(output.message.sequence, 1)
+        return attrs.evolve(output, message=msgspec.structs.replace(output.message, sequence=sequence))
 
     def _is_instant(self, work: Work) -> bool:
         return self.kind_of(work) in self.scenario.instant
 
     def _forget(self) -> None:
         """Drops the differences that decide nothing, so that equal states are seen to be equal."""
+        for peer in () if self.scenario.loses_messages else self.manager.peers.values():
+            peer.sent, peer.received = min(peer.sent, 1), min(peer.received, 1)
         for timeout, due in self.driver.clocks.items():
             if due:
                 self.driver.clocks[timeout] = OrderedDict.fromkeys(sorted(due, key=_clock_name), 0.0)

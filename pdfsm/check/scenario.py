@@ -109,6 +109,10 @@ class Scenario:
         )
 
     @property
+    def loses_messages(self) -> bool:
+        return not self.faults.isdisjoint({Fault.CUT, Fault.LOSE, Fault.REPEAT})
+
+    @property
     def every_ending_is_told(self) -> bool:
         """No word is lost and no room is ambiguous, so nobody may be left to wait for `claim_timeout_s`."""
         gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG}

@@ -43,7 +43,7 @@ _QUICK = {each.name: each for each in (
     Scenario("first-contact", "lookup, handshake and one transfer", 1, _EVERY, linked=False, instant=_SETUP),
     Scenario(
         "staged", "two transfers through both rings, behind a prefix", 1, "abort timeout cut fail hang crash",
-        tokens=3, prefix_tokens=1, instant=_SETUP,
+        tokens=3, prefix_tokens=1, instant=("disconnect",),
     ),
     Scenario("direct", "a write straight into the pages", 1, _EVERY, paths=(_WRITE,)),
     Scenario(
@@ -84,7 +84,8 @@ _QUICK = {each.name: each for each in (
     ),
     Scenario(
         "bystander", "a healthy request is caught in another's fence", 1, "fail",
-        **_two_requests(rooms=(2,), spared=True), paths=(_WRITE,), instant=_SETUP,
+        **_two_requests(rooms=(2,), spared=True), paths=(_WRITE,), harmless_clocks=("overdue",),
+        instant=_SETUP,
     ),
     _batched("direct", _WRITE), _batched("staged", _STAGED_WRITE), _batched("shared", _SHARED),
     _batched("read", _READ), _batched("in-place", _READ_IN_PLACE),
@@ -123,7 +124,6 @@ _QUICK = {each.name: each for each in (
     Scenario(
         "embedding", "one item with a deepstack", 1, _MOST,
         payload="embedding", receives=(_REGISTER,), layers=2, streams=True, instant=_SETUP,
-        paths=(evolve(_STAGED_WRITE, max_transfer_bytes=256),),
     ),
     Scenario(
         "row-shards", "two ranks get a row each, and gather", 1, "fail",
@@ -147,7 +147,7 @@ _BOTH_SPARED = {
 }
 _DEEP = (
     _deeper("first-contact", "twice", 2, "abort ping cut repeat fail restart"),
-    _deeper("staged", "more", 1, _MOST, instant=()),
+    _deeper("staged", "twice", 2, "abort fail hang close", instant=()),
     _deeper("direct", "twice", 2, f"{_MOST} lose repeat restart"),
     _deeper("direct", "verified", 2, "abort cut fail corrupt", verify=True),
     _deeper("late-polls", "more", 1, _MOST),
@@ -170,8 +170,8 @@ _DEEP = (
     ),
     _deeper("reused-room", "twice", 2, "abort fail hang restart"),
     _deeper("reused-room", "read", 1, "abort timeout repeat fail hang restart", paths=(_READ_IN_PLACE,)),
-    _deeper("bystander", "early", 1, "fail", harmless_clocks=("overdue",)),
-    _deeper("batched-direct", "twice", 2, "abort fail", **_two_requests(rooms=(2,)), instant=_SETUP),
+    _deeper("batched-direct", "twice", 2, "abort fail hang", **_two_requests(rooms=(2,)), instant=_SETUP),
+    _deeper("batched-staged", "twice", 2, "abort fail hang", **_two_requests(rooms=(2,)), instant=_SETUP),
     _deeper("batched-in-place", "twice", 2, "abort fail hang close", **_two_requests(rooms=(2,))),
     _deeper("batched-staged", "verified", 1, "abort", verify=True),
     _deeper("stuck-write", "twice", 2, "abort fail hang"),

@@ -56,7 +56,7 @@ def check(scenario: Scenario, machines: Mapping[str, Machine], max_states: int =
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Injected faults make the ranks log warnings, and each copy of a rank would start the cycle collector."""
+    """Injected faults make the ranks log warnings, and copying ranks keeps the cycle collector busy."""
     log, thresholds = logging.getLogger("pdfsm"), gc.get_threshold()
     was_disabled, log.disabled = log.disabled, True
     gc.set_threshold(_OBJECTS_PER_COLLECTION)

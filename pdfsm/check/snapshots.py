@@ -1,4 +1,4 @@
-"""Live objects, written out flat. Two that will behave alike give equal snapshots, which restore to either."""
+"""Live objects, written out flat. Equal snapshots mean that two of them will behave alike."""
 
 from __future__ import annotations
 

@@ -1,24 +1,13 @@
-"""Each safeguard is taken out, and the checker must notice."""
+"""Each safeguard is taken out of the specs, and the checker must notice."""
 
 import attrs
 import pytest
 
-from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm._lifecycles import load_machines
 from pdfsm.check.properties import Property
 from pdfsm.check.scenarios import SCENARIOS
 from pdfsm.check.search import check
-from pdfsm.fsm.driver import Driver
-from pdfsm.protocol.intake import Intake
-from tests.check.specs import NO_DRAIN, edited_specs
-
-
-def broken_property(machines, name, faults):
-    """`faults` narrows those of a quick scenario, which only saves time."""
-    scenario = attrs.evolve(SCENARIOS[name], faults=faults)
-    assert scenario.faults <= SCENARIOS[name].faults
-    assert not scenario.deep
-    found = check(scenario, machines).counterexample
-    return found and found.broken
+from tests.check.specs import NO_DRAIN, broken_property, edited_specs
 
 
 def any_rank(signal):
@@ -33,50 +22,83 @@ def never(guard):
     return f'if = ["{guard}"]', f'if = ["{guard}"], unless = ["{guard}"]'
 
 
-FENCE = 'on = "overdue", to = "Fencing", do = ["step_aside", "destroy"]'
-HALT = 'to = "Draining", do = ["adopt_failure", "halt"]'
+STOP = 'to = "Draining", do = ["adopt_failure", "stop"]'
+OVERDUE = 'on = "fence_overdue"'
+NEVER_CANCELS = ('do = ["cancel_read"] },', 'if = ["is_staged"] }, { from = ["Reading"], on = "overdue" },')
+ONLY_WAITS = 'to = "Released", do = ["free_slot", "release_pages", "requeue"]'
 
 # By the property that breaks: the spec, the edit, the scenario, and the faults that it takes.
 BREAKAGES = {
     Property.HANDS_OFF: {
-        "no drain": ("kv_receive", NO_DRAIN, "direct", "abort"),
-        "no fence, only a wait": (
-            "inlet", (FENCE, 'on = "overdue", to = "Closed", do = ["step_aside", "retry_pieces"]'),
-            "direct", "fail",
-        ),
-        "any rank quiet": ("kv_receive", any_rank("quiet"), "two-receivers", "abort"),
+        "no drain": ("receive", NO_DRAIN, "direct", "abort"),
+        "no fence, only a wait": ("transfer", ('do = ["fence"]', ONLY_WAITS), "direct", "fail"),
+        "a slot in doubt is freed": ("transfer", never("may_still_land"), "staged", "fail"),
+        "any rank drained": ("receive", any_rank("drained"), "two-receivers", "abort"),
         "no wait for the stream": ("embedding_receive", ('"await_stream", ', ""), "embedding", ""),
+        "a failed fence is not reported": (
+            "transfer", ('"report_unsafe_pages", ', ""), "failed-fence", "fail",
+        ),
+        "a failed fence counts as done": (
+            "recv_buffer", ('["give_up_transfers"]', '["release_transfers"]'), "failed-ring-fence", "fail",
+        ),
+        "a stuck read is not reported": ("transfer", ('"report_unsafe_pages", ', ""), "stuck-read", "fail"),
+    },
+    Property.HOLDS: {
+        "a state holds less than it says": (
+            "transfer", ('"note_answer", "hold_pages", "scatter"', '"note_answer", "scatter"'), "staged", "",
+        ),
+        "a state holds more than it says": (
+            "transfer", ('["release_pages", "post"]', '["post"]'), "read", "",
+        ),
+        "a slot outlives its transfer": (
+            "transfer", ('"free_slot", "release_pages", "count"', '"release_pages", "count"'), "staged", "",
+        ),
     },
     Property.CAN_FINISH: {
-        "no fence at all": ("inlet", ('"step_aside", "destroy"', '"step_aside"'), "direct", "fail"),
-        "no claim deadline": ("kv_send", ('deadlines = ["unclaimed", ', "deadlines = ["), "direct", "crash"),
+        "no fence at all": ("transfer", does_nothing("overdue", '["fence"]'), "direct", "fail"),
+        "no deadline for the fence": (
+            "recv_buffer", (f'{OVERDUE}, to = "Unfenced", do = ["give_up_transfers"]', OVERDUE),
+            "failed-fence", "fail hang",
+        ),
+        "no deadline for a read": ("transfer", NEVER_CANCELS, "read", "hang"),
+        "no claim deadline": ("send", ('deadlines = ["unclaimed", ', "deadlines = ["), "direct", "crash"),
         "a deadline that does nothing": (
-            "embedding_send", does_nothing("stalled", '["blame_stall", "halt"]'), "embedding", "hang",
+            "send", does_nothing("stalled", '["fail_stall", "stop"]'), "embedding", "hang",
         ),
         "a lease that does nothing": (
-            "kv_send", does_nothing("peer_lost", '["note_failure", "halt"]'), "direct", "crash",
+            "send", does_nothing("peer_lost", '["note_failure", "stop"]'), "direct", "crash",
         ),
     },
     Property.DONE_MEANS_RIGHT: {
-        "any rank complete": ("kv_receive", any_rank("complete"), "two-receivers", ""),
-        "any shard complete": ("embedding_receive", any_rank("complete"), "row-shards", ""),
-        "a failed write is confirmed": ("kv_send", (', "write_failed"]', "]"), "staged", "fail"),
-        "a read in place is not confirmed": (
-            "kv_receive", ('["ask_if_still_held"]', '["count_piece", "finish_leg"]'), "in-place", "abort",
+        "any rank complete": ("receive", any_rank("complete"), "two-receivers", ""),
+        "any shard complete": ("receive", any_rank("complete"), "row-shards", ""),
+        "a failed scatter counts": ("transfer", never("copy_failed"), "staged", "fail"),
+        "a read is not confirmed": (
+            "transfer", ('if = ["source_was_held"], unless', "unless"), "read", "abort",
         ),
-        "no origin check": ("kv_receive", never("has_mixed_origins"), "mixed-origins", ""),
-        "no checksum check": ("kv_receive", never("checksums_differ"), "checksums", "corrupt"),
+        "the stop count is not read": (
+            "transfer", ('if = ["source_was_held"], unless', "unless"), "in-place", "abort",
+        ),
+        "no origin check": ("receive", never("has_mixed_origins"), "mixed-origins", ""),
+        "no checksum check": ("transfer", ('"compare_checksums", ', ""), "checksums", "corrupt"),
     },
     Property.ONE_ENDING: {
-        "no Bootstrapped": ("kv_receive", (', emit = "Bootstrapped"', ""), "direct", ""),
-        "two endings": ("embedding_send", (HALT, HALT + ', emit = "Failed"'), "embedding", "abort"),
+        "no Bootstrapped": ("receive", (', emit = "Bootstrapped"', ""), "direct", ""),
+        "two endings": ("send", (STOP, STOP + ', emit = "Failed"'), "embedding", "abort"),
     },
     Property.NO_LEAK: {
-        "a slot is kept": ("kv_receive", ('do = ["free_slot", ', "do = ["), "direct", "abort"),
+        "a slot is kept": (
+            "kv_receive", ('"adopt_unsafe_pages", "free_slot"', '"adopt_unsafe_pages"'), "direct", "abort",
+        ),
         "a room is kept": ("kv_send", ('"leave_room", "free_slot"', '"free_slot"'), "direct", ""),
     },
     Property.NO_NEEDLESS_FAILURE: {
-        "any rank delivered": ("kv_send", any_rank("delivered"), "two-senders", ""),
+        "any rank delivered": ("send", any_rank("delivered"), "two-senders", ""),
+        "a fenced transfer is not asked for again": (
+            "transfer", ('"free_slot", "release_pages", "requeue"', '"free_slot", "release_pages"'),
+            "batched-direct", "abort",
+        ),
+        "no fallback": ("transfer", never("can_fall_back"), "fallback", "fail"),
     },
     Property.TOLD_AT_ONCE: {
         "an ending is not told": (
@@ -84,7 +106,7 @@ BREAKAGES = {
         ),
     },
     Property.NO_EXCEPTION: {
-        "no verdict": ("kv_send", ('"adopt_failure", ', ""), "direct", "abort"),
+        "no verdict": ("send", ('"adopt_failure", ', ""), "direct", "abort"),
     },
 }  # fmt: skip
 
@@ -97,49 +119,42 @@ def test_a_broken_spec_passes_the_loader_and_is_caught(tmp_path, broken, spec, e
     assert broken_property(load_machines(edited_specs(tmp_path, spec, edit)), scenario, faults) is broken
 
 
-CONFIRMS_AFTER_HALT = [
+CONFIRMS_AFTER_STOP = [
     (
+        "send",
         '["live"], on = "written", unless = ["has_failed", "write_failed"]',
         '["live", "Draining"], on = "written", unless = ["write_failed"]',
     )
 ]
 RELEASES_BEFORE_IT_CANCELS = [
-    ('do = ["free_slot", ', 'do = ["halt", '),
-    (', emit = "Failed"', ""),
-    ('do = ["adopt_failure", "halt"]', 'do = ["adopt_failure", "free_slot"], emit = "Failed"'),
-    ('["blame_abort", "halt"]', '["blame_abort"]'),
+    ("kv_send", '["free_slot", "clear_collision"], emit = "Failed"', '["stop", "clear_collision"]'),
+    ("send", '["adopt_failure", "stop"]', '["adopt_failure", "free_slot"], emit = "Failed"'),
+    ("send", '["fail_abort", "stop"]', '["fail_abort"]'),
+    (
+        "embedding_send",
+        "transitions = [",
+        "transitions = [\n" + f'{{ from = ["live"], on = "fault", {STOP} }},',
+    ),
 ]
 
 
 @pytest.mark.parametrize(
     ("edits", "broken"),
     [
-        (CONFIRMS_AFTER_HALT, None),
+        (CONFIRMS_AFTER_STOP, None),
         (RELEASES_BEFORE_IT_CANCELS, None),
-        (CONFIRMS_AFTER_HALT + RELEASES_BEFORE_IT_CANCELS, Property.DONE_MEANS_RIGHT),
+        (CONFIRMS_AFTER_STOP + RELEASES_BEFORE_IT_CANCELS, Property.DONE_MEANS_RIGHT),
     ],
     ids=["confirms", "releases", "both"],
 )
 def test_two_safeguards_keep_a_reused_source_from_being_confirmed(tmp_path, edits, broken):
-    machines = load_machines(edited_specs(tmp_path, "kv_send", *edits))
-    assert broken_property(machines, "direct", "abort") is broken
-
-
-def test_a_ring_slot_reused_after_a_failed_write_is_caught(monkeypatch):
-    monkeypatch.setattr(Intake, "_retire", Intake.release)
-    assert broken_property(shipped_machines(), "reused-room", "fail") is Property.DONE_MEANS_RIGHT
-
-
-def test_a_rank_that_counts_only_its_own_ballot_is_caught(monkeypatch):
-    count = Driver.count
-    monkeypatch.setattr(
-        Driver, "count", lambda self, ballots: count(self, [ballots[self.rank]] * len(ballots))
-    )
-    assert broken_property(shipped_machines(), "two-receivers", "") is Property.RANKS_AGREE
+    for name, *edit in edits:
+        specs = edited_specs(tmp_path, name, edit)
+    assert broken_property(load_machines(specs), "direct", "abort") is broken
 
 
 def test_an_endless_search_for_the_sender_is_caught(tmp_path):
-    specs = edited_specs(tmp_path, "kv_receive", does_nothing("unreached", '["blame_unreached", "halt"]'))
+    specs = edited_specs(tmp_path, "receive", does_nothing("unreached", '["fail_unreached", "stop"]'))
     found = check(
         attrs.evolve(SCENARIOS["first-contact"], faults="crash"), load_machines(specs)
     ).counterexample

@@ -1,0 +1,103 @@
+"""Faults are planted in the code that the specs do not describe, and the checker must notice."""
+
+from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm.check.properties import Property
+from pdfsm.fsm.driver import Driver
+from pdfsm.fsm.loader import shipped_specs
+from pdfsm.protocol.link.commands import PublishStops
+from pdfsm.protocol.receive import request as receive_request
+from pdfsm.protocol.receive.transfer import Transfer
+from pdfsm.runtime.executor import CommandExecutor
+from pdfsm.transport.staging import _StagedWrite
+from tests.check import specs
+
+
+def broken_property(name, faults):
+    return specs.broken_property(shipped_machines(), name, faults)
+
+
+def test_a_failed_write_that_keeps_its_slot_of_the_sender_s_ring(monkeypatch):
+    reset = _StagedWrite._reset
+    monkeypatch.setattr(_StagedWrite, "_reset", lambda self: None if self.error else reset(self))
+    assert broken_property("stuck-write", "") is None
+    assert broken_property("stuck-write", "fail") is Property.NO_LEAK
+
+
+def test_a_frozen_receiver_that_keeps_the_whole_sending_ring(monkeypatch):
+    monkeypatch.setattr(_StagedWrite, "evict", lambda self: None)
+    assert broken_property("stuck-write", "") is None
+    assert broken_property("stuck-write", "hang") is Property.NO_NEEDLESS_FAILURE
+
+
+def test_an_evicted_write_that_counts(monkeypatch):
+    advance = _StagedWrite._advance
+
+    def counts(self):
+        return "done" if self._is_writing and self._step.poll() == "done" else advance(self)
+
+    monkeypatch.setattr(_StagedWrite, "_advance", counts)
+    assert broken_property("stuck-write", "") is Property.DONE_MEANS_RIGHT
+
+
+def test_a_batch_that_is_scattered_into_an_ended_request_s_pages(monkeypatch):
+    ranges = Transfer._ranges
+
+    def of_every_segment(self):
+        closed = [each.session for each in self.segments if not each.session.is_open]
+        for session in closed:
+            session.is_open = True
+        found = ranges(self)
+        for session in closed:
+            session.is_open = False
+        return found
+
+    monkeypatch.setattr(Transfer, "_ranges", of_every_segment)
+    monkeypatch.setattr(receive_request.RecvRequest, "release", lambda self: None)
+    assert broken_property("batched-staged", "abort") is Property.HANDS_OFF
+
+
+def test_one_abort_that_fails_the_whole_batch(monkeypatch):
+    note_answer = Transfer.note_answer
+
+    def all_or_nothing(self, answer):
+        note_answer(self, answer)
+        for each in self.segments:
+            each.error = self.segments[0].error
+
+    all_or_nothing.kind = "action"
+    monkeypatch.setattr(Transfer, "note_answer", all_or_nothing)
+    machines = load_machines(shipped_specs())
+    assert specs.broken_property(machines, "batched-direct", "abort") is Property.NO_NEEDLESS_FAILURE
+
+
+def test_a_stop_that_is_not_published(monkeypatch):
+    execute = CommandExecutor._execute
+    monkeypatch.setattr(
+        CommandExecutor, "_execute", lambda self, each: isinstance(each, PublishStops) or execute(self, each)
+    )
+    assert broken_property("read", "abort") is None
+    assert broken_property("in-place", "abort") is Property.DONE_MEANS_RIGHT
+
+
+def test_a_request_that_miscounts_its_transfers(monkeypatch):
+    release = Transfer.release
+
+    def once_too_few(self):
+        release(self)
+        self.segments[0].session.source.in_flight.page_holds += 1
+
+    monkeypatch.setattr(Transfer, "release", once_too_few)
+    assert broken_property("staged", "") is Property.HOLDS
+
+
+def test_a_failed_fence_that_does_not_name_the_pages(monkeypatch):
+    monkeypatch.setattr(receive_request, "_LISTED_PAGES", 0)
+    assert broken_property("failed-fence", "fail") is Property.FENCE_FAILED_IS_TRUE
+
+
+def test_a_rank_that_counts_only_its_own_ballot(monkeypatch):
+    count = Driver.count
+    monkeypatch.setattr(
+        Driver, "count", lambda self, ballots: count(self, [ballots[self.rank]] * len(ballots))
+    )
+    assert broken_property("two-receivers", "") is Property.RANKS_AGREE
