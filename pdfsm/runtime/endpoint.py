@@ -25,6 +25,7 @@ from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
 from pdfsm.runtime.interrupts import DeferredSignals
+from pdfsm.runtime.sleeper import SOCKET
 from pdfsm.runtime.startup import LocalBuffers, start
 from pdfsm.wire.messages import format_addr, printable
 from pdfsm.wire.routes import Payload
@@ -83,7 +84,8 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 resources.callback(self._group.close)
                 rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
                 self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
-                self._progress, self._readable = rank.progress, rank.sleeper.readable
+                self._progress, self._flags = rank.progress, rank.sleeper.flags
+                self._is_grouped = self._sync.doorbell is not None
                 self._manager, self._driver = (
                     cast(_ManagerT, rank.progress.manager),
                     rank.progress.manager.driver,
@@ -100,9 +102,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def poll(self) -> list[Event]:
         """The events since the last poll. Every rank of a group must call it equally often."""
-        if self._sync.doorbell is not None:
+        if self._is_grouped:
             self._poll_group()
-        elif self._progress.busy or self._driver.votes or self._readable[0]:
+        elif self._progress.busy or self._flags[SOCKET]:
             with DeferredSignals():
                 self._poll_alone()
         if not self._events:
@@ -249,7 +251,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             _sharing.pop(key, None)
 
     def _has_news(self) -> bool:
-        is_awaited = self._sync.doorbell is not None and self._sync.polls < self._progress.polls_wanted
+        is_awaited = self._is_grouped and self._sync.polls < self._progress.polls_wanted
         return self._driver.urgent or is_awaited or bool(self._events)
 
     def _wake_mates(self) -> None:
@@ -271,7 +273,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         progress, driver, sync = self._progress, self._driver, self._sync
         try:
             has_news = sync.has_news()
-            if not (has_news or progress.busy or driver.urgent or self._readable[0]):
+            if not (has_news or progress.busy or driver.urgent or self._flags[SOCKET]):
                 sync.ring(False)
                 return
             with DeferredSignals():
@@ -285,12 +287,16 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                     progress.polls_wanted = max(progress.polls_wanted, sync.polls + 1)
         except GroupError as error:
             with DeferredSignals():
-                sync.leave()
+                self._leave_group()
                 progress.note_error(f"its group failed: {error}")
                 progress.submit(
                     self._manager.leave_group, f"{progress.error}. Restart all ranks of the group."
                 )
                 self._poll_all()
+
+    def _leave_group(self) -> None:
+        self._is_grouped = False
+        self._sync.leave()
 
     def _agree(self) -> None:
         ours: list[Vote] = []
@@ -317,9 +323,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def _end_requests(self) -> None:
         progress, executor = self._progress, self._progress.executor
-        if self._sync.doorbell is None:
+        if not self._is_grouped:
             self._poll_all()
-        self._sync.leave()
+        self._leave_group()
         progress.submit(self._manager.close)
         progress.submit(executor.close)
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S

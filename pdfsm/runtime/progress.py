@@ -148,10 +148,8 @@ class ProgressThread:
         if (interval_s := executor.poll_interval_s()) is not None:
             longest_s = _LONGEST_WATCH_INTERVAL_S if executor.watches else _LONGEST_POLL_INTERVAL_S
             due = min(due, time.monotonic() + max(interval_s, min(quiet_s * _BACKOFF_SHARE, longest_s)))
-        self.busy = (
-            bool(is_behind or executor.running or executor.tasks or executor.watches)
-            or quiet_s < _ATTENTIVE_S
-        )
+        has_work = executor.running or executor.tasks or executor.watches
+        self.busy = bool(has_work or (driver.votes and driver.tally.size == 1)) or quiet_s < _ATTENTIVE_S
         if self.inbox or is_behind:
             self.busy, due = True, 0.0
         return due

@@ -10,6 +10,8 @@ import weakref
 
 _libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 _POLLFD = struct.Struct("ihh")
+SOCKET = _POLLFD.pack(0, 0, select.POLLIN).index(select.POLLIN)
+_ALARM = _POLLFD.size + SOCKET
 _ONE = (1).to_bytes(8, "little")
 
 
@@ -19,22 +21,22 @@ class Sleeper:
         # Not closed with the endpoint: a thread that outlives it could write to whatever got the number next.
         weakref.finalize(self, os.close, self._alarm)
         watched = b"".join(_POLLFD.pack(each, select.POLLIN, 0) for each in (socket, self._alarm))
-        self._watched = ctypes.create_string_buffer(watched, len(watched))
-        self.readable = memoryview(self._watched).cast("B").cast("h")[3::4]
-        """For the socket and the alarm. The kernel sets them, so asking costs a load and no system call."""
+        self.flags = bytearray(watched)
+        """The kernel sets those at `SOCKET` and `_ALARM`, so asking costs a load and no system call."""
+        self._watched = (ctypes.c_char * len(watched)).from_buffer(self.flags)
         self._timeout, self._drained = (ctypes.c_long * 2)(), ctypes.create_string_buffer(8)
         self._woken = False
 
     def wake(self) -> None:
         """Keeps the GIL, which the caller could take 5 ms to get back."""
         if not self._woken:
+            self._woken = True  # First, or the thread could clear it before it is set.
             _libc_with_gil.write(self._alarm, _ONE, 8)
-            self._woken = True
 
     def sleep(self, timeout_s: float) -> None:
-        self.readable[0] = 0
+        self.flags[SOCKET] = 0
         self._timeout[0], self._timeout[1] = divmod(int(timeout_s * 1e9), 10**9)
         _libc.ppoll(self._watched, 2, self._timeout, None)
-        if self.readable[1]:
+        if self.flags[_ALARM]:
             _libc_with_gil.read(self._alarm, self._drained, 8)
             self._woken = False

@@ -28,7 +28,7 @@ def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int
 
 class SharedMemoryTransport(Transport):
     def __init__(self, setup: Setup) -> None:
-        self.caps, self._setup = local_caps("shared_memory", "staged", 32 << 20, 4), setup
+        self.caps, self._setup = local_caps("shared_memory", "staged", 16 << 20, 7), setup
 
     def register(self) -> Registration:
         return _SharedRing(self._setup.config.staging_bytes, self._setup.device)
