@@ -202,7 +202,7 @@ def lose_messages(side, kind):
                 return True
             return real(channel, link, address, parts)
 
-        Channel.send = send
+        Channel.send, host.stop_losing = send, lambda: setattr(Channel, "send", real)
 
     side.run(plant)
 

@@ -127,6 +127,32 @@ def test_news_on_one_rank_wakes_all_ranks(cluster, group):
     assert [type(receiver.final(f"r{n}")) for n in range(8)] == [pdfsm.Failed, pdfsm.RemotePrefillDone] * 4
 
 
+@pytest.mark.parametrize("news_on", [0, 1], ids=["first rank", "second rank"])
+def test_a_host_that_sleeps_in_one_endpoint_is_woken_by_another_of_its_group(cluster, group, news_on):
+    def sleep_in_the_idle_one(host):
+        events = []
+        while not events:
+            assert host.idle.wait(30), f"rank {host.rank} slept through the other endpoint's news"
+            assert host.idle.poll() == []
+            events += host.endpoint.poll()
+        return events
+
+    sender, receiver = cluster.sender(SHAPE, 2), group("KVReceiver")
+    receiver.run(lambda host: setattr(host, "idle", pdfsm.EmbeddingReceiver(group=host.group)))
+    sender.register("r", 1)
+    receiver.register("r", sender.info(1))
+    until(lambda: receiver.events, receiver)
+    for _ in range(4):
+        receiver.poll()
+    assert receiver.run(lambda host: host.idle.wait(0.05)) == [False, False]
+    for rank in receiver.ranks:
+        rank.submit(sleep_in_the_idle_one)
+    time.sleep(0.1)
+    sender.only(news_on).abort("r")
+    outcomes = [rank.outcome() for rank in receiver.ranks]
+    assert outcomes == [(outcomes[0][0], None)] * 2 and outcomes[0][0][0].reason is Reason.PEER_ABORTED
+
+
 def test_an_idle_group_sleeps(cluster, group):
     sender, receiver = cluster.sender(SHAPE), group("KVReceiver")
     transfer(sender, receiver)

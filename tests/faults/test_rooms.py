@@ -194,5 +194,7 @@ def test_both_sides_abort_and_every_acknowledgement_is_lost(cluster, path):
     assert all(isinstance(each, pdfsm.Failed) for each in endings("r", sender, receiver))
     await_idle(sender, receiver)
     assert time.monotonic() - started < 12 and sender.run(lambda host: host.lost)[0]
+    for side in (sender, receiver):
+        side.run(lambda host: host.stop_losing())
     receiver.snapshot()
     transfer(sender, receiver, "after", 2)
