@@ -119,6 +119,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             news.clear()
             if self._closed or any(each.has_news() for each in self._mates[:]):
                 return True
+            self._progress.take_over()
             if not news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
                 return False
 

@@ -156,7 +156,7 @@ class CommandExecutor:
         assert job.descriptor is not None
         remote = self.remotes.get((job.link, job.path))
         if remote is None or remote.descriptor != job.descriptor:
-            self._give_up(job.link, job.path, "the peer has replaced its memory")
+            self._give_up(job.link, job.path, "the peer has replaced its memory", but=job.descriptor)
             remote = self.remotes[job.link, job.path] = _Remote(job.link, job.path, job.descriptor)
             self._run(Task("connect", self._connect, remote, self._connected))
         if remote.connection is None:
@@ -213,6 +213,7 @@ class CommandExecutor:
             remote.waiting.remove(job)
             job.error = "it was cancelled"
             self.manager.completed(job)
+            self._reconnect(remote)  # Its connect may never end, and no fence makes a read connect anew.
 
     def _checksum(self, job: Job) -> None:
         for each in job.ranges:
@@ -245,13 +246,22 @@ class CommandExecutor:
         remote.connection = task.result
         while remote.waiting and remote.connection is not None and not remote.retired:
             self._start(remote.waiting.pop(0), remote)
-        if task.error is not None or remote.retired:
+        if task.error is not None:
             self._retire(remote)
-            self._fail_waiting(remote, task.error or "its connection failed", unusable=task.error is not None)
+            self._fail_waiting(remote, task.error, unusable=True)
+        elif remote.retired:
+            self._reconnect(remote)
 
-    def _give_up(self, link: int, path: str, why: str) -> None:
-        for handle, other in self.running.values():
-            if isinstance(other, _Remote) and (other.link, other.path) == (link, path):
+    def _reconnect(self, remote: _Remote) -> None:
+        jobs, remote.waiting = remote.waiting, []
+        self._retire(remote)
+        for job in jobs:
+            self._send(job)
+
+    def _give_up(self, link: int, path: str, why: str, but: Descriptor | None = None) -> None:
+        """Jobs on their way to `but` go on: their connection was retired only over another job's failure."""
+        for job, (handle, _) in self.running.items():
+            if (job.link, job.path) == (link, path) and job.descriptor not in (None, but):
                 handle.cancel()
         if (remote := self.remotes.get((link, path))) is not None:
             self._retire(remote)

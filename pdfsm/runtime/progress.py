@@ -26,7 +26,7 @@ _ATTENTIVE_S = 0.02
 _LINGER_BELOW_INTERVAL_S, _LEAST_LINGER_S, _LONGEST_LINGER_S, _GPU_BYTES_PER_S = 0.00005, 0.0002, 0.001, 1e12
 # What wakes nobody is polled again after this share of the time since anything last happened.
 _BACKOFF_SHARE, _LONGEST_POLL_INTERVAL_S, _LONGEST_WATCH_INTERVAL_S = 1 / 16, 0.005, 0.001
-_LONGEST_SLEEP_S = 60.0
+_STAND_BACK_S, _LONGEST_SLEEP_S = 0.0005, 60.0
 _PAUSE_AFTER_ERROR_S = 0.01
 
 
@@ -46,7 +46,7 @@ class ProgressThread:
         self.on_error: Callable[[], None] = lambda: None
         self._network, self._sleeper, self._copies, self._error = network, sleeper, copies, ""
         self._heard, self._active_s, self._sleeps_until = 0, 0.0, 0.0
-        self._stopping = False
+        self._stopping = self._is_inline = self._stands_back = False
 
     @property
     def error(self) -> str:
@@ -65,11 +65,21 @@ class ProgressThread:
 
     def turn_inline(self, then: Callable[[], None] | None = None) -> None:
         """A turn on the host's thread. It waits only for the end of another thread's turn."""
-        self._give_way()
-        with self.lock:
-            if self._turn(then) < self._sleeps_until:
-                self._sleeper.wake()
-        self._give_way()
+        self._is_inline = True
+        try:
+            self._give_way()
+            with self.lock:
+                due = self._turn(then)
+            self._give_way()
+        finally:
+            self._is_inline = False
+        if due < self._sleeps_until:
+            self._sleeper.wake()
+
+    def take_over(self) -> None:
+        """The host is about to sleep."""
+        if self._stands_back:
+            self._sleeper.wake()
 
     def feed(self, limit: int) -> None:
         """Call under `lock`."""
@@ -80,6 +90,11 @@ class ProgressThread:
 
     def run(self) -> None:
         while not self._stopping:
+            self._stands_back = self._is_inline
+            if self._stands_back:  # A second turn would only lengthen the host's step.
+                self._sleeps_until = 0.0
+                self._sleeper.sleep(_STAND_BACK_S, watch_socket=False)
+                continue
             with self.lock:
                 self._sleeps_until = self._turn(None)
             self._sleeper.sleep(min(max(0.0, self._sleeps_until - time.monotonic()), _LONGEST_SLEEP_S))

@@ -10,8 +10,8 @@ import weakref
 
 _libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 _POLLFD = struct.Struct("ihh")
-SOCKET = _POLLFD.pack(0, 0, select.POLLIN).index(select.POLLIN)
-_ALARM = _POLLFD.size + SOCKET
+_ALARM = _POLLFD.pack(0, 0, select.POLLIN).index(select.POLLIN)
+SOCKET = _POLLFD.size + _ALARM
 _ONE = (1).to_bytes(8, "little")
 
 
@@ -20,7 +20,7 @@ class Sleeper:
         self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Not closed with the endpoint: a thread that outlives it could write to whatever got the number next.
         weakref.finalize(self, os.close, self._alarm)
-        watched = b"".join(_POLLFD.pack(each, select.POLLIN, 0) for each in (socket, self._alarm))
+        watched = b"".join(_POLLFD.pack(each, select.POLLIN, 0) for each in (self._alarm, socket))
         self.flags = bytearray(watched)
         """The kernel sets those at `SOCKET` and `_ALARM`, so asking costs a load and no system call."""
         self._watched = (ctypes.c_char * len(watched)).from_buffer(self.flags)
@@ -33,10 +33,10 @@ class Sleeper:
             self._woken = True  # First, or the thread could clear it before it is set.
             _libc_with_gil.write(self._alarm, _ONE, 8)
 
-    def sleep(self, timeout_s: float) -> None:
+    def sleep(self, timeout_s: float, watch_socket: bool = True) -> None:
         self.flags[SOCKET] = 0
         self._timeout[0], self._timeout[1] = divmod(int(timeout_s * 1e9), 10**9)
-        _libc.ppoll(self._watched, 2, self._timeout, None)
+        _libc.ppoll(self._watched, 1 + watch_socket, self._timeout, None)
         if self.flags[_ALARM]:
             _libc_with_gil.read(self._alarm, self._drained, 8)
             self._woken = False
