@@ -41,7 +41,7 @@ class Crowd:
         return list(rooms)
 
     def endings(self, sender, names):
-        """The members' final events. Each success has been checked byte for byte, and matches the sender's."""
+        """The members' final events. Each matches the sender's, and a success has been checked."""
 
         def poll(host):
             for pool, member in zip(host.pools, host.members, strict=True):

@@ -59,7 +59,7 @@ def count_copies_and_writes(host):
 
 
 def test_a_burst_of_64_requests_shares_a_few_copies_and_writes(cluster, path):
-    """The receiver stands still during the burst, so that how much is ready at once follows from no timing."""
+    """The receiver stands still during the burst, so that no timing decides how much is ready at once."""
     shape, (source, destination), rooms = attention(layers=4), shuffled_pair(1), range(64)
     sender, receiver = cluster.sender(shape, **path), cluster.receiver(shape, **path)
     for room in rooms:

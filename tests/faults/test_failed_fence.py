@@ -59,8 +59,10 @@ def test_a_request_names_the_pages_that_may_still_be_written(cluster, fault, ran
     receiver.snapshot()
     assert planted.release(sender)[-1] or ranks > 1
     assert receiver.wrong_bytes()[-1], "the warning was true"
-    begin(sender, receiver, "next", 2, SOURCE[32:], DESTINATION[32:], 30)
-    assert all("its fence failed" in each.detail for each in endings("next", sender, receiver))
+    receiver.snapshot()
+    transfer(sender, receiver, "next", 2)
+    (choice,) = receiver.transports()[-1].values()
+    assert choice.path == "staged" and "its fence failed" in choice.why
     assert receiver.close() == [[]] * ranks
 
 

@@ -27,6 +27,8 @@ class Interrupter:
     def __init__(self, moment, stride):
         self.left, self.stride, self.deferred, self.fired = moment, stride, 0, False
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.terminations = []
+        signal.signal(signal.SIGTERM, lambda *_: self.terminations.append(True))
 
     def __call__(self, function, *args, **kwargs):
         """The function's result, or `KeyboardInterrupt`."""
@@ -41,6 +43,9 @@ class Interrupter:
             sys.setprofile(None)
         assert self.fired == (result is KeyboardInterrupt), "the interrupt was swallowed"
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if self.fired:
+            signal.raise_signal(signal.SIGTERM)
+            assert self.terminations, "the host's other handler is still deferred"
         return result
 
     def _count(self, frame, event, _):
@@ -115,8 +120,8 @@ def test_an_interrupted_call_loses_no_request(cluster, call):
             kind(pool.cache, config, metadata=pdfsm.MetadataBuffers(1))
             for kind, pool in zip((pdfsm.KVSender, pdfsm.KVReceiver), pools, strict=True)
         ]
-        for moment in range(200):
-            interrupt = Interrupter(moment, 40)
+        for moment in range(60 if "poll" in call else 1000):
+            interrupt = Interrupter(moment, 100)
             run_request(ends, pools, moment, CALLS[call], interrupt, "burst" in call)
             if not interrupt.fired and "poll" not in call:
                 break
@@ -131,7 +136,7 @@ def test_an_interrupted_call_loses_no_request(cluster, call):
 @pytest.mark.parametrize("doorbell", ["shared", "socket"])
 def test_an_interrupted_poll_keeps_its_group_in_step(cluster, doorbell):
     def poll_to_the_end(host, moment):
-        interrupt, events = Interrupter(moment, 40), []
+        interrupt, events = Interrupter(moment, 100), []
         host.endpoint.register("r", moment)
         host.endpoint.abort("r")
         while not events:
@@ -142,7 +147,7 @@ def test_an_interrupted_poll_keeps_its_group_in_step(cluster, doorbell):
         return events
 
     def serve(host):
-        return [poll_to_the_end(host, moment) for moment in range(100)]
+        return [poll_to_the_end(host, moment) for moment in range(60)]
 
     sender = cluster.side(2)
     if doorbell == "socket":
@@ -171,7 +176,7 @@ def test_an_interrupted_constructor_leaves_nothing(cluster, kind):
         except AssertionError as error:
             error.add_note(f"moment {moment}")
             raise
-    assert moment > 20
+    assert moment > 10
     other = cluster.receiver(SHAPE) if kind == "KVSender" else cluster.sender(SHAPE)
     transfer(*((side, other) if kind == "KVSender" else (other, side)))
     await_idle(side)

@@ -1,6 +1,7 @@
 """Time in which a rank did not run is no silence of its peer, and no slowness of a transfer."""
 
 import ctypes
+import sys
 import time
 
 import pytest
@@ -31,7 +32,7 @@ def start_pair(cluster, impatient):
 
 
 def start_requests(pairs):
-    for sender, receiver in pairs:
+    for sender, _ in pairs:
         planted.fit_valve(sender, r=planted.HOLD)
     for sender, receiver in pairs:
         begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
@@ -63,8 +64,10 @@ def test_a_stopped_process_fails_nothing(cluster):
 @pytest.mark.parametrize("first_call", FIRST_CALLS)
 def test_a_host_that_holds_the_gil_fails_nothing(cluster, first_call):
     def hold(host):
+        sys.setswitchinterval(60)
         ctypes.PyDLL(None).usleep(int(PAUSE_S * 1e6))
         events = FIRST_CALLS[first_call](host.endpoint)
+        sys.setswitchinterval(0.005)
         time.sleep(0.05)
         if hasattr(host, "valve"):
             host.valve.open()

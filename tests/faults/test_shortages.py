@@ -12,6 +12,7 @@ import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.layout import planner
 from pdfsm.transport import mooncake_engine, shm
+from pdfsm.transport.base import TransportError
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.faults import planted
 from tests.faults.crowd import Crowd
@@ -32,7 +33,7 @@ def fail_allocation(host, index):
         if threading.current_thread() is threading.main_thread():
             host.allocations.append(name)
             if len(host.allocations) - 1 == host.failing:
-                raise RuntimeError("the planted shortage") if name == "start" else NO_MEMORY
+                raise RuntimeError("the planted shortage") if name == "start" else OSError(*NO_MEMORY.args)
 
     class CountedMap(mmap.mmap):
         def __new__(cls, *args, **kwargs):
@@ -52,7 +53,7 @@ def test_each_allocation_of_a_start_may_fail_and_leaves_nothing(cluster, transpo
     def start(host):
         try:
             host.start(kind, SHAPE, config, {})
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, TransportError) as error:
             return str(error)
         return ""
 
@@ -118,7 +119,11 @@ def opening(path):
 def test_a_connection_that_finds_no_memory_fails_alone(cluster, path):
     sender, receiver = cluster.sender(SHAPE, **path, **SMALL), cluster.receiver(SHAPE, **path, **SMALL)
     raise_once(sender, *opening(path), error=NO_MEMORY)
-    assert_fails_alone(sender, receiver)
+    if path.get("mooncake_path") == "direct":  # The staged path is left.
+        transfer(sender, receiver)
+        assert all("the planted shortage" in each.why for each in receiver.transports()[0].values())
+    else:
+        assert_fails_alone(sender, receiver)
     await_idle(sender, receiver)
 
 
@@ -155,7 +160,6 @@ def test_22_receivers_exhaust_a_limit_of_256_descriptors(cluster):
         for each in crowd.endings(sender, crowd.begin(sender, "r", 200, 30))
         if isinstance(each, pdfsm.Failed)
     ]
-    print(len(failures), failures)
     assert failures and {each.reason for each in failures} <= {Reason.TRANSPORT_ERROR, Reason.PEER_LOST}
     assert sender.stats()[0].healthy
     crowd.succeed(sender, crowd.begin(sender, "known", 300, 30, range(2)))
