@@ -99,10 +99,8 @@ class EmbeddingSender(Endpoint[EncoderManager, EmbeddingSendRequest]):
             len(tensor), tensor.shape[1], tensor.dtype, 0 if deepstack is None else deepstack.shape[1]
         )
         memory = shape.memory([each.data_ptr() for each in kept], kept)
-        self._handed.add(request_id)
-        self._hand_over(
-            request, "send", Tensors(shape.rows, True, memory, ready_event.record(device), shape=shape)
-        )
+        tensors = Tensors(shape.rows, True, memory, ready_event.record(device), shape=shape)
+        self._hand_over(request, "send", tensors, last=True)
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         return LocalBuffers(_device(self._device))

@@ -20,6 +20,7 @@ from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
+from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.startup import LocalBuffers
 
 _ManagerT = TypeVar("_ManagerT", SendManager, RecvManager)
@@ -54,8 +55,13 @@ class _KVEndpoint(Endpoint[_ManagerT, _RequestT]):
         self._layout, self._bases, tensors = self._cache._describe(rank, ranks)
         return LocalBuffers(self._cache.device, self._layout, tensors)
 
-    def _take_slot(self) -> Slot | None:
-        return None if self._slots is None else self._slots.take()
+    def _admit(self, request: _RequestT) -> None:
+        if self._slots is None:
+            super()._admit(request)
+            return
+        with DeferredSignals():
+            request.slot = self._slots.take()
+            super()._admit(request)
 
     def _after_events(self) -> None:
         if self._slots is not None:
@@ -87,7 +93,7 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
     def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
         self._check_new(request_id)
         room, mark = integer("room", room, 0, MAX_ROOM), format_fingerprint(fingerprint)
-        self._admit(KVSendRequest(self._manager, request_id, room, mark, self._layers, self._take_slot()))
+        self._admit(KVSendRequest(self._manager, request_id, room, mark, self._layers))
 
     def begin_forward(self, layers: int | None = None) -> ForwardStep:
         """Call once per forward pass that records on `step_counter`, then `record_cache()` after each layer.
@@ -124,11 +130,9 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         chunk = KVChunk(
             num_tokens, bool(last), memory, ready or ready_event.record(self._local.device), first_token
         )
-        if last:
-            self._handed.add(request_id)
-        else:
+        if not last:
             self._tables[request_id] = earlier
-        self._hand_over(request, "send", chunk)
+        self._hand_over(request, "send", chunk, bool(last))
 
     def set_first_token(self, request_id: str, token: FirstToken | None) -> None:
         """Supplies the token that `send` deferred with `LATER`. `None` says that there is none."""
@@ -189,9 +193,7 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
         self._check_new(request_id)
         if not isinstance(info, BootstrapInfo):
             raise ValueError(f"info must be a pdfsm.BootstrapInfo, not {info!r}")
-        self._admit(
-            KVRecvRequest(self._manager, request_id, info, format_fingerprint(fingerprint), self._take_slot())
-        )
+        self._admit(KVRecvRequest(self._manager, request_id, info, format_fingerprint(fingerprint)))
 
     def receive(self, request_id: str, pages: Pages, num_tokens: int, *, prefix_tokens: int = 0) -> None:
         """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event."""
@@ -205,5 +207,5 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
             self._bases, destination_tables(self._layout, pages, num_tokens, prefix_tokens), self._cache
         )
         wanted = RecvRange(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(self._layout, pages))
-        self._handed.add(request_id)
-        self._hand_over(request, "receive", DstPages(wanted, ready_event.record(self._local.device)))
+        ready = ready_event.record(self._local.device)
+        self._hand_over(request, "receive", DstPages(wanted, ready), last=True)

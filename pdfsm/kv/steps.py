@@ -41,7 +41,7 @@ class StepCounter:
         self.device = device
         self._reserved = (0, 0)
         self._lock = threading.Lock()
-        self._on_card: tuple[torch.Tensor, ...] = ()
+        self._on_gpu: tuple[torch.Tensor, ...] = ()
         self._queued = self._skipped = self._snapshots_taken = 0
         self._captured = False
         # Per reservation that awaits its snapshot: its first step, `_queued` then, and the snapshot's word.
@@ -55,7 +55,7 @@ class StepCounter:
         with torch.cuda.device(self.device):
             counts = _zeros(pinned=True)
         _pinned_counts.append(counts)
-        self._on_card = tensor_at(counts.data_ptr(), counts.nbytes, self.device).view(torch.int64).unbind()
+        self._on_gpu = tensor_at(counts.data_ptr(), counts.nbytes, self.device).view(torch.int64).unbind()
         return counts
 
     @classmethod
@@ -76,13 +76,13 @@ class StepCounter:
 
     def record_cache(self) -> None:
         """Add one to the cache count once the work queued on the current stream is done."""
-        if not self._on_card:
+        if not self._on_gpu:
             self._record(_CACHE)
         elif torch._C._cuda_isCurrentStreamCapturing():
             self._captured = True
-            self._on_card[_REPLAYED].add_(self._one)
+            self._on_gpu[_REPLAYED].add_(self._one)
         else:
-            self._on_card[_CACHE].add_(self._one)
+            self._on_gpu[_CACHE].add_(self._one)
             self._queued += 1
 
     def record_aux(self) -> None:
@@ -106,7 +106,7 @@ class StepCounter:
         with self._lock:
             self._settle()
             first, aux = self._reserved
-            queued = self._queued if self._on_card else self._reached[_CACHE]
+            queued = self._queued if self._on_gpu else self._reached[_CACHE]
             if busy or self._unsettled:
                 self._unsettled.append((first, queued, self._take_snapshot()))
             else:
@@ -121,7 +121,7 @@ class StepCounter:
         self._snapshots_taken += 1
         self._reached[word] = _NOT_TAKEN
         # The kernel of a record, so that none is loaded here: loading would wait for the GPU.
-        torch.add(self._on_card[_REPLAYED], self._one, alpha=0, out=self._on_card[word])
+        torch.add(self._on_gpu[_REPLAYED], self._one, alpha=0, out=self._on_gpu[word])
         return word
 
     def _settle(self) -> None:
@@ -151,9 +151,9 @@ class StepCounter:
         return (reached - first) % self.COUNT_NUM_MAX if self.is_step_ready(reached, first) else 0
 
     def _record(self, which: int) -> None:
-        if self._on_card:
+        if self._on_gpu:
             # The word wraps at 2^64, a multiple of the modulus, so the queries can do the reducing.
-            self._on_card[which].add_(self._one)
+            self._on_gpu[which].add_(self._one)
             return
         with self._lock:
             self._reached[which] = (self._reached[which] + 1) % self.COUNT_NUM_MAX

@@ -74,11 +74,12 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             raise ValueError(f"config must be a pdfsm.Config, not {type(config).__name__}")
         self.config = config = config or Config()
         self._live: dict[str, _RequestT] = {}
-        self._handed: set[str] = set()
+        self._handed: dict[str, _RequestT] = {}
         """The live requests for which the host has passed all that it will."""
         self._events: list[Event] = []
         self._closed, self._process, self._handed_s = False, os.getpid(), 0.0
-        with contextlib.ExitStack() as resources:
+        self._resources = resources = contextlib.ExitStack()
+        try:
             with DeferredSignals():
                 self._group = Group(group, config.group_timeout_s, config.host, config.advertise_host)
                 resources.callback(self._group.close)
@@ -93,7 +94,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 self._join_mates(group, resources)
                 resources.callback(atexit.unregister, self.close)
                 atexit.register(self.close)
-            self._resources = resources.pop_all()
+        except BaseException:
+            resources.close()
+            raise
 
     def abort(self, request_id: str, detail: str = "") -> None:
         """Asks for the request to fail. Success may still win, so wait for the final event."""
@@ -206,7 +209,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def _forget(self, request_id: str) -> None:
         self._live.pop(request_id, None)
-        self._handed.discard(request_id)
+        self._handed.pop(request_id, None)
 
     def _check_new(self, request_id: str) -> None:
         if not isinstance(request_id, str) or len(request_id) > MAX_REQUEST_ID:
@@ -219,19 +222,31 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             raise ValueError(f"request {request_id!r} cannot be registered: the endpoint is closed")
 
     def _admit(self, request: _RequestT) -> None:
-        # In this order, an interrupt cannot leave a request live that will never end.
-        self._progress.submit(self._manager.register, request)
-        self._live[request.id] = request
+        self._submit(self._live, request, self._manager.register, request)
 
-    def _hand_over(self, request: _RequestT, signal: str, fact: object) -> None:
+    def _hand_over(self, request: _RequestT, signal: str, fact: object, last: bool = False) -> None:
         """Bytes wait for this, so it does not wait for another thread to get the GIL."""
+        noted = self._handed if last else {}
         if time.monotonic() - self._handed_s < _BURST_GAP_S:
-            self._progress.submit(self._driver.signal, request, signal, fact)
+            self._submit(noted, request, self._driver.signal, request, signal, fact)
         else:
             with DeferredSignals():
+                noted[request.id] = request
                 self._progress.inbox.append((self._driver.signal, (request, signal, fact)))
                 self._progress.turn_inline()
         self._handed_s = time.monotonic()
+
+    def _submit(
+        self, noted: dict[str, _RequestT], request: _RequestT, call: Callable[..., None], *arguments: object
+    ) -> None:
+        """Python looks for signals only at calls, so an interrupt leaves it noted and queued, or neither."""
+        try:
+            noted[request.id] = request
+            self._progress.inbox.append((call, arguments))
+            self._progress.wake()
+        except BaseException:
+            self._progress.wake()
+            raise
 
     def _bootstrap_port(self) -> int:
         assert self._sync.bootstrap is not None

@@ -208,7 +208,10 @@ class CommandExecutor:
 
     def _cancel(self, job: Job) -> None:
         if job in self.running:
-            self.running[job][0].cancel()
+            handle, other = self.running[job]
+            handle.cancel()
+            if isinstance(other, _Remote):
+                self._retire(other)  # Or else a later read could keep it from closing.
         elif (remote := self.remotes.get((job.link, job.path))) is not None and job in remote.waiting:
             remote.waiting.remove(job)
             job.error = "it was cancelled"

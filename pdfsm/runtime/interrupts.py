@@ -33,9 +33,9 @@ class DeferredSignals:
             self._inside = True
 
     def __exit__(self, *_: object) -> None:
+        self._inside = False  # First, so that a handler which an interrupt leaves in place defers nothing.
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
-        self._inside = False
         for number in self._caught:
             self._handlers[number](number, None)
 

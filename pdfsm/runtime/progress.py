@@ -55,6 +55,9 @@ class ProgressThread:
 
     def submit(self, function: Callable[..., None], *arguments: Any) -> None:
         self.inbox.append((function, arguments))
+        self.wake()
+
+    def wake(self) -> None:
         self.busy = True
         self._sleeper.wake()
 

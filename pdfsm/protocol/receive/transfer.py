@@ -192,6 +192,12 @@ class Transfer(Record):
         self._start(Read(self.peer.link, self.number, self._ranges(), path, self.peer.info.readable[path]))
 
     @action
+    def fence_reads(self) -> None:
+        for job, transfer in self.copying.items():
+            if isinstance(job, Read) and job.link == self.peer.link:
+                self.ctx.signal(transfer, "fencing")
+
+    @action
     def cancel_read(self) -> None:
         self.ctx.command(CancelJob(next(job for job, owner in self.copying.items() if owner is self)))
 
