@@ -29,7 +29,7 @@ _INTEGERS = {
     "max_peers": (1, 1 << 16),
     "max_unclaimed_rooms": (1, 1 << 24),
 }
-_CHOICES = {"mooncake_path": ("staged", "direct")}
+_CHOICES = {"mooncake_path": ("auto", "staged", "direct")}
 
 
 class _Options(Mapping[str, Any]):
@@ -66,7 +66,7 @@ class Config:
     transport: str = "auto"
     # The values need not be hashable, and may be credentials.
     transport_options: Mapping[str, Any] = attrs.field(factory=dict, hash=False, repr=False)
-    mooncake_path: Literal["staged", "direct"] = "staged"
+    mooncake_path: Literal["auto", "staged", "direct"] = "auto"
     rdma_device: str | None = None
     staging_bytes: int = 128 << 20
     layer_interval: int = 1
@@ -110,6 +110,10 @@ class Config:
             object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
         if self.trace_dir is not None and not (isinstance(self.trace_dir, str | PurePath) and self.trace_dir):
             raise ValueError(f"trace_dir must be None or the path of a folder, not {self.trace_dir!r}")
+        if self.rdma_device is not None and not (isinstance(self.rdma_device, str) and self.rdma_device):
+            raise ValueError(
+                f"rdma_device must be None, 'auto' or names with commas, not {self.rdma_device!r}"
+            )
         self._check_transport()
         self._check_addresses()
 

@@ -37,10 +37,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
-    from pdfsm.doctor import memory, network, sender
+    from pdfsm.doctor import memory, network, rdma, sender
 
     yield from network.check_mooncake()
-    yield from network.check_rdma()
+    yield from rdma.check_rdma()
     yield from memory.check_cuda()
     yield from memory.check_shared_memory()
     if server is not None:

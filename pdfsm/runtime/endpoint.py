@@ -52,6 +52,7 @@ class TransportChoice:
     name: str
     path: str
     why: str
+    carrier: str = ""
 
 
 @attrs.frozen
@@ -185,7 +186,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         """For each peer rank now linked, by address: what was chosen, and why."""
         with self._progress.lock:
             return {
-                format_addr(peer.address): TransportChoice(caps.transport, caps.path, peer.terms.why)
+                format_addr(peer.address): TransportChoice(
+                    caps.transport, caps.path, peer.terms.why, caps.carrier
+                )
                 for peer in self._manager.peers.values()
                 for caps in peer.terms.paths[:1]
             }

@@ -3,103 +3,172 @@
 from __future__ import annotations
 
 import ipaddress
+import logging
 import time
 from collections import deque
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from pdfsm.layout.plan import Plan, descriptors
-from pdfsm.transport import mooncake_engine
+from pdfsm.transport import mooncake_engine, mooncake_native, rdma_cards
 from pdfsm.transport.base import Connection, Handle, Registration, Status, Transport, TransportError
 from pdfsm.transport.memory import Block
-from pdfsm.transport.mooncake_engine import Engine
+from pdfsm.transport.mooncake_engine import NO_BATCH, Engine
+from pdfsm.transport.mooncake_rdma import RdmaWriter
 from pdfsm.transport.setup import NO_POOL, Setup, unavailable
 from pdfsm.transport.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor
 
+_log = logging.getLogger("pdfsm")
+_NO_CUDA = "the Mooncake wheel has no CUDA support: install pdfsm[cuda12] or pdfsm[cuda13] in its place"
 Regions = Sequence[tuple[int, int]]
-# From this length on, a run costs less over TCP as a descriptor of its own than as part of a gather.
-_MIN_UNSTAGED_RUN_BYTES = 512 << 10
+# From these lengths on, a run costs less as a descriptor of its own than as part of a gather.
+_MIN_TCP_RUN_BYTES = 512 << 10
+_MIN_RDMA_RUN_BYTES = 32 << 10
 _MAX_OUTSTANDING = 256
 _POLL_INTERVAL_S = 0.0002
-_NO_BATCH = (0, (1 << 64) - 1)
+# A transfer is a few milliseconds of the link.
+_TCP = Caps(
+    "mooncake", "direct", "write", 16 << 20, 4,
+    min_run_bytes=_MIN_TCP_RUN_BYTES, carrier="TCP", carrier_setting="rdma_device",
+)  # fmt: skip
+_RDMA = msgspec.structs.replace(
+    _TCP, max_transfer_bytes=128 << 20, min_run_bytes=_MIN_RDMA_RUN_BYTES, carrier="RDMA"
+)
 
 
 def mooncake_paths(setup: Setup) -> list[Transport | Caps]:
+    config = setup.config
+    if config.transport not in ("auto", "mooncake"):
+        return _neither(setup, f"transport is {config.transport!r}")
+    cards = rdma_cards.choose(config.rdma_device, setup.device) if config.rdma_device else []
+    if cards and (variable := mooncake_engine.variable_against_rdma()):
+        raise ValueError(f"rdma_device is set, but {variable} would keep Mooncake from RDMA: unset one")
+    try:
+        module = mooncake_engine.load(ipv6=":" in setup.host)
+        if cards:
+            mooncake_native.bind(module)
+    except TransportError as error:
+        if cards or config.transport == "mooncake":
+            asked = "RDMA" if cards else "transport='mooncake'"
+            raise ImportError(f"{asked} was asked for, but {error}") from None
+        return _neither(setup, str(error))
+    return _rdma_paths(setup, ",".join(cards)) if cards else _tcp_paths(setup)
+
+
+def _neither(setup: Setup, reason: str) -> list[Transport | Caps]:
+    return [unavailable(caps, reason) for caps in (_TCP, staged_caps(_TCP, setup.config.staging_bytes))]
+
+
+def _direct(setup: Setup, cards: str | None, writer: RdmaWriter | None = None) -> MooncakeTransport:
+    direct = MooncakeTransport(setup.host, cards, setup.cache, writer)
+    if setup.config.mooncake_path == "direct":
+        direct.caps = msgspec.structs.replace(direct.caps, min_run_bytes=0)
+    return direct
+
+
+def _tcp_paths(setup: Setup) -> list[Transport | Caps]:
     config, on_gpu = setup.config, setup.device.type == "cuda"
-    direct = MooncakeTransport(setup.host, config.rdma_device, setup.cache)
-    if off := _unavailable_reason(setup):
-        return [
-            unavailable(caps, off) for caps in (direct.caps, staged_caps(direct.caps, config.staging_bytes))
-        ]
     no_direct = ""
     if not setup.cache:
         no_direct = NO_POOL
-    elif not setup.is_sender and config.mooncake_path != "direct":
+    elif not setup.is_sender and config.mooncake_path == "staged":
         no_direct = "mooncake_path is 'staged'"
-    elif on_gpu and not getattr(mooncake_engine.load(), "SUPPORT_CUDA", False):
-        no_direct = "the Mooncake wheel has no CUDA support"
-    # A network card reads device memory; TCP needs it in pinned host memory.
-    ring = Block.private(config.staging_bytes, setup.device, on_device=config.rdma_device is not None)
-    inner = MooncakeTransport(setup.host, config.rdma_device, [(ring.address, ring.size_bytes)])
-    run_bytes = None if on_gpu or config.rdma_device is not None else _MIN_UNSTAGED_RUN_BYTES
-    staged = StagedTransport(inner, ring, setup.copier, time.monotonic, run_bytes)
+    elif on_gpu and not setup.is_sender and config.mooncake_path == "auto":
+        no_direct = "TCP copies GPU memory in small pieces"
+    elif on_gpu and not mooncake_engine.supports_cuda():
+        no_direct = _NO_CUDA
+    ring = Block.private(config.staging_bytes, setup.device)
+    inner = MooncakeTransport(setup.host, None, [(ring.address, ring.size_bytes)])
+    staged = StagedTransport(
+        inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_TCP_RUN_BYTES
+    )
+    direct, prefers_direct = _direct(setup, None), config.mooncake_path == "direct" and not no_direct
     # An engine listens on all interfaces, so one that is likely to stay unused starts only on demand.
-    direct.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
-    staged.registers_on_demand = direct.registers_on_demand or not no_direct
+    stays_local = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
+    direct.registers_on_demand = stays_local or not prefers_direct
+    staged.registers_on_demand = stays_local or prefers_direct
+    if not stays_local:
+        rdma_cards.warn_if_unused()
     return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
 
 
-def _unavailable_reason(setup: Setup) -> str:
-    config = setup.config
-    if config.transport not in ("auto", "mooncake"):
-        return f"transport is {config.transport!r}"
-    if config.rdma_device is not None:
-        present = mooncake_engine.rdma_devices()
-        # Mooncake would take TCP without a word.
-        if missing := set(config.rdma_device.split(",")) - set(present):
-            raise ValueError(
-                f"rdma_device {min(missing)!r} does not exist; this machine has {present or 'none'}"
-            )
-        if mooncake_engine.forces_tcp():
-            raise ValueError("rdma_device is set, but MC_FORCE_TCP would make Mooncake take TCP: unset one")
+def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
+    """All memory is registered at start-up: a sender's here, and a receiver's by the registry."""
+    config, no_gpu_direct = setup.config, ""
+    if setup.device.type == "cuda":
+        if not mooncake_engine.supports_cuda():
+            no_gpu_direct = _NO_CUDA
+        elif not rdma_cards.has_gpu_direct():
+            no_gpu_direct = f"the cards cannot reach GPU memory: {rdma_cards.GPU_DIRECT_CURE}"
+    if no_gpu_direct:
+        _log.warning("RDMA goes through host memory, as %s", no_gpu_direct)
+    no_direct = no_gpu_direct if setup.cache else NO_POOL
+    if config.mooncake_path == "staged":
+        no_direct = "mooncake_path is 'staged'"
+    ring = Block.private(config.staging_bytes, setup.device, on_device=not no_gpu_direct)
+    regions = [(ring.address, ring.size_bytes)]
+    writer = RdmaWriter(setup.host, cards, ring) if setup.is_sender else None
+    direct = _direct(setup, cards, writer)
+    direct.is_optional = config.mooncake_path == "auto"
+    if writer is not None:
+        try:
+            writer.engine.register(regions)
+            no_direct = no_direct or _register_cache(writer, setup.cache, direct.is_optional)
+        except BaseException:
+            writer.close()
+            raise
+    inner = MooncakeTransport(setup.host, cards, regions, writer)
+    staged = StagedTransport(inner, ring, setup.copier, time.monotonic)
+    return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
+
+
+def _register_cache(writer: RdmaWriter, cache: Regions, is_optional: bool) -> str:
     try:
-        mooncake_engine.load(ipv6=":" in setup.host)
+        writer.engine.register(cache)
     except TransportError as error:
-        if config.transport == "mooncake":
-            raise ImportError(f"transport='mooncake' was asked for, but {error}") from None
+        if not is_optional:
+            raise
         return str(error)
     return ""
 
 
 class MooncakeTransport(Transport):
-    def __init__(self, host: str, rdma_device: str | None, regions: Regions) -> None:
-        """`regions` is this rank's memory, as an address and a size for each buffer."""
-        # A transfer is a few milliseconds of the link.
-        self.caps = Caps("mooncake", "direct", "write", (128 if rdma_device else 16) << 20, 4)
-        self._host, self._rdma_device, self._regions = host, rdma_device, regions
+    def __init__(
+        self, host: str, rdma_device: str | None, regions: Regions, writer: RdmaWriter | None = None
+    ) -> None:
+        """`regions` is this rank's memory. A sender on RDMA has registered it with `writer`."""
+        self.caps = _RDMA if rdma_device else _TCP
+        self._host, self._rdma_device, self._regions, self._writer = host, rdma_device, regions, writer
 
     def register(self) -> Registration:
         engine = Engine(self._host, self._rdma_device, receives=True)
         try:
-            engine.register(_merged(self._regions))
+            engine.register(self._regions)
+            token = engine.sign() if self._rdma_device else b""
         except BaseException:
             engine.destroy()
             raise
-        return _Registration(engine, Descriptor(engine.name, tuple(address for address, _ in self._regions)))
+        addresses = tuple(address for address, _ in self._regions)
+        return _Registration(engine, Descriptor(engine.name, addresses, token))
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        """Each has an engine of its own, because first contact with a frozen peer blocks a whole engine."""
-        engine = Engine(self._host, self._rdma_device)
+        """On TCP each has an engine of its own, which registers nothing and so exposes nothing."""
+        if self._writer is not None:
+            return self._writer.connect(descriptor)
+        engine = Engine(self._host, None)
         try:
-            if self._rdma_device is not None:  # TCP sources need none, and so stay out of a stranger's reach.
-                engine.register(_merged(self._regions))
             engine.connect(descriptor.name)
         except BaseException:
             engine.destroy()
             raise
         return _Connection(engine, descriptor)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
 
 class _Registration(Registration):
@@ -149,18 +218,7 @@ class _Write(Handle):
             if status < 0:
                 raise TransportError(f"Mooncake's write to {self._target} failed")
         while self._waiting and len(submitted) < _MAX_OUTSTANDING:
-            if (batch := native.transfer_submit_write(self._target, *self._waiting.popleft())) in _NO_BATCH:
+            if (batch := native.transfer_submit_write(self._target, *self._waiting.popleft())) in NO_BATCH:
                 raise TransportError(f"Mooncake cannot reach {self._target}")
             submitted.append(batch)
         return "pending" if submitted else "done"
-
-
-def _merged(regions: Regions) -> list[tuple[int, int]]:
-    """Mooncake refuses regions that overlap."""
-    merged: list[list[int]] = []
-    for start, size_bytes in sorted(regions):
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], start + size_bytes)
-        else:
-            merged.append([start, start + size_bytes])
-    return [(start, stop - start) for start, stop in merged]

@@ -9,16 +9,17 @@ import importlib
 import importlib.metadata
 import os
 import re
+import secrets
 import socket
 import struct
 import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pdfsm.transport import mooncake_native, rdma_cards
 from pdfsm.transport.base import TransportError
 from pdfsm.wire.messages import format_addr
 
@@ -28,6 +29,7 @@ WHEELS = {
     "mooncake-transfer-engine-cuda13": "cuda13",
 }
 OLDEST_SAFE = (0, 3, 12)
+NO_BATCH = (0, (1 << 64) - 1)
 DEBIAN_PACKAGES = {
     "libibverbs": "libibverbs1",
     "libnuma": "libnuma1",
@@ -44,6 +46,7 @@ _DEFAULTS = {
 }
 _POOLS_BY_DEFAULT = (0, 3, 13)
 _HARMFUL = {"MC_TCP_PROTO": "turns off the acknowledgement of writes", "MC_LOG_DIR": "aborts the process"}
+_RULE_OUT_RDMA = ("MC_FORCE_TCP", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_USE_TENT", "MC_USE_TEV1")
 # Mooncake ignores the protocol argument, and takes TCP when its device filter leaves no card.
 _NO_CARD = "pdfsm-no-card"
 _START_ATTEMPTS = 8
@@ -112,18 +115,19 @@ def _import(ipv6: bool) -> ModuleType:
             del os.environ[name]
 
 
-def forces_tcp() -> bool:
-    return "MC_FORCE_TCP" in os.environ
+def variable_against_rdma() -> str | None:
+    """One that is set, and makes Mooncake take another transport without a word."""
+    return next((name for name in _RULE_OUT_RDMA if name in os.environ), None)
 
 
-def rdma_devices() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+def supports_cuda() -> bool:
+    return bool(getattr(load(), "SUPPORT_CUDA", False))
 
 
 class Engine:
     def __init__(self, host: str, rdma_device: str | None, receives: bool = False) -> None:
         """An engine that `receives` takes no port of a fenced one, where old writes would reconnect."""
-        self._receives = receives
+        self._receives, self._is_rdma = receives, bool(rdma_device)
         for _ in range(_START_ATTEMPTS):
             self._start(host, rdma_device)
             if not receives or set(_fenced_ports).isdisjoint(self._listeners):
@@ -134,9 +138,20 @@ class Engine:
         )
 
     def register(self, ranges: Sequence[tuple[int, int]]) -> None:
-        for address, size_bytes in ranges:
-            if code := self.native.register_memory(address, size_bytes):
-                raise TransportError(f"Mooncake refused to register {size_bytes} bytes, with code {code}")
+        """Only the batch call releases the GIL, and a card takes its time over each page."""
+        addresses, sizes = zip(*_merged(ranges), strict=True)
+        if code := self.native.batch_register_memory(addresses, sizes):
+            problem = f"Mooncake refused to register {sum(sizes)} bytes, with code {code}"
+            if self._is_rdma and (limit_bytes := rdma_cards.lockable_bytes()) is not None:
+                problem += f". At most {limit_bytes} bytes may be locked: {rdma_cards.MEMLOCK_CURE}"
+            raise TransportError(problem)
+
+    def sign(self) -> bytes:
+        """Returns a token that tells this engine from any later one on its port: the name of a buffer."""
+        token, self._signature = f"pdfsm-{secrets.token_hex(8)}", ctypes.c_char()
+        if code := self.native.batch_register_memory([ctypes.addressof(self._signature)], [1], token):
+            raise TransportError(f"Mooncake refused to register a byte, with code {code}")
+        return token.encode()
 
     def connect(self, target: str) -> None:
         """The first contact, after which no submit to `target` blocks.
@@ -167,6 +182,12 @@ class Engine:
                 raise TransportError(f"Mooncake did not start on {host}: {error}") from None
             self._listeners = {port: each for port, each in _listeners().items() if port not in before}
         self.name = format_addr((host, self.native.get_rpc_port()))
+        if rdma_device and mooncake_native.bind(load()).count_cards(self.native) <= rdma_device.count(","):
+            self._stop()  # It skips a card that it cannot open, and with none left it takes TCP.
+            raise TransportError(
+                f"Mooncake cannot use all of rdma_device {rdma_device!r}: install the card's driver for "
+                "libibverbs (Debian's ibverbs-providers), or set MC_LOG_LEVEL=INFO to see why"
+            )
         if not rdma_device and len(self._listeners) < 2:  # One for handshakes, and TCP's for data.
             self._stop()
             raise TransportError(
@@ -183,7 +204,20 @@ class Engine:
             (descriptor, family), timeout = self._listeners[port], struct.pack("ll", 0, 1000)
             _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
             self.native.send_probe(format_addr(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
-        self.native = None
+        native, self.native = self.native, None
+        if self._is_rdma:
+            mooncake_native.bind(load()).free(native)
+
+
+def _merged(regions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Mooncake refuses regions that overlap."""
+    merged: list[list[int]] = []
+    for start, size_bytes in sorted(regions):
+        if merged and start < merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], start + size_bytes)
+        else:
+            merged.append([start, start + size_bytes])
+    return [(start, stop - start) for start, stop in merged]
 
 
 def _check_descriptors() -> None:

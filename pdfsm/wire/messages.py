@@ -85,6 +85,8 @@ class Caps(_Record, frozen=True):
     """Where the two caches' contiguous runs are shorter, a later path is taken if there is one."""
     carrier: Name = ""
     """What carries the bytes, for the operator, such as "RDMA"."""
+    carrier_setting: Name = ""
+    """If both ranks must have the same carrier: the setting that picks it."""
 
 
 class Descriptor(_Record, frozen=True):

@@ -6,10 +6,11 @@ import socket
 import subprocess
 
 import pytest
+import torch
 
 import pdfsm
 from pdfsm.cli import main
-from pdfsm.doctor import memory, network
+from pdfsm.doctor import memory, network, rdma
 from pdfsm.doctor import sender as sender_checks
 from pdfsm.net import bootstrap_client
 from pdfsm.transport import mooncake_engine
@@ -17,6 +18,7 @@ from tests.cluster import transfer, until
 from tests.faults.planted import freeze
 from tests.ops.probes import LOCAL, SHAPE, get
 from tests.pools import attention
+from tests.rdma.sysfs import NO_GID, add_card, write
 
 
 def troubles(findings):
@@ -88,6 +90,7 @@ def test_a_bad_address_is_a_usage_error(address, capsys):
 
 @pytest.mark.mooncake
 def test_mooncake_as_installed_and_as_broken(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert [(each.topic, each.status) for each in network.check_mooncake()] == [
         ("mooncake", "ok"),
         ("libraries", "ok"),
@@ -108,19 +111,32 @@ def test_no_mooncake_is_only_a_warning(monkeypatch):
     assert line.startswith("warning") and "pdfsm[cpu]" in line
 
 
-def test_rdma_devices_as_the_kernel_lists_them(tmp_path, monkeypatch):
-    for device, state in ("mlx5_0", "4: ACTIVE"), ("mlx5_1", "1: DOWN"):
-        port = tmp_path / "sys/class/infiniband" / device / "ports/1"
-        port.mkdir(parents=True)
-        for name, value in {"state": state, "link_layer": "Ethernet", "rate": "400 Gb/sec (4X NDR)"}.items():
-            (port / name).write_text(value + "\n")
+def test_what_an_operator_gets_wrong_about_rdma(tmp_path, monkeypatch):
+    faults = {}, {"state": "1: DOWN"}, {"node": False}, {"gid": NO_GID}, {}
+    for number, fault in enumerate(faults):
+        add_card(tmp_path, f"mlx5_{number}", **fault)
+    monkeypatch.setattr(rdma, "_driven_cards", lambda: {"mlx5_0"})
     monkeypatch.setattr(resource, "getrlimit", lambda _: (65536, 65536))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("MC_FORCE_TCP", "1")
-    findings = list(network.check_rdma(tmp_path))
-    assert findings[0].text == "mlx5_0 port 1 is ACTIVE: Ethernet, 400 Gb/sec (4X NDR)"
-    down, verbs, locked, forced = troubles(findings)
-    assert "mlx5_1 port 1 is DOWN" in down and "uverbs" in verbs
-    assert "ulimit -l" in locked and "unset MC_FORCE_TCP" in forced
+    findings = list(rdma.check_rdma(tmp_path))
+    assert findings[0].text == "mlx5_0 is usable: Ethernet, 400 Gb/sec"
+    down, node, gid, driver, locked, gpu, forced = troubles(findings)
+    assert "mlx5_1 has port 1 DOWN" in down and "uverbs2" in node and "mlx5_3 has no GID" in gid
+    assert "no driver for mlx5_4" in driver and "65,536" in locked and "ulimit -l" in locked
+    assert "modprobe nvidia_peermem" in gpu and "unset MC_FORCE_TCP" in forced
+    write(tmp_path / "sys/module/nvidia_peermem/version", "1")
+    write(tmp_path / "proc/self/status", "CapEff:\t0000000000004000")
+    assert troubles(rdma.check_rdma(tmp_path)) == [down, node, gid, driver, forced]
+
+
+@pytest.mark.mooncake
+def test_a_mooncake_build_that_does_not_fit_a_gpu_cache(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(mooncake_engine, "supports_cuda", lambda: False)
+    (line,) = troubles(network.check_mooncake())
+    assert "cannot register a GPU cache" in line and line.endswith("pdfsm[cuda13]")
 
 
 def test_shared_memory_that_is_forbidden(monkeypatch):

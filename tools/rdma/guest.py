@@ -89,7 +89,9 @@ def build_initrd(unpacked, tree):
     shutil.copy(HERE / "init", tree)
     shutil.copy(next(unpacked.glob("**/bin/busybox")), tree / "guest")
     library = tree / "guest/finite_retries.so"
-    output("gcc", "-shared", "-fPIC", HERE / "finite_retries.c", "-o", library, "-Wl,--no-as-needed", "-libverbs")
+    output(
+        "gcc", "-shared", "-fPIC", HERE / "finite_retries.c", "-o", library, "-Wl,--no-as-needed", "-libverbs"
+    )
     for number, (name, code) in enumerate(modules_in_order(unpacked).items()):
         (tree / f"modules/{number:02}-{name}.ko").write_bytes(code)
     names = "\n".join(str(path.relative_to(tree)) for path in sorted(tree.rglob("*")))
@@ -97,7 +99,9 @@ def build_initrd(unpacked, tree):
 
 
 def shared_folders():
-    wanted = {Path(each).resolve() for each in ("/usr", "/etc/libibverbs.d", ROOT, sys.prefix, sys.base_prefix)}
+    wanted = {
+        Path(each).resolve() for each in ("/usr", "/etc/libibverbs.d", ROOT, sys.prefix, sys.base_prefix)
+    }
     return sorted(each for each in wanted if wanted.isdisjoint(each.parents))
 
 

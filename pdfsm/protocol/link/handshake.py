@@ -99,6 +99,9 @@ def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...
         elif ours.unavailable_reason or theirs.unavailable_reason:
             side, caps = ("receiver", theirs) if theirs.unavailable_reason else ("sender", ours)
             reason = f"on the {side} {caps.unavailable_reason}"
+        elif ours.carrier_setting and theirs.carrier_setting and ours.carrier != theirs.carrier:
+            cure = f"set {theirs.carrier_setting} on both sides or on neither"
+            reason = f"the sender uses {ours.carrier} and the receiver {theirs.carrier}: {cure}"
         elif ours.scope != theirs.scope:
             reason = f"the two are not on one {theirs.scope_name}"
         elif ours.mode == "read" and ours.path not in sender.readable:
@@ -106,7 +109,7 @@ def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...
         else:
             limits = ("max_transfer_bytes", "max_in_flight")
             lower = {limit: min(getattr(ours, limit), getattr(theirs, limit)) for limit in limits}
-            paths.append(msgspec.structs.replace(theirs, **lower))
+            paths.append(msgspec.structs.replace(theirs, **lower, carrier=theirs.carrier or ours.carrier))
             continue
         if not paths:
             reasons.setdefault(reason, []).append(theirs.path)

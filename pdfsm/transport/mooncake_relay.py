@@ -1,0 +1,153 @@
+"""Stands between a sending engine and the peers' handshake ports, for RDMA. It carries no payload.
+
+Mooncake knows a peer by host and port alone. It retries a failed write with the keys of whoever listens there
+by then, and it waits 60 s for a frozen peer on threads that all peers share. So the engine is told a loopback
+address in place of each peer's. Only the one engine that the peer named is reached through it, and in time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import secrets
+import selectors
+import socket
+import struct
+import threading
+
+from pdfsm.transport.base import TransportError
+from pdfsm.wire.messages import Descriptor, format_addr
+
+HANDSHAKE_TIMEOUT_S = 3.0
+_FIRST_CONTACT_TIMEOUT_S = 60.0
+# A connection carries one request and one reply. Each is a length, a kind and JSON.
+_HEADER = struct.Struct("=QB")
+_METADATA = 1
+_MAX_MESSAGE_BYTES = 16 << 20
+
+
+class Relay:
+    """To one receiving engine."""
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        """Blocks until the peer has answered, which holds up nobody else."""
+        host, _, port = descriptor.name.rpartition(":")
+        self._name, self._token, self.error = descriptor.name, descriptor.data.decode(errors="replace"), ""
+        try:
+            self._address = host.strip("[]"), int(port)
+            self._metadata = self._fetch_metadata(_FIRST_CONTACT_TIMEOUT_S)
+            # An address of its own, since an old write must not find a later relay on the same port.
+            self.listener = socket.create_server((socket.inet_ntoa(_random_loopback()), 0))
+        except (OSError, ValueError) as error:
+            raise TransportError(f"Mooncake cannot reach {self._name}: {error}") from None
+        self.listener.setblocking(False)
+        ip, number = self.listener.getsockname()
+        self.alias = format_addr((f"::ffff:{ip}" if ":" in host else ip, number))
+        """What the engine calls the peer."""
+        self._is_first = True
+
+    def answer(self, engine: socket.socket) -> None:
+        """Without a reply, the engine fails the writes that needed it."""
+        with engine, contextlib.suppress(OSError, ValueError):
+            engine.settimeout(HANDSHAKE_TIMEOUT_S)
+            kind, request = _receive(engine)
+            if not self.error and (reply := self._reply(kind, request)) is not None:
+                _send(engine, kind, reply)
+
+    def _reply(self, kind: int, request: bytes) -> bytes | None:
+        try:
+            if kind == _METADATA:
+                # An engine of ours registers nothing later. A TokenSpeed peer, which has no token, may.
+                if not (self._token or self._is_first):
+                    self._metadata = self._fetch_metadata(HANDSHAKE_TIMEOUT_S)
+                self._is_first = False
+                return json.dumps(self._metadata | {"name": self.alias, "rdma_server_name": ""}).encode()
+            name = str(self._metadata.get("rdma_server_name") or self._metadata["name"])
+            reply = self._ask(kind, _renamed(request, self.alias, name), HANDSHAKE_TIMEOUT_S)
+            self._fetch_metadata(HANDSHAKE_TIMEOUT_S)  # If it is still there, then it gave that reply.
+            return _renamed(reply, name, self.alias)
+        except (OSError, ValueError) as error:
+            self.error = f"Mooncake's handshake with {self._name} failed: {error}"
+            return None
+
+    def _fetch_metadata(self, timeout_s: float) -> dict[str, object]:
+        match json.loads(self._ask(_METADATA, b"{}", timeout_s)):
+            case {"protocol": "rdma", "name": str(), "buffers": [*buffers]} as metadata:
+                if self._token and not any(each.get("name") == self._token for each in buffers):
+                    raise ValueError("another engine has taken its port")
+                return dict(metadata)
+        raise ValueError("it does not use RDMA, as this side does")
+
+    def _ask(self, kind: int, request: bytes, timeout_s: float) -> bytes:
+        with socket.create_connection(self._address, timeout_s) as peer:
+            _send(peer, kind, request)
+            return _receive(peer)[1]
+
+
+class RelayServer:
+    """One thread accepts for all relays. Each request has its own, so that no peer waits for another."""
+
+    def __init__(self) -> None:
+        self._selector, self._lock = selectors.EpollSelector(), threading.Lock()
+        self._stop, self._stopped = socket.socketpair()
+        self._selector.register(self._stopped, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._run, name="pdfsm-relay", daemon=True)
+        self._thread.start()
+
+    def add(self, relay: Relay) -> None:
+        with self._lock:
+            self._selector.register(relay.listener, selectors.EVENT_READ, relay)
+
+    def remove(self, relay: Relay) -> None:
+        with self._lock, relay.listener, contextlib.suppress(KeyError, ValueError):
+            self._selector.unregister(relay.listener)
+
+    def close(self) -> None:
+        self._stop.close()
+        self._thread.join()
+        with self._lock, self._selector, self._stopped:
+            for key in self._selector.get_map().values():
+                if key.data is not None:
+                    key.data.listener.close()
+
+    def _run(self) -> None:
+        while True:
+            for key, _ in self._selector.select():
+                if (relay := key.data) is None:
+                    return
+                try:
+                    with self._lock:
+                        engine = relay.listener.accept()[0]
+                    threading.Thread(
+                        target=relay.answer, args=(engine,), name="pdfsm-relay", daemon=True
+                    ).start()
+                except BlockingIOError:
+                    pass
+                except (OSError, RuntimeError) as error:
+                    relay.error = relay.error or f"Mooncake's handshake could not be passed on: {error}"
+                    self.remove(relay)
+
+
+def _random_loopback() -> bytes:
+    return bytes([127, 1 + secrets.randbelow(254), secrets.randbelow(256), 1 + secrets.randbelow(254)])
+
+
+def _renamed(message: bytes, old: str, new: str) -> bytes:
+    """A handshake names each card as `host:port@card`."""
+    return message.replace(f'"{old}@'.encode(), f'"{new}@'.encode())
+
+
+def _send(connection: socket.socket, kind: int, message: bytes) -> None:
+    connection.sendall(_HEADER.pack(len(message) + 1, kind) + message)
+
+
+def _receive(connection: socket.socket) -> tuple[int, bytes]:
+    with connection.makefile("rb") as stream:
+        if len(header := stream.read(_HEADER.size)) == _HEADER.size:
+            size_bytes, kind = _HEADER.unpack(header)
+            if (
+                0 < size_bytes <= _MAX_MESSAGE_BYTES
+                and len(body := stream.read(size_bytes - 1)) == size_bytes - 1
+            ):
+                return kind, body
+    raise ValueError("no whole message came")

@@ -1,0 +1,138 @@
+"""Which cards, and which path. These need no guest."""
+
+import os
+import types
+import warnings
+
+import pytest
+import torch
+
+import pdfsm
+from pdfsm.transport import mooncake_engine, mooncake_native, rdma_cards
+from pdfsm.transport.base import TransportError
+from tests.cluster import transfer
+from tests.pools import attention
+from tests.rdma.sysfs import NO_GID, add_card, add_pci_device
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+SHAPE = attention()
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setattr(rdma_cards, "ROOT", tmp_path)
+    return tmp_path
+
+
+def machine(cluster, root):
+    side = cluster.side()
+    side.run(lambda host: setattr(rdma_cards, "ROOT", root))
+    return side
+
+
+@pytest.mark.parametrize(
+    ("gpu", "numa_node", "nearest"),
+    [
+        ("pci0000:10/0000:10:01.0/0000:11:00.0/0000:12:02.0/0000:1f:00.0", 0, ["same_switch"]),
+        ("pci0000:10/0000:10:03.0/0000:1f:00.0", 0, ["same_root", "same_switch"]),
+        ("pci0000:20/0000:20:01.0/0000:1f:00.0", 1, ["other_socket"]),
+    ],
+)
+def test_auto_takes_the_fast_usable_cards_nearest_the_gpu(root, monkeypatch, gpu, numa_node, nearest):
+    switch = "pci0000:10/0000:10:01.0/0000:11:00.0"
+    add_card(root, "same_switch", f"{switch}/0000:12:01.0/0000:13:00.0")
+    add_card(root, "management", f"{switch}/0000:12:03.0/0000:14:00.0", rate=25)
+    add_card(root, "down", f"{switch}/0000:12:04.0/0000:15:00.0", state="1: DOWN")
+    add_card(root, "same_root", "pci0000:10/0000:10:02.0/0000:16:00.0")
+    add_card(root, "other_socket", "pci0000:80/0000:80:01.0/0000:81:00.0", numa_node=1)
+    add_pci_device(root, gpu, numa_node)
+    properties = types.SimpleNamespace(pci_domain_id=0, pci_bus_id=0x1F, pci_device_id=0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert rdma_cards.choose("auto", GPU) == nearest
+    assert rdma_cards.choose("auto", CPU) == ["other_socket", "same_root", "same_switch"]
+    assert rdma_cards.choose("management, same_root", GPU) == ["management", "same_root"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        ({"verbs": False}, "no device node: run `modprobe ib_uverbs`"),
+        ({"node": False}, "lacks its device node .*uverbs0: give the container"),
+        ({"state": "2: INIT"}, "port 1 INIT: check its cable"),
+        ({"gid": NO_GID}, "no GID: give its network interface an address"),
+    ],
+)
+@pytest.mark.parametrize("setting", ["mlx5_0", "auto"])
+def test_a_card_that_cannot_be_used_is_refused_with_the_cure(cluster, root, fault, text, setting):
+    add_card(root, "mlx5_0", **fault)
+    with pytest.raises(ValueError, match=f"mlx5_0.*{text}"):
+        machine(cluster, root).start("KVReceiver", SHAPE, rdma_device=setting)
+
+
+def test_settings_that_name_no_card(root, monkeypatch):
+    with pytest.raises(ValueError, match="no RDMA card is usable: sysfs lists none"):
+        rdma_cards.choose("auto", CPU)
+    add_card(root, "mlx5_0")
+    monkeypatch.setenv("MC_GID_INDEX", "0")
+    with pytest.raises(ValueError, match="no GID at index 0"):
+        rdma_cards.choose("mlx5_0", CPU)
+    for bad in "", 0, ["mlx5_0"]:
+        with pytest.raises(ValueError, match="rdma_device must be None, 'auto' or names"):
+            pdfsm.Config(rdma_device=bad)
+
+
+@pytest.mark.mooncake
+def test_mooncake_is_not_left_to_take_tcp(cluster, root):
+    """libibverbs reads the real sysfs, and so does not find this card."""
+    add_card(root, "made_up")
+    side = machine(cluster, root)
+    for kind in "KVSender", "KVReceiver":
+        with pytest.raises(TransportError, match="Mooncake cannot use all of rdma_device 'made_up'"):
+            side.start(kind, SHAPE, rdma_device="auto")
+    side.run(lambda host: os.environ.update(MC_FORCE_TCP="1"))
+    with pytest.raises(ValueError, match="MC_FORCE_TCP would keep Mooncake from RDMA"):
+        side.start("KVSender", SHAPE, rdma_device="auto")
+
+
+@pytest.mark.mooncake
+def test_a_build_without_the_native_calls_is_refused():
+    module = types.SimpleNamespace(__file__="libc.so.6", TransferEngine=mooncake_engine.load().TransferEngine)
+    with pytest.raises(TransportError, match=r"lacks what RDMA needs.*: install"):
+        mooncake_native.Native(module)
+
+
+@pytest.mark.mooncake
+@pytest.mark.parametrize(("state", "count"), [("4: ACTIVE", 1), ("1: DOWN", 0)])
+def test_tcp_beside_a_usable_card_warns_once(cluster, root, state, count):
+    def start_two(host):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for kind in "KVSender", "KVReceiver":
+                host.start(kind, SHAPE, {"transport": "mooncake", "port": 0}, {})
+        return sum("uses TCP" in str(each.message) and "mlx5_0" in str(each.message) for each in caught)
+
+    add_card(root, "mlx5_0", state=state)
+    assert machine(cluster, root).run(start_two) == [count]
+
+
+@pytest.mark.mooncake
+@pytest.mark.parametrize(
+    ("page_size", "ranks", "setting", "path"),
+    [
+        (256, 1, "auto", "direct"),
+        (128, 1, "auto", "staged"),
+        (256, 2, "auto", "staged"),
+        (256, 1, "staged", "staged"),
+    ],
+)
+def test_the_path_follows_the_run_length(cluster, page_size, ranks, setting, path):
+    """A token is 2 KiB in each buffer, and two ranks each take half of every token."""
+    shape = attention(layers=1, page_size=page_size, pages=4, heads=8, dim=128)
+    sender = cluster.sender(shape, transport="mooncake")
+    receiver = cluster.receiver(shape, ranks, transport="mooncake", mooncake_path=setting)
+    transfer(sender, receiver, num_tokens=300, pages=4)
+    choices = [
+        choice for side in (sender, receiver) for rank in side.transports() for choice in rank.values()
+    ]
+    assert {(each.name, each.path, each.carrier) for each in choices} == {("mooncake", path, "TCP")}
+    assert all("TCP" in each.why for each in choices)

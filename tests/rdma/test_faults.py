@@ -1,0 +1,200 @@
+"""Frozen and restarted peers and delayed packets, over real verbs."""
+
+import os
+import time
+
+import pytest
+
+import pdfsm
+from pdfsm.transport import mooncake_rdma
+from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
+from tests.faults import planted
+from tests.rdma import soft_roce
+from tests.rdma.soft_roce import cable, packets_held, start_receiver, start_sender
+
+pytestmark = soft_roce.IN_THE_GUEST
+SOURCE, DESTINATION = shuffled_pair(1)
+PATHS = ["staged", "direct"]
+
+
+def connected_pair(cluster, path, **config):
+    sender = start_sender(cluster.side())
+    receiver = start_receiver(cluster.side(), mooncake_path=path, **config)
+    transfer(sender, receiver, "first", 9)
+    return sender, receiver
+
+
+def freeze_in_mid_write(sender, receiver, num_tokens=32):
+    begin(sender, receiver, "a", 1, SOURCE, DESTINATION, num_tokens)
+    until(packets_held)
+    planted.freeze(sender)
+
+
+@pytest.mark.parametrize("protected", [True, False], ids=["pdfsm", "control"])
+def test_delayed_packets_do_not_pass_the_fence(cluster, protected):
+    sender, receiver = connected_pair(cluster, "direct", drain_timeout_s=1)
+    other = start_sender(cluster.side())
+    receiver.run(soft_roce.watch_the_gil if protected else planted.disable_the_fence)
+    with cable("delay 20s"):
+        freeze_in_mid_write(sender, receiver)
+        receiver.abort("a")
+        assert endings("a", receiver)[0].reason is pdfsm.FailureReason.ABORTED
+        until(lambda: all(receiver.run(planted.registrations)))
+        if protected:
+            print(f"the fence held the GIL for at most {soft_roce.longest_stall_s(receiver):.2f} s")
+        receiver.snapshot()
+        assert packets_held()
+        until(lambda: not packets_held())
+    assert receiver.is_intact() == protected
+    if protected:
+        # The memory is registered again, and the sender wakes up to retry.
+        begin(other, receiver, "b", 2, SOURCE, DESTINATION, 32)
+        succeed("b", other, receiver)
+        sender.thaw()
+        assert isinstance(endings("a", sender)[0], pdfsm.Failed)
+        transfer(sender, receiver, "c", 3)
+
+
+def test_delayed_packets_do_not_spoil_the_ring(cluster):
+    sender, receiver = connected_pair(cluster, "staged", drain_timeout_s=600)
+    other = start_sender(cluster.side(), rdma_device="rxe1")  # It needs no cable.
+    with cable("delay 20s"):
+        freeze_in_mid_write(sender, receiver)
+        receiver.abort("a")
+        endings("a", receiver)
+        receiver.snapshot()
+        begin(other, receiver, "b", 2, SOURCE, DESTINATION, 32)
+        succeed("b", other, receiver)
+        before = receiver.run(planted.ring_sum)
+        assert packets_held()
+        until(lambda: not packets_held())
+    assert receiver.run(planted.ring_sum) != before and receiver.is_intact()
+
+
+@pytest.mark.parametrize("protected", [True, False], ids=["pdfsm", "control"])
+def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_address(cluster, protected):
+    def start_with_one_port_and_address(host):
+        import ctypes
+        import mmap
+
+        import numpy as np
+
+        os.environ["MC_MIN_RPC_PORT"] = os.environ["MC_MAX_RPC_PORT"] = "18000"
+        address, size_bytes, fixed = 1 << 44, 8 << 20, 0x100000 | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        assert not ctypes.CDLL(None).mmap(ctypes.c_void_p(address), size_bytes, 3, fixed, -1, 0)
+        host.memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
+        return listen(host, [(address, size_bytes)])
+
+    def listen(host, regions):
+        from pdfsm.transport.mooncake import MooncakeTransport
+
+        host.registration = MooncakeTransport("127.0.0.1", "rxe1", regions).register()
+        return host.registration.descriptor
+
+    def connect(host):
+        import numpy as np
+
+        host.source = np.full(8 << 20, 7, np.uint8)
+        host.writer = mooncake_rdma.RdmaWriter("127.0.0.1", "rxe0", None)
+        host.writer.engine.register([(host.source.ctypes.data, len(host.source))])
+        host.connection = host.writer.connect(old)
+        if not protected:
+            host.connection.relay.alias = old.name
+
+    def write(host):
+        from pdfsm.layout.plan import contiguous
+
+        host.handle = host.connection.submit([contiguous(host.source.ctypes.data, 1 << 44, 1 << 20)])
+        return host.handle.poll()
+
+    def outcome():
+        return until(
+            lambda: (status := sender.run(lambda host: host.handle.poll())[0]) != "pending" and status
+        )
+
+    sender, first, second = cluster.side(), cluster.side(), cluster.side()
+    (old,) = first.run(start_with_one_port_and_address)
+    sender.run(connect)
+    assert sender.run(write) == ["pending"] and outcome() == "done"
+    with cable("delay 60s"):
+        sender.run(write)
+        until(packets_held)
+        planted.freeze(sender)
+        first.kill()
+        (new,) = second.run(start_with_one_port_and_address)
+    assert (new.name, new.addresses) == (old.name, old.addresses)
+    sender.thaw()
+    assert outcome() == ("in_doubt" if protected else "done")
+    assert second.run(lambda host: int(host.memory.sum())) == [0 if protected else 7 << 20]
+    if protected:
+        assert "another engine has taken its port" in sender.run(lambda host: host.handle.error)[0]
+        with pytest.raises(Exception, match="another engine has taken its port"):
+            sender.run(lambda host: host.writer.connect(old))
+        sender.run(lambda host: setattr(host, "connection", host.writer.connect(new)))
+        assert sender.run(write) == ["pending"] and outcome() == "done"
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_closing_in_mid_write_does_not_stall_the_host(cluster, path):
+    sender, receiver = connected_pair(cluster, path)
+    with cable("delay 60s"):
+        begin(sender, receiver, "a", 1, SOURCE, DESTINATION, 1024)
+        until(packets_held)
+        sender.run(soft_roce.watch_the_gil)
+        start = time.monotonic()
+        ((*_, event),) = sender.close()
+        took_s = time.monotonic() - start
+        assert event.reason is pdfsm.FailureReason.CLOSED
+        until(lambda: not soft_roce.registered())
+        stall_s = soft_roce.longest_stall_s(sender)
+    print(f"close() took {took_s:.2f} s, and the GIL was held for at most {stall_s:.2f} s")
+    assert stall_s < 3  # Mooncake's destructor holds it for 10 s.
+    assert isinstance(endings("a", receiver)[0], pdfsm.Failed)
+
+
+def test_first_contact_with_a_frozen_receiver_delays_no_other(cluster):
+    sender, healthy = connected_pair(cluster, "direct")
+    frozen, newcomer = start_receiver(cluster.side()), start_receiver(cluster.side())
+    sender.run(planted.delay_connects)
+    begin(sender, frozen, "a", 1, SOURCE, DESTINATION, 32)
+    until(lambda: sender.run(lambda host: host.connecting) == [1])
+    planted.freeze(frozen)
+    sender.run(lambda host: host.may_connect.set())
+    for room, receiver in enumerate([healthy, newcomer], 2):
+        begin(sender, receiver, str(room), room, SOURCE[8:], DESTINATION, 32)
+        succeed(str(room), sender, receiver)
+    assert sender.run(lambda host: host.connecting) == [1]
+    frozen.thaw()
+    succeed("a", sender, frozen)
+
+
+def test_a_receiver_that_freezes_just_before_its_queues_are_joined_fails_alone(cluster):
+    def stop_it_after_first_contact(host):
+        def connect_and_stop(connect, descriptor):
+            connection = connect(descriptor)
+            os.kill(victim, 19)
+            time.sleep(0.5)
+            return connection
+
+        planted.wrap_connections(host, connect_and_stop)
+
+    sender, healthy = connected_pair(cluster, "direct")
+    frozen = start_receiver(cluster.side())
+    victim = frozen.ranks[0].process.pid
+    sender.run(stop_it_after_first_contact)
+    begin(sender, frozen, "a", 1, SOURCE, DESTINATION, 32)
+    assert "handshake" in (detail := endings("a", sender)[0].detail) and "timed out" in detail
+    begin(sender, healthy, "b", 2, SOURCE[8:], DESTINATION, 32)
+    succeed("b", sender, healthy)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_cut_cable_fails_the_request_and_the_next_one_works(cluster, path):
+    sender, receiver = connected_pair(cluster, path, drain_timeout_s=1)
+    with cable("loss 100%"):
+        begin(sender, receiver, "a", 1, SOURCE, DESTINATION, 32)
+        assert {each.reason for each in endings("a", sender, receiver)} == {
+            pdfsm.FailureReason.TRANSPORT_ERROR
+        }
+    receiver.snapshot()
+    transfer(sender, receiver, "b", 2)
