@@ -9,6 +9,7 @@ import resource
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -124,7 +125,7 @@ def _best(usable: Sequence[Card], gpu: Path | None) -> list[Card]:
 def _gpu_place(device: torch.device) -> Path | None:
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if not hasattr(gpu, "pci_bus_id"):  # An older torch.
         return None
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"

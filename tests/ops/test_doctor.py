@@ -76,7 +76,7 @@ def test_ports_that_are_no_usable_sender(cluster, monkeypatch):
         assert "start the sender's ranks" in examine(empty.port)[0]
     sender = cluster.sender(SHAPE, **LOCAL, metrics_port=0)
     assert "name the sender's Config.port" in examine(*sender.run(lambda host: host.endpoint.metrics_port))[0]
-    monkeypatch.setattr(bootstrap_client, "PROTOCOL_VERSION", 99)
+    monkeypatch.setattr(bootstrap_client, "ROUTES_VERSION", 99)
     (line,) = examine(sender.port)
     assert "and this side 99" in line and line.endswith("install the same release of pdfsm on both sides")
 
