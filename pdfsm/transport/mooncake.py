@@ -30,13 +30,8 @@ _MIN_RDMA_RUN_BYTES = 32 << 10
 _MAX_OUTSTANDING = 256
 _POLL_INTERVAL_S = 0.0002
 # A transfer is a few milliseconds of the link.
-_TCP = Caps(
-    "mooncake", "direct", "write", 16 << 20, 4,
-    min_run_bytes=_MIN_TCP_RUN_BYTES, carrier="TCP", carrier_setting="rdma_device",
-)  # fmt: skip
-_RDMA = msgspec.structs.replace(
-    _TCP, max_transfer_bytes=128 << 20, min_run_bytes=_MIN_RDMA_RUN_BYTES, carrier="RDMA"
-)
+_TCP = Caps("mooncake", "direct", "write", 16 << 20, 4, carrier="TCP", carrier_setting="rdma_device")
+_RDMA = msgspec.structs.replace(_TCP, max_transfer_bytes=128 << 20, carrier="RDMA")
 
 
 def mooncake_paths(setup: Setup) -> list[Transport | Caps]:
@@ -62,35 +57,25 @@ def _neither(setup: Setup, reason: str) -> list[Transport | Caps]:
     return [unavailable(caps, reason) for caps in (_TCP, staged_caps(_TCP, setup.config.staging_bytes))]
 
 
-def _direct(setup: Setup, cards: str | None, writer: RdmaWriter | None = None) -> MooncakeTransport:
-    direct = MooncakeTransport(setup.host, cards, setup.cache, writer)
-    if setup.config.mooncake_path == "direct":
-        direct.caps = msgspec.structs.replace(direct.caps, min_run_bytes=0)
-    return direct
-
-
 def _tcp_paths(setup: Setup) -> list[Transport | Caps]:
+    """The direct path opens the whole cache to a port, and gains little here, so it has to be asked for."""
     config, on_gpu = setup.config, setup.device.type == "cuda"
     no_direct = ""
     if not setup.cache:
         no_direct = NO_POOL
-    elif not setup.is_sender and config.mooncake_path == "staged":
-        no_direct = "mooncake_path is 'staged'"
-    elif on_gpu and not setup.is_sender and config.mooncake_path == "auto":
-        no_direct = "TCP copies GPU memory in small pieces"
+    elif not setup.is_sender and config.mooncake_path != "direct":
+        no_direct = f"mooncake_path is {config.mooncake_path!r}"
     elif on_gpu and not mooncake_engine.supports_cuda():
         no_direct = _NO_CUDA
+    direct = MooncakeTransport(setup.host, None, setup.cache)
     ring = Block.private(config.staging_bytes, setup.device)
     inner = MooncakeTransport(setup.host, None, [(ring.address, ring.size_bytes)])
-    staged = StagedTransport(
-        inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_TCP_RUN_BYTES
-    )
-    direct, prefers_direct = _direct(setup, None), config.mooncake_path == "direct" and not no_direct
+    run_bytes = None if on_gpu else _MIN_TCP_RUN_BYTES
+    staged = StagedTransport(inner, ring, setup.copier, time.monotonic, run_bytes)
     # An engine listens on all interfaces, so one that is likely to stay unused starts only on demand.
-    stays_local = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
-    direct.registers_on_demand = stays_local or not prefers_direct
-    staged.registers_on_demand = stays_local or prefers_direct
-    if not stays_local:
+    direct.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
+    staged.registers_on_demand = direct.registers_on_demand or not no_direct
+    if not direct.registers_on_demand:
         rdma_cards.warn_if_unused()
     return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
 
@@ -111,8 +96,10 @@ def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
     ring = Block.private(config.staging_bytes, setup.device, on_device=not no_gpu_direct)
     regions = [(ring.address, ring.size_bytes)]
     writer = RdmaWriter(setup.host, cards, ring) if setup.is_sender else None
-    direct = _direct(setup, cards, writer)
-    direct.is_optional = config.mooncake_path == "auto"
+    direct = MooncakeTransport(setup.host, cards, setup.cache, writer)
+    if config.mooncake_path == "auto":
+        direct.is_optional = True
+        direct.caps = msgspec.structs.replace(direct.caps, min_run_bytes=_MIN_RDMA_RUN_BYTES)
     if writer is not None:
         try:
             writer.engine.register(regions)

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import pdfsm
-from pdfsm.transport import mooncake_engine, mooncake_native, rdma_cards
+from pdfsm.protocol.link import handshake
+from pdfsm.transport import mooncake, mooncake_engine, mooncake_native, rdma_cards
 from pdfsm.transport.base import TransportError
+from pdfsm.wire.messages import PeerInfo
 from tests.cluster import transfer
 from tests.pools import attention
 from tests.rdma.sysfs import NO_GID, add_card, add_pci_device
@@ -116,23 +118,19 @@ def test_tcp_beside_a_usable_card_warns_once(cluster, root, state, count):
 
 
 @pytest.mark.mooncake
-@pytest.mark.parametrize(
-    ("page_size", "ranks", "setting", "path"),
-    [
-        (256, 1, "auto", "direct"),
-        (128, 1, "auto", "staged"),
-        (256, 2, "auto", "staged"),
-        (256, 1, "staged", "staged"),
-    ],
-)
-def test_the_path_follows_the_run_length(cluster, page_size, ranks, setting, path):
-    """A token is 2 KiB in each buffer, and two ranks each take half of every token."""
-    shape = attention(layers=1, page_size=page_size, pages=4, heads=8, dim=128)
-    sender = cluster.sender(shape, transport="mooncake")
-    receiver = cluster.receiver(shape, ranks, transport="mooncake", mooncake_path=setting)
-    transfer(sender, receiver, num_tokens=300, pages=4)
-    choices = [
-        choice for side in (sender, receiver) for rank in side.transports() for choice in rank.values()
-    ]
-    assert {(each.name, each.path, each.carrier) for each in choices} == {("mooncake", path, "TCP")}
-    assert all("TCP" in each.why for each in choices)
+def test_over_tcp_even_long_runs_are_staged_and_transports_says_tcp(cluster):
+    shape = attention(layers=1, page_size=512, pages=4, heads=8, dim=128)
+    sides = cluster.sender(shape, transport="mooncake"), cluster.receiver(shape, transport="mooncake")
+    transfer(*sides, num_tokens=600, pages=4)
+    for side in sides:
+        (choice,) = side.transports()[0].values()
+        assert (choice.name, choice.path, choice.carrier) == ("mooncake", "staged", "TCP")
+        assert "TCP" in choice.why
+
+
+def test_two_sides_with_different_carriers_are_told_the_difference():
+    def info(caps):
+        return PeerInfo(1, 0, 1, ("127.0.0.1", 1), (caps,), 4096)
+
+    detail = handshake.conclude(info(mooncake._RDMA), info(mooncake._TCP)).refusal.detail
+    assert "the sender uses RDMA and the receiver TCP: set rdma_device on both sides or on neither" in detail
