@@ -86,7 +86,7 @@ class ProgressThread:
 
     def feed(self, limit: int) -> None:
         """Call under `lock`."""
-        self.manager.driver.now = time.monotonic()
+        self._advance_clock()
         for _ in range(min(limit, len(self.inbox))):
             function, arguments = self.inbox.popleft()
             function(*arguments)
@@ -142,7 +142,6 @@ class ProgressThread:
 
     def _work(self, then: Callable[[], None] | None) -> float:
         executor, driver = self.executor, self.manager.driver
-        self._discount_pause()
         self.feed(_MAX_CALLS_PER_TURN)
         messages = self._network.channel.receive()
         for parts in messages:
@@ -178,10 +177,10 @@ class ProgressThread:
         while self.executor.running and time.monotonic() < until:
             self.executor.step()
 
-    def _discount_pause(self) -> None:
+    def _advance_clock(self) -> None:
         """A turn long overdue means that this process did not run. That is no peer's silence or slowness."""
-        driver = self.manager.driver
-        late_s = time.monotonic() - max(driver.next_deadline(), driver.now)
+        driver, now = self.manager.driver, time.monotonic()
+        late_s, driver.now = now - max(driver.next_deadline(), driver.now), now
         if late_s > driver.timeouts["ping_interval_s"]:
             driver.postpone(late_s, but="ping_interval_s")
 
