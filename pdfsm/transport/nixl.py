@@ -1,0 +1,260 @@
+"""Through NIXL: the receiver reads the sender's cache, or the sender writes the pages or a ring.
+
+NIXL cannot cancel a request, and deregistered memory is still written. So every fence destroys an agent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from pdfsm.layout.plan import Plan, contiguous
+from pdfsm.transport import nixl_agent
+from pdfsm.transport.base import Connection, Handle, Registration, Transport, TransportError
+from pdfsm.transport.memory import MACHINE, Block, machine
+from pdfsm.transport.nixl_agent import Agent, Memory
+from pdfsm.transport.nixl_initiator import Initiator, Request, Target
+from pdfsm.transport.nixl_options import Settings
+from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
+from pdfsm.transport.staging import StagedTransport, staged_caps
+from pdfsm.wire.messages import Caps, Descriptor
+
+_MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT = 64 << 20, 4
+# From this length on, a run costs less as a descriptor of its own than as part of a gather and a scatter.
+_MIN_READ_RUN_BYTES = {"CMA": 16 << 10, "CUDA IPC": 1 << 20, "RDMA": 16 << 10}
+_PROBE_BYTES = 4096
+# A cancelled request that ends by itself this soon saves replacing the agent.
+_GRACE_S = 0.2
+_old_rings: list[mmap.mmap] = []
+# The driver counts other processes' mappings of a ring, but a sender in this one has none.
+_own_rings: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionary()
+
+
+class _Published(msgspec.Struct, frozen=True):
+    metadata: bytes
+    gpu: int | None
+    sizes: list[int]
+
+
+def nixl_paths(setup: Setup) -> list[Transport | Caps]:
+    settings = Settings(setup)
+    nixl_agent.load()
+    chosen = settings.options.mode
+    paths: list[Transport | Caps] = []
+    with contextlib.ExitStack() as on_failure:
+        for mode in ("read", "write", "staged"):
+            caps = _caps(settings, mode, setup.config.staging_bytes)
+            why = _unavailable_reason(setup, settings, mode)
+            if why and mode == chosen and why != NO_POOL:
+                raise ValueError(f"transport_options asks for the mode {mode!r}, but {why}")
+            try:
+                path = unavailable(caps, why) if why else _open(setup, settings, caps)
+            except TransportError as error:
+                if mode != "read" or chosen != "auto":
+                    raise
+                path = unavailable(caps, str(error))
+            if isinstance(path, Transport):
+                on_failure.callback(path.close)
+            paths.append(path)
+        on_failure.pop_all()
+    return paths
+
+
+def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
+    scope, scope_name = settings.network, f"kind of network (the receiver has {settings.network})"
+    if mode == "read" and settings.network == "TCP":
+        scope, scope_name = machine(), MACHINE
+    caps = Caps("nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, scope, scope_name)
+    return staged_caps(caps, ring_bytes) if mode == "staged" else caps
+
+
+def _unavailable_reason(setup: Setup, settings: Settings, mode: str) -> str:
+    chosen = settings.options.mode
+    if not setup.cache:
+        return "" if mode == "staged" else NO_POOL
+    if mode != chosen and (chosen != "auto" or mode == "write" or (mode == "read" and not settings.is_ucx)):
+        return f"the mode is {chosen!r}"
+    return settings.why_unsafe(mode)
+
+
+def _open(setup: Setup, settings: Settings, caps: Caps) -> Transport:
+    if setup.is_sender == (caps.mode == "read"):
+        return _TargetTransport(setup, settings, caps)
+    if caps.mode != "staged":
+        return _InitiatorTransport(setup, settings, caps, setup.cache, settings.is_on_gpu)
+    ring = Block.private(setup.config.staging_bytes, setup.device, settings.has_ring_on_device)
+    regions = [Region(ring.address, ring.size_bytes)]
+    inner = _InitiatorTransport(setup, settings, caps, regions, settings.has_ring_on_device)
+    staged = StagedTransport(inner, ring, setup.copier, time.monotonic)
+    staged.caps = caps
+    return staged
+
+
+class _TargetTransport(Transport):
+    """The side whose memory the peers read or write."""
+
+    def __init__(self, setup: Setup, settings: Settings, caps: Caps) -> None:
+        self.caps, self._setup, self._settings = caps, setup, settings
+        self.is_optional = caps.mode == "read" and settings.options.mode == "auto"
+
+    def register(self) -> Registration:
+        setup, settings = self._setup, self._settings
+        ring, regions, on_gpu = None, setup.cache, settings.is_on_gpu
+        if self.caps.mode == "staged":
+            ring, on_gpu = self._new_ring(), settings.has_ring_on_device
+            regions = [Region(ring.address, ring.size_bytes)]
+        memory = Memory(regions, setup.device.index if on_gpu else None)
+        return _Registration(Agent(settings.backend(self.caps.mode), memory), memory, ring)
+
+    def connect(self, descriptor: Descriptor) -> Connection:
+        raise TransportError(f"in the mode {self.caps.mode!r}, it is the other side that connects")
+
+    def _new_ring(self) -> Block:
+        """Within a machine, a frozen sender can write its old ring after the fence. So each is new memory."""
+        size_bytes, device = self._setup.config.staging_bytes, self._setup.device
+        if self._settings.has_ring_on_device:
+            return Block.private(size_bytes, device, on_device=True)
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        ring = Block(memory, device)
+        if self._settings.options.shared_memory:
+            weakref.finalize(ring, _keep_addresses, memory).atexit = False
+        return ring
+
+
+def _keep_addresses(memory: mmap.mmap) -> None:
+    """CMA writes to an address, whatever is there by then. So the pages go, and the range stays taken."""
+    _old_rings.append(memory)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_DONTNEED)
+
+
+class _Registration(Registration):
+    def __init__(self, agent: Agent, memory: Memory, ring: Block | None) -> None:
+        self._agent, self._ring = agent, ring
+        addresses, sizes = zip(*memory.regions, strict=True)
+        published = _Published(agent.metadata(), memory.gpu, list(sizes))
+        self.descriptor = Descriptor(agent.name, addresses, msgspec.msgpack.encode(published))
+        if ring is not None:
+            self.address, _own_rings[agent.name] = ring.copy_address, ring
+
+    def fence(self) -> None:
+        self._agent.destroy()
+
+
+class _InitiatorTransport(Transport):
+    """The side that reads or writes. One agent serves all peers, until a request has to be stopped."""
+
+    def __init__(
+        self, setup: Setup, settings: Settings, caps: Caps, regions: Sequence[Region], on_gpu: bool
+    ) -> None:
+        self.caps, self._setup, self._backend = caps, setup, settings.backend(caps.mode)
+        self._memory = Memory(regions, setup.device.index if on_gpu else None)
+        self._lock, self._is_closed = threading.Lock(), False
+        self._scratch: Block | None = None
+        self._initiator = self._start()
+
+    def register(self) -> Registration:
+        raise TransportError(f"in the mode {self.caps.mode!r}, it is the other side that registers")
+
+    def connect(self, descriptor: Descriptor) -> Connection:
+        connection = _Connection(self, descriptor)
+        with self._lock:
+            if self._initiator.is_retired and not self._is_closed:
+                self._initiator = self._start()
+        if self.caps.mode == "read":
+            try:
+                self._probe(connection)
+            except BaseException:
+                self.forget(connection.target)
+                raise
+        return connection
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self.destroy(self._initiator)
+
+    def submit(self, target: Target, plan: Plan) -> Request:
+        request = self._initiator.submit(target, plan) or self._initiator.submit(target, plan)
+        if request is None:  # Twice, because the first may have been replaced meanwhile.
+            raise TransportError("NIXL has no agent")
+        return request
+
+    def forget(self, target: Target) -> None:
+        self._initiator.forget(target)
+
+    def destroy(self, initiator: Initiator) -> None:
+        """The other peers' requests finish on it, and their next ones go to its successor."""
+        with self._lock:
+            if initiator is self._initiator and not self._is_closed:
+                with contextlib.suppress(TransportError, RuntimeError):  # `connect` tries again.
+                    self._initiator = self._start()
+            initiator.retire()
+        initiator.join()
+
+    def _start(self) -> Initiator:
+        regions, gpu = list(self._memory.regions), self._memory.gpu
+        if self.caps.mode == "read":
+            self._scratch = self._scratch or Block.private(_PROBE_BYTES, self._setup.device, on_device=True)
+            regions.append(Region(self._scratch.address, _PROBE_BYTES))
+        agent = Agent(self._backend, Memory(regions, gpu))
+        return Initiator(agent, "READ" if self.caps.mode == "read" else "WRITE", gpu, self._setup.wake)
+
+    def _probe(self, connection: _Connection) -> None:
+        """Only a read shows whether UCX can make one without the sender's process."""
+        assert self._scratch is not None and connection.sizes is not None
+        size_bytes = min(_PROBE_BYTES, int(connection.sizes[0]))
+        plan = [contiguous(int(connection.addresses[0]), self._scratch.address, size_bytes)]
+        deadline = time.monotonic() + self._setup.config.bootstrap_timeout_s
+        while not self._is_closed:
+            initiator = self._initiator
+            probe = initiator.submit(connection.target, plan, is_probe=True)
+            if probe is not None and not probe.ended.wait(deadline - time.monotonic()):
+                raise TransportError("the sender's NIXL agent does not answer")
+            if probe is not None and probe.status == "done":
+                return
+            if initiator is self._initiator:
+                raise TransportError(
+                    f"{probe.error if probe else 'NIXL has no agent'}: the sender is gone, or UCX has "
+                    "neither RDMA, CMA nor CUDA IPC to its cache"
+                )
+        raise TransportError("the endpoint is closed")
+
+
+class _Connection(Connection):
+    def __init__(self, transport: _InitiatorTransport, descriptor: Descriptor) -> None:
+        try:
+            published = msgspec.msgpack.decode(descriptor.data, type=_Published)
+            if not 0 < len(published.sizes) == len(descriptor.addresses):
+                raise msgspec.ValidationError("it must have a size for each address")
+            self.sizes = np.array(published.sizes, np.int64)
+        except (msgspec.DecodeError, OverflowError) as error:
+            raise TransportError(f"the peer's NIXL descriptor is malformed: {error}") from None
+        self.addresses = np.array(descriptor.addresses, np.int64)
+        self.target = Target(descriptor.name, published.metadata, published.gpu)
+        self._transport, self._ring = transport, _own_rings.get(descriptor.name)
+        self._unfinished: list[Request] = []
+
+    def submit(self, plan: Plan) -> Handle:
+        request = self._transport.submit(self.target, plan)
+        self._unfinished = [*(each for each in self._unfinished if each.status != "done"), request]
+        return request
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _GRACE_S
+        for request in self._unfinished:
+            has_ended = request.ended.wait(deadline - time.monotonic())
+            # A write that has failed reads no more. Parts of a failed read may still be landing.
+            if not has_ended or (request.status == "in_doubt" and self._transport.caps.mode == "read"):
+                self._transport.destroy(request.initiator)
+        self._transport.forget(self.target)
+        self._unfinished, self._ring = [], None
