@@ -62,6 +62,14 @@ class Setup(msgspec.Struct, frozen=True):
     """Whether a local sender gathers into a ring of its own, as on RDMA. The write is then one plain copy."""
 
 
+class NixlSetup(msgspec.Struct, frozen=True):
+    tcp: bool
+    head_major: bool
+    """Whether a page holds head after head, and not token after token."""
+    threads: int
+    """In bare NIXL's pool."""
+
+
 class Job(msgspec.Struct, frozen=True, array_like=True):
     room: int
     source: list[int]

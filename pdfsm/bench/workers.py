@@ -22,6 +22,7 @@ from pdfsm.bench.work import Address, BenchError, Place
 
 # A message names one of these and a public method, so it carries data and never code.
 _ACTORS = {
+    "nixl": "nixl:NixlHost",
     "host": "host:Host",
     "replay": "replay:Replay",
     **{name.lower(): f"alone:{name}" for name in ("Copying", "Kernels", "Planning", "Polling", "Triggers")},

@@ -68,10 +68,13 @@ def nixl_paths(setup: Setup) -> list[Transport | Caps]:
 
 
 def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
-    scope, scope_name = settings.network, f"kind of network (the receiver has {settings.network})"
+    scope = settings.network, f"kind of network (the receiver has {settings.network})"
+    caps = Caps("nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode))
     if mode == "read" and settings.network == "TCP":
-        scope, scope_name = machine(), MACHINE
-    caps = Caps("nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, scope, scope_name)
+        run_bytes = _MIN_READ_RUN_BYTES.get(settings.local, 0)
+        return msgspec.structs.replace(caps, scope=machine(), scope_name=MACHINE, min_run_bytes=run_bytes)
+    if mode == "read":
+        return msgspec.structs.replace(caps, min_run_bytes=_MIN_READ_RUN_BYTES["RDMA"])
     return staged_caps(caps, ring_bytes) if mode == "staged" else caps
 
 
@@ -181,6 +184,7 @@ class _InitiatorTransport(Transport):
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
+        self._initiator.retire(abandon=True)
         self.destroy(self._initiator)
 
     def submit(self, target: Target, plan: Plan) -> Request:

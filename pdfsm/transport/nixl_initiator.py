@@ -74,7 +74,7 @@ class Initiator:
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._posted: dict[Request, int] = {}
         self._targets: dict[str, set[Target]] = {}
-        self._lock, self._is_destroyed = threading.Lock(), False
+        self._lock, self._is_abandoned, self._is_destroyed = threading.Lock(), False, False
         self._steps, self._gave_way_s = 0, 0.0
         self._thread = threading.Thread(target=self._run, name="pdfsm-nixl", daemon=True)
         try:
@@ -99,10 +99,11 @@ class Initiator:
     def forget(self, target: Target) -> None:
         self._calls.put(functools.partial(self._forget, target))
 
-    def retire(self) -> None:
-        """Destroys the agent once only cancelled requests are left, which ends those."""
+    def retire(self, abandon: bool = False) -> None:
+        """Destroys the agent once only cancelled requests are left, or at once with `abandon`."""
         with self._lock:
             self.is_retired = True
+            self._is_abandoned |= abandon
         self._calls.put(lambda: None)
 
     def join(self) -> None:
@@ -132,6 +133,9 @@ class Initiator:
             for request in list(self._posted):
                 self._end(request, "in_doubt", "its NIXL agent was destroyed")
             self._agent.destroy()
+            if self.gpu is not None and self.operation == "READ":
+                # UCX may have left copies queued. Unlike a synchronisation, freeing breaks no graph capture.
+                cuda_driver.DeviceMemory(1, f"cuda:{self.gpu}").free()
             self._is_destroyed = True
 
     def _serve(self) -> None:
@@ -147,7 +151,7 @@ class Initiator:
 
     def _is_drained(self) -> bool:
         unwanted = (request.is_cancelled or request.is_probe for request in self._posted)
-        return self.is_retired and self._calls.empty() and all(unwanted)
+        return self.is_retired and self._calls.empty() and (self._is_abandoned or all(unwanted))
 
     def _post(self, request: Request) -> None:
         target = request.target

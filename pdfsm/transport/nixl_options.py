@@ -12,6 +12,7 @@ from typing import Literal
 
 import msgspec
 
+from pdfsm.transport import rdma_cards
 from pdfsm.transport.nixl_agent import Backend
 from pdfsm.transport.setup import Setup
 
@@ -70,13 +71,12 @@ class Settings:
             return self.is_on_gpu and self.options.ring == "device"
         return self.is_on_gpu and (self.network != "TCP" or (self.is_loopback and bool(self.local)))
 
-    def carrier(self, may_share: bool) -> str:
-        if not self.is_ucx:
+    def carrier(self, mode: str) -> str:
+        if mode == "write" or not self.local:
             return self.network
-        if may_share and self.local:
-            elsewhere = "" if self.is_loopback else f" within a machine, else {self.network}"
-            return f"UCX over {self.local}{elsewhere}"
-        return f"UCX over {self.network}"
+        if self.is_loopback or (mode, self.network) == ("read", "TCP"):
+            return self.local
+        return f"{self.network} ({self.local} within a machine)"
 
     def why_unsafe(self, mode: str) -> str:
         if mode == "write" and self.is_ucx and "UCX_SHM_DEVICES" in os.environ:
@@ -113,7 +113,9 @@ class Settings:
 
 def _devices(setup: Setup, options: Options) -> list[str]:
     """Left to itself, UCX listens on every interface, and takes TCP in silence where RDMA fails."""
-    cards = setup.config.rdma_device and ",".join(f"{card}:1" for card in setup.config.rdma_device.split(","))
+    rdma_device, cards = setup.config.rdma_device, None
+    if rdma_device is not None:
+        cards = ",".join(f"{card}:1" for card in rdma_cards.choose(rdma_device, setup.device))
     variable = os.environ.get("UCX_NET_DEVICES")
     given = {"devices": options.devices, "rdma_device": cards, "UCX_NET_DEVICES": variable}
     given = {name: value for name, value in given.items() if value}
@@ -121,6 +123,8 @@ def _devices(setup: Setup, options: Options) -> list[str]:
         raise ValueError(f"{' and '.join(given)} name different devices: set only one")
     source, names = next(iter(given.items()), ("", None))
     if names is None:
+        if not ipaddress.ip_address(setup.ip).is_loopback:
+            rdma_cards.warn_if_unused()
         return [_interface(setup.ip)]
     interfaces = [name for _, name in socket.if_nameindex()]
     ports = [f"{port.parts[-3]}:{port.name}" for port in sorted(_CARDS.glob("*/ports/*"))]

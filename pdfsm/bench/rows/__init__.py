@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from pdfsm.bench.results import Result
-from pdfsm.bench.rows import busy, calls, gpu, scaling, scheduler, transfers
+from pdfsm.bench.rows import busy, calls, gpu, nixl, scaling, scheduler, transfers
 from pdfsm.bench.session import Session
 
 Row = Callable[[Session], Iterator[Result]]
@@ -28,6 +28,9 @@ CPU = _by_name(
     transfers.layerwise,
     transfers.embedding,
     transfers.paths,
+    nixl.nixl,
+    nixl.nixl_tcp,
+    nixl.nixl_busy_host,
     busy.busy_host,
     busy.busy_step,
     scheduler.host_step,
@@ -46,4 +49,5 @@ GPU = _by_name(
     gpu.gpu_no_ipc,
     gpu.gpu_staged,
     gpu.gpu_busy_host,
+    nixl.gpu_nixl,
 )

@@ -11,7 +11,7 @@ from pdfsm.bench.results import Contender, Result, Sample, Target, compare
 from pdfsm.bench.session import Session
 from pdfsm.bench.work import BUSY_STEP_S
 
-_NEAR_IDLE = Target("cost", 1.5, slack=4 * BUSY_STEP_S)
+NEAR_IDLE = Target("cost", 1.5, slack=4 * BUSY_STEP_S)
 _STEP_TARGET_CORES = 16
 
 
@@ -65,5 +65,5 @@ def against_idle(bench: Session, via: str, **options: Any) -> Iterator[Result]:
             f"{work}, busy hosts, {via} ({link.path()})",
             sum(load.pages) * bench.shape.page_bytes,
         )
-        yield compare(name, *pair, _NEAR_IDLE, size_bytes=size_bytes)
+        yield compare(name, *pair, NEAR_IDLE, size_bytes=size_bytes)
     bench.close()
