@@ -69,7 +69,9 @@ def nixl_paths(setup: Setup) -> list[Transport | Caps]:
 
 def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
     scope = settings.network, f"kind of network (the receiver has {settings.network})"
-    caps = Caps("nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode))
+    caps = Caps(
+        "nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode)
+    )
     if mode == "read" and settings.network == "TCP":
         run_bytes = _MIN_READ_RUN_BYTES.get(settings.local, 0)
         return msgspec.structs.replace(caps, scope=machine(), scope_name=MACHINE, min_run_bytes=run_bytes)

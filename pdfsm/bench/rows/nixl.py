@@ -47,14 +47,18 @@ def nixl(bench: Session, device: str = "cpu", tcp: bool = False) -> Iterator[Res
         load, ours = _start(bench, case, "kv", device, tcp)
         if ours is None:
             return
-        peers = [_start(bench, case, "nixl", device, tcp, threads)[1] for threads in bench.sized(_THREADS, (0,))]
+        peers = [
+            _start(bench, case, "nixl", device, tcp, threads)[1] for threads in bench.sized(_THREADS, (0,))
+        ]
         contender, *others = (link.under(load) for link in (ours, *peers) if link)
         bench.interleave(contender, *others, rounds=3 if tcp else 9)
         others.sort(key=lambda each: statistics.median(each.samples["time_s"]))
         baseline, slower = [*others, None, None][:2]
         name = f"{case.name}{'' if device == 'cpu' else ' on the GPU'}, {_via(ours, tcp)}"
         size_bytes = load.pages[0] * ours.setup.shape.page_bytes
-        yield compare(name, contender, baseline, Target("speed", case.speed), peer=slower, size_bytes=size_bytes)
+        yield compare(
+            name, contender, baseline, Target("speed", case.speed), peer=slower, size_bytes=size_bytes
+        )
         bench.close()
 
 
@@ -94,7 +98,9 @@ def _start(
     load = Load([bench.pages * bench.shape.page_tokens // shape.page_tokens])
     setup = Setup(kind, shape, 1 + load.pages[0] * 5 // 4, device)
     unit = "token" if case.tp != (1, 1) and not case.head_major else "page"
-    label = f"bare NIXL, a descriptor per {unit} and buffer, num_threads={threads}" if kind == "nixl" else "pdfsm"
+    label = (
+        f"bare NIXL, a descriptor per {unit} and buffer, num_threads={threads}" if kind == "nixl" else "pdfsm"
+    )
 
     def start() -> Link:
         options = {"setup": setup, "nixl": NixlSetup(tcp, case.head_major, threads)}
