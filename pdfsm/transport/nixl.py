@@ -6,7 +6,9 @@ NIXL cannot cancel a request, and deregistered memory is still written. So every
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
+import os
 import threading
 import time
 import weakref
@@ -21,12 +23,14 @@ from pdfsm.transport.base import Connection, Handle, Registration, Transport, Tr
 from pdfsm.transport.memory import MACHINE, Block, machine
 from pdfsm.transport.nixl_agent import Agent, Memory
 from pdfsm.transport.nixl_initiator import Initiator, Request, Target
+from pdfsm.transport.nixl_lanes import LanedTransport
 from pdfsm.transport.nixl_options import Settings
 from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
 from pdfsm.transport.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor
 
 _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT = 64 << 20, 4
+_MAX_CMA_LANES, _CMA_LIMITS = 8, {"max_transfer_bytes": 32 << 20, "max_in_flight": 16}
 # From this length on, a run costs less as a descriptor of its own than as part of a gather and a scatter.
 _MIN_READ_RUN_BYTES = {"CMA": 16 << 10, "CUDA IPC": 1 << 20, "RDMA": 16 << 10}
 _PROBE_BYTES = 4096
@@ -72,6 +76,8 @@ def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
     caps = Caps(
         "nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode)
     )
+    if mode == "read" and caps.carrier == "CMA":
+        caps = msgspec.structs.replace(caps, **_CMA_LIMITS)
     if mode == "read" and settings.network == "TCP":
         run_bytes = _MIN_READ_RUN_BYTES.get(settings.local, 0)
         return msgspec.structs.replace(caps, scope=machine(), scope_name=MACHINE, min_run_bytes=run_bytes)
@@ -93,7 +99,9 @@ def _open(setup: Setup, settings: Settings, caps: Caps) -> Transport:
     if setup.is_sender == (caps.mode == "read"):
         return _TargetTransport(setup, settings, caps)
     if caps.mode != "staged":
-        return _InitiatorTransport(setup, settings, caps, setup.cache, settings.is_on_gpu)
+        start = functools.partial(_InitiatorTransport, setup, settings, caps, setup.cache, settings.is_on_gpu)
+        lanes = min(_MAX_CMA_LANES, len(os.sched_getaffinity(0)))
+        return LanedTransport(start, lanes) if caps.carrier == "CMA" else start()
     ring = Block.private(setup.config.staging_bytes, setup.device, settings.has_ring_on_device)
     regions = [Region(ring.address, ring.size_bytes)]
     inner = _InitiatorTransport(setup, settings, caps, regions, settings.has_ring_on_device)

@@ -12,6 +12,7 @@ from typing import Literal
 
 import msgspec
 
+from pdfsm.transport import rdma_cards
 from pdfsm.transport.nixl_agent import Backend
 from pdfsm.transport.setup import Setup
 
@@ -23,7 +24,6 @@ _UCX = {
     # NIXL's thread and ours share the worker, and whichever waits must not spin.
     "USE_MT_MUTEX": "y",
 }
-_CMA_THREADS, _MIN_SPLIT_RUNS = 4, 64
 _NO = ("n", "no", "0", "off")
 
 
@@ -98,10 +98,6 @@ class Settings:
         if mode == "read":
             # UCX emulates a read over TCP in the sender's process, which crashes if the reader is gone.
             config["PROTO_EMULATION_ENABLE"] = "n"
-        if mode == "read" and self.carrier(mode) == "CMA":
-            # One core cannot fill the memory bus. These threads sleep while there is nothing to copy.
-            threads = min(_CMA_THREADS, len(os.sched_getaffinity(0)))
-            params = {"num_threads": str(threads), "split_batch_size": str(_MIN_SPLIT_RUNS), **params}
         if mode == "write" or not self.options.shared_memory:
             # With CMA or CUDA IPC the writer stores into the pages itself, so no fence could stop it.
             config["SHM_DEVICES"] = ""
@@ -119,7 +115,7 @@ def _devices(setup: Setup, options: Options) -> list[str]:
     """Left to itself, UCX listens on every interface, and takes TCP in silence where RDMA fails."""
     rdma_device, cards = setup.config.rdma_device, None
     if rdma_device is not None:
-        cards = ",".join(f"{card}:1" for card in rdma_device.split(","))
+        cards = ",".join(f"{card}:1" for card in rdma_cards.choose(rdma_device, setup.device))
     variable = os.environ.get("UCX_NET_DEVICES")
     given = {"devices": options.devices, "rdma_device": cards, "UCX_NET_DEVICES": variable}
     given = {name: value for name, value in given.items() if value}
@@ -127,6 +123,8 @@ def _devices(setup: Setup, options: Options) -> list[str]:
         raise ValueError(f"{' and '.join(given)} name different devices: set only one")
     source, names = next(iter(given.items()), ("", None))
     if names is None:
+        if not ipaddress.ip_address(setup.ip).is_loopback:
+            rdma_cards.warn_if_unused()
         return [_interface(setup.ip)]
     interfaces = [name for _, name in socket.if_nameindex()]
     ports = [f"{port.parts[-3]}:{port.name}" for port in sorted(_CARDS.glob("*/ports/*"))]

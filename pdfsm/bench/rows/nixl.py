@@ -51,7 +51,7 @@ def nixl(bench: Session, device: str = "cpu", tcp: bool = False) -> Iterator[Res
             _start(bench, case, "nixl", device, tcp, threads)[1] for threads in bench.sized(_THREADS, (0,))
         ]
         contender, *others = (link.under(load) for link in (ours, *peers) if link)
-        bench.interleave(contender, *others, rounds=3 if tcp else 9)
+        bench.interleave(contender, *others, rounds=9 if case is _STANDARD or case.head_major else 3)
         others.sort(key=lambda each: statistics.median(each.samples["time_s"]))
         baseline, slower = [*others, None, None][:2]
         name = f"{case.name}{'' if device == 'cpu' else ' on the GPU'}, {_via(ours, tcp)}"
