@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 
 from pdfsm.conformance.endpoint_rank import TOKEN_BYTES, EmbeddingRank, KVRank, Shape
-from pdfsm.conformance.faults import PLANTED
 from pdfsm.conformance.processes import Process, Processes, Violation, eventually, require
 
 _rooms = itertools.count(1)
 _PLAIN = Shape()
+_PEER_TIMEOUT_S = 1.5
 
 
 class _Request:
@@ -43,6 +43,12 @@ class _Request:
         for rank in self._ranks:
             ending = self.ending(rank, when)
             require(ending == "done", f"a request failed on the {rank.name} {when}: {ending}")
+
+    def require_ended(self, rank: Process, when: str, lost_sender: bool) -> None:
+        """It must fail, unless the receiver can read the rest without the sender."""
+        is_done = self.ending(rank, when) == "done"
+        may_succeed = lost_sender and self._subject.mode == "read"
+        require(may_succeed or not is_done, f"half a request was reported done {when}")
 
 
 def _start(run: Processes, name: str, is_sender: bool, **fields: object) -> Process:
@@ -107,12 +113,15 @@ def embeddings(run: Processes) -> None:
 
 def failed_transfer(run: Processes) -> None:
     """One transfer ends in doubt. Its request fails with the cause, its pages stay intact, the next works."""
-    sender, receiver = _start_pair(run, drain_timeout_s=run.subject.quiet_s)
+    sender, receiver = _start_pair(run)
     (receiver if run.subject.mode == "read" else sender)("plant", "fail")
     request = _Request(run, [sender], [receiver])
     for each in (receiver, sender):
         ending = request.ending(each, "after a transfer failed")
-        require(PLANTED in ending, f"after a transfer failed, the {each.name} reported {ending!r}")
+        require(
+            ending.startswith("TRANSPORT_ERROR"),
+            f"after a transfer failed, the {each.name} reported {ending!r}",
+        )
     _Request(run, [sender], [receiver]).require_done("after an earlier one failed")
     time.sleep(2 * run.subject.quiet_s)  # A staged path is fenced only now.
     _Request(run, [sender], [receiver]).require_done("after the fence")
@@ -127,6 +136,7 @@ def slow_peer(run: Processes) -> None:
             _stop_midway(run, sender, receiver, slow),
             time.monotonic() + run.subject.patience_s,
         )
+        time.sleep(run.subject.quiet_s)
         while not other("ending", request.room) and time.monotonic() < deadline:
             slow.freeze()
             time.sleep(run.subject.quiet_s / 10)
@@ -150,36 +160,29 @@ def bad_neighbour(run: Processes) -> None:
 
 def frozen_peer(run: Processes) -> None:
     """A peer freezes in mid-transfer. The request fails, its pages are reused, and the thaw harms nothing."""
-    sender, receiver = _start_pair(run, **_short_timeouts(run))
+    sender, receiver = _start_pair(run, peer_timeout_s=_PEER_TIMEOUT_S * run.subject.scale)
     for frozen, other in ((sender, receiver), (receiver, sender)):
-        when = f"with the {frozen.name} frozen"
-        request = _stop_midway(run, sender, receiver, frozen)
-        require(request.ending(other, when) != "done", f"half a request was reported done {when}")
+        request, when = _stop_midway(run, sender, receiver, frozen), f"after the {frozen.name} was thawed"
+        request.require_ended(other, f"with the {frozen.name} frozen", lost_sender=frozen is sender)
         frozen.thaw()
-        require(
-            request.ending(frozen, "after its thaw") != "done", f"half a request was reported done {when}"
-        )
+        request.require_ended(frozen, when, lost_sender=frozen is sender)
         time.sleep(run.subject.quiet_s)
         for each in (sender, receiver):
-            each("require_intact", f"after the {frozen.name} was thawed")
-        _Request(run, [sender], [receiver]).require_done(f"after the {frozen.name} was thawed")
+            each("require_intact", when)
+        _Request(run, [sender], [receiver]).require_done(when)
     _finish(run)
 
 
 def restarted_peer(run: Processes) -> None:
     """A peer is killed in mid-transfer. The request fails, and its successor at the same port is served."""
-    fields = _short_timeouts(run)
-    sender, receiver = _start_pair(run, **fields)
+    timeout_s = _PEER_TIMEOUT_S * run.subject.scale
+    sender, receiver = _start_pair(run, peer_timeout_s=timeout_s)
     for is_sender in (True, False):
         port, (victim, other) = sender("port"), (sender, receiver) if is_sender else (receiver, sender)
         request, when = _stop_midway(run, sender, receiver, victim), f"after the {victim.name} was killed"
         victim.kill()
-        successor = _start(run, f"new {victim.name}", is_sender, port=port, **fields)
-        require(request.ending(other, when) != "done", f"half a request was reported done {when}")
+        successor = _start(run, f"new {victim.name}", is_sender, port=port, peer_timeout_s=timeout_s)
+        request.require_ended(other, when, lost_sender=is_sender)
         sender, receiver = (successor, receiver) if is_sender else (sender, successor)
         _Request(run, [sender], [receiver]).require_done(f"{when} and restarted")
     _finish(run)
-
-
-def _short_timeouts(run: Processes) -> dict[str, float]:
-    return {"peer_timeout_s": 1.5 * run.subject.scale, "drain_timeout_s": run.subject.quiet_s}

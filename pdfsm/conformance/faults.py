@@ -15,7 +15,6 @@ from pdfsm.transport.setup import Factory, Setup, unavailable
 from pdfsm.wire.messages import Caps
 
 Fault = Literal["freeze", "fail"]
-PLANTED = "the conformance suite planted this failure"
 _HEALTHY_TRANSFERS = 2
 
 
@@ -86,7 +85,7 @@ class _Faulty(Handle):
             status = self._inner.poll()
         self.error, self.poll_interval_s = self._inner.error, self._inner.poll_interval_s
         if status != "pending" and self._fault == "fail":
-            self.error, status = PLANTED, "in_doubt"
+            self.error, status = "the conformance suite planted this failure", "in_doubt"
         return status
 
     def cancel(self) -> None:

@@ -49,10 +49,11 @@ class Subject:
         return min(0.002 * self.scale, 0.02)
 
     def config(self, **fields: Any) -> Config:
-        """No timeout passes within a check's patience, unless `fields` says so."""
+        """The fence comes soon. No other timeout passes within the patience, unless `fields` says so."""
         long_s = 10 * self.patience_s
         defaults: dict[str, Any] = {
             **{each.name: long_s for each in attrs.fields(Config) if each.name.endswith("_timeout_s")},
+            "drain_timeout_s": self.quiet_s,
             "transport": self.transport,
             "transport_options": self.options,
             "host": self.host,

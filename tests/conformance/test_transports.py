@@ -1,0 +1,86 @@
+"""Every transport passes the whole suite on each of its paths, run as a user would."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from pdfsm.conformance.suite import CHECKS
+
+MOONCAKE = pytest.mark.mooncake
+GPU = [pytest.mark.gpu, pytest.mark.timeout(900)]
+NIXL = pytest.mark.skipif(
+    not any(importlib.util.find_spec(name) for name in ("nixl", "nixl_cu12", "nixl_cu13")),
+    reason="NIXL is not installed",
+)
+
+
+def case(arguments, *marks):
+    return pytest.param(arguments.split(), marks=marks, id=arguments.replace("--", "").replace(" ", "-"))
+
+
+def conformance(environment, *arguments):
+    command = [sys.executable, "-m", "pdfsm", "conformance", "--transport", *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        case("local"),
+        case("mooncake --path direct", MOONCAKE),
+        case("mooncake --path staged", MOONCAKE),
+        case("sockets --mode write --option direct=true"),
+        case("sockets"),
+        case("flawed --mode read --option flaw=none"),
+        case("local --path cuda_ipc --device cuda", *GPU),
+        case("local --path device_ring --device cuda", *GPU),
+        case("local --path shared_memory --device cuda", *GPU),
+        case("mooncake --path staged --device cuda", MOONCAKE, *GPU),
+    ],
+)
+def test_a_path_passes_every_check(environment, arguments):
+    result = conformance(environment, *arguments)
+    assert result.returncode == 0, result.stdout + result.stderr
+    # Only a staged path carries embeddings.
+    assert f"{len(CHECKS) - ('(mode staged)' not in result.stdout)} passed, 0 failed" in result.stdout
+
+
+def test_a_failure_shows_its_cause_and_sets_the_status(environment):
+    only = ["--only", "peer-death", "exact-bytes"]
+    result = conformance(environment, "flawed", "--path=direct", "--option=flaw=dies-with-peer", *only)
+    assert result.returncode == 1, result.stdout + result.stderr
+    for text in (
+        "ok    exact-bytes",
+        "FAIL  peer-death",
+        "crashed with SIGABRT",
+        "in send",
+        "1 passed, 1 failed",
+    ):
+        assert text in result.stdout
+
+
+MISTAKES = {
+    "pigeon": "must be one of auto, mooncake, local, nixl, flawed, sockets, not 'pigeon'",
+    "local --only fence": "there is no check 'fence'; choose from exact-bytes",
+    "local --path direct": "local has no path 'direct', only cuda_ipc (mode read)",
+    "local --path cuda_ipc": "the path cuda_ipc is not offered, as the data is in host memory",
+    "local --mode write": "local offers no such path here",
+    "sockets --option colour=red": "sockets has only the option 'direct', not colour",
+    "sockets --option direct=true --path direct --only embeddings": "none of these checks applies",
+}
+
+
+def test_a_run_that_would_test_nothing_is_refused_in_one_line(environment):
+    program = (
+        "import sys, pdfsm.cli\n"
+        "for each in sys.argv[1:]:\n"
+        "    assert pdfsm.cli.main(['conformance', '--transport', *each.split()]) == 2"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program, *MISTAKES], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    for line, text in zip(result.stderr.splitlines(), MISTAKES.values(), strict=True):
+        assert text in line
