@@ -90,7 +90,7 @@ class KVRank(_Rank):
         order = [0, *(1 + _AXES.index(axis) for axis in axes)]
         memory = torch.from_numpy(self._expected.transpose(order).copy()).to(subject.device)
         self._cache = memory.permute(np.argsort(order).tolist())
-        self._free = np.random.default_rng(is_sender).permutation(pages).tolist()
+        self._free: list[int] = np.random.default_rng(is_sender).permutation(pages).tolist()
         self._live: dict[int, tuple[list[int], int, int]] = {}
         buffers = list(memory.view(torch.bfloat16))
         cache = KVCache.from_layers(buffers[::2], buffers[1::2], shape.axes, HEADS)
@@ -171,8 +171,9 @@ class EmbeddingRank(_Rank):
 def _join(subject: Subject, store: str, rank: int, ranks: int) -> object:
     if ranks == 1:
         return None
-    gloo: Any = dist.ProcessGroupGloo
+    native: Any = dist
+    gloo = native.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1")]
     options._timeout = datetime.timedelta(seconds=subject.patience_s)
-    return gloo(dist.FileStore(store, ranks), rank, ranks, options)
+    return gloo(native.FileStore(store, ranks), rank, ranks, options)

@@ -2,6 +2,7 @@
 
 Calls that may block are made on a helper thread. All others are made on any thread, one at a time, often
 the scheduler's own, and must return at once. Whatever a call raises fails only the transfers that needed it.
+`docs/custom_transports.md` is the public contract, and `pdfsm conformance` tests it.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from pdfsm.layout.plan import Indices, Plan
 from pdfsm.wire.messages import Caps, Descriptor
 
 Status: TypeAlias = Literal["pending", "done", "failed", "in_doubt"]
-"""After `failed` nothing more is written. After `in_doubt`, anything still may be."""
+"""`done` means stored. After `failed` nothing more is written. After `in_doubt`, anything still may be."""
 
 
 class TransportError(Exception):
@@ -31,7 +32,7 @@ class Handle(abc.ABC):
     def poll(self) -> Status: ...
 
     def cancel(self) -> None:  # noqa: B027
-        """Nobody needs the outcome. From now on it must not stay pending on account of the peer."""
+        """It must not stay pending on account of the peer. Its connection's other handles may end with it."""
 
 
 class Connection(abc.ABC):
@@ -67,7 +68,7 @@ class Registration(abc.ABC):
 
     @abc.abstractmethod
     def fence(self) -> None:
-        """May block. Afterwards no peer changes anything that this rank will read."""
+        """May block. Afterwards no peer changes what this rank will read, even once it registers again."""
 
 
 class Transport(abc.ABC):

@@ -44,7 +44,8 @@ def problem(case):
     flaw, path, check = case.split()
     mode = "write" if path == "direct" else path
     # These wait out the patience, which is then kept short.
-    scale = 0.3 if flaw.startswith(("never", "submit", "no-cancel", "connect", "peers")) or check == "leaks" else 1
+    waits = flaw.startswith(("never", "submit", "no-cancel", "connect", "peers")) or check == "leaks"
+    scale = 0.3 if waits else 1
     subject = Subject(transport="flawed", path=path, mode=mode, options={"flaw": flaw}, scale=scale)
     return suite.run_check(check, subject).problem
 

@@ -153,7 +153,9 @@ def test_sides_with_different_transports_name_both(plugin):
         while len(endings) < 2:
             for each in (sender, receiver):
                 each.wait(0.01)
-                endings |= {each: event for event in each.poll() if isinstance(event, pdfsm.Failed)}
+                for event in each.poll():
+                    if isinstance(event, pdfsm.Failed):
+                        endings[each] = event
     for event in endings.values():
         assert event.reason is pdfsm.FailureReason.TRANSPORT_ERROR
         assert "the sender offers 'mine', and the receiver 'local'" in event.detail
