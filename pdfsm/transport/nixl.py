@@ -27,7 +27,7 @@ from pdfsm.transport.nixl_lanes import LanedTransport
 from pdfsm.transport.nixl_options import Settings
 from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
 from pdfsm.transport.staging import StagedTransport, staged_caps
-from pdfsm.wire.messages import Caps, Descriptor
+from pdfsm.wire.messages import Caps, Descriptor, Positive
 
 _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT = 64 << 20, 4
 _MAX_CMA_LANES, _CMA_LIMITS = 8, {"max_transfer_bytes": 32 << 20, "max_in_flight": 16}
@@ -44,7 +44,7 @@ _own_rings: weakref.WeakValueDictionary[str, Block] = weakref.WeakValueDictionar
 class _Published(msgspec.Struct, frozen=True):
     metadata: bytes
     gpu: int | None
-    sizes: list[int]
+    first_region_bytes: Positive
 
 
 def nixl_paths(setup: Setup) -> list[Transport | Caps]:
@@ -154,7 +154,7 @@ class _Registration(Registration):
     def __init__(self, agent: Agent, memory: Memory, ring: Block | None) -> None:
         self._agent, self._ring = agent, ring
         addresses, sizes = zip(*memory.regions, strict=True)
-        published = _Published(agent.metadata(), memory.gpu, list(sizes))
+        published = _Published(agent.metadata(), memory.gpu, sizes[0])
         self.descriptor = Descriptor(agent.name, addresses, msgspec.msgpack.encode(published))
         if ring is not None:
             self.address, _own_rings[agent.name] = ring.copy_address, ring
@@ -225,8 +225,8 @@ class _InitiatorTransport(Transport):
 
     def _probe(self, connection: _Connection) -> None:
         """Only a read shows whether UCX can make one without the sender's process."""
-        assert self._scratch is not None and connection.sizes is not None
-        size_bytes = min(_PROBE_BYTES, int(connection.sizes[0]))
+        assert self._scratch is not None
+        size_bytes = min(_PROBE_BYTES, connection.first_region_bytes)
         plan = [contiguous(int(connection.addresses[0]), self._scratch.address, size_bytes)]
         deadline = time.monotonic() + self._setup.config.bootstrap_timeout_s
         while not self._is_closed:
@@ -248,11 +248,11 @@ class _Connection(Connection):
     def __init__(self, transport: _InitiatorTransport, descriptor: Descriptor) -> None:
         try:
             published = msgspec.msgpack.decode(descriptor.data, type=_Published)
-            if not 0 < len(published.sizes) == len(descriptor.addresses):
-                raise msgspec.ValidationError("it must have a size for each address")
-            self.sizes = np.array(published.sizes, np.int64)
-        except (msgspec.DecodeError, OverflowError) as error:
+        except msgspec.DecodeError as error:
             raise TransportError(f"the peer's NIXL descriptor is malformed: {error}") from None
+        if not descriptor.addresses:
+            raise TransportError("the peer's NIXL descriptor names no memory")
+        self.first_region_bytes = published.first_region_bytes
         self.addresses = np.array(descriptor.addresses, np.int64)
         self.target = Target(descriptor.name, published.metadata, published.gpu)
         self._transport, self._ring = transport, _own_rings.get(descriptor.name)
