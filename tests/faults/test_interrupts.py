@@ -80,6 +80,7 @@ def run_request(ends, pools, room, victim, interrupt, in_a_burst):
     def have_ended():
         for side, history in enumerate(events):
             history += call(side, "poll")
+            call(side, "wait", 0.0001)
         return all(len(history) == 2 for history in events)
 
     name, events = f"r{room}", ([], [])
@@ -108,6 +109,7 @@ CALLS = {
     "receiver's receive": (1, "receive"),
     "receiver's receive in a burst": (1, "receive"),
     "receiver's poll": (1, "poll"),
+    "receiver's wait": (1, "wait"),
 }
 
 
@@ -154,6 +156,25 @@ def test_an_interrupted_poll_keeps_its_group_in_step(cluster, doorbell):
         sender.run(planted.take_the_socket_doorbell)
     first, second = sender.start("KVSender", SHAPE, **CONFIG).run(serve)
     assert first == second and all(event.reason is pdfsm.FailureReason.ABORTED for (event,) in first)
+
+
+def test_an_interrupted_drain_keeps_its_events_for_the_next_call(cluster):
+    def serve(host):
+        cache = Pool(SHAPE).cache
+        for moment in itertools.count():
+            receiver, interrupt = pdfsm.KVReceiver(cache, pdfsm.Config(**CONFIG)), Interrupter(moment, 10**6)
+            receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", port, moment))
+            receiver.abort("r")
+            if (events := interrupt(receiver.drain)) is KeyboardInterrupt:
+                events = receiver.drain()
+            assert [type(each) for each in events if type(each) is not pdfsm.Bootstrapped] == [
+                pdfsm.Failed
+            ], moment
+            if not interrupt.fired:
+                return moment
+
+    port = cluster.sender(SHAPE, **CONFIG).port
+    assert cluster.side().run(serve)[0] > 10
 
 
 @pytest.mark.parametrize("kind", ["KVSender", "KVReceiver"])

@@ -17,6 +17,7 @@ from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.faults import planted
 from tests.faults.crowd import Crowd
 from tests.faults.planted import FAIL, await_idle, fit_valve, raise_once
+from tests.faults.test_mooncake_engine import descriptors_left
 from tests.pools import attention
 
 SHAPE = attention()
@@ -76,6 +77,30 @@ def test_each_allocation_of_a_start_may_fail_and_leaves_nothing(cluster, transpo
         transfer(side, cluster.receiver(SHAPE, **transport))
     else:
         transfer(cluster.sender(SHAPE, **transport), side)
+
+
+@pytest.mark.parametrize("kind", ["KVSender", "KVReceiver"])
+def test_a_start_with_too_few_descriptors_raises_and_leaves_nothing(cluster, kind):
+    def start(host, count):
+        with descriptors_left(count):
+            try:
+                host.start(kind, SHAPE, config, {})
+            except Exception as error:
+                return repr(error)
+        return ""
+
+    config = SMALL | {"transport": "local", "port": 0}
+    side = cluster.side().start(kind, SHAPE, **config)
+    side.close()
+    side.run(lambda host: vars(host).update(endpoint=None))
+    side.run(lambda host: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
+    before = side.run(planted.footprint)
+    for count in itertools.count():
+        if not (error := side.run(lambda host, count=count: start(host, count))[0]):
+            break
+        assert "too many open files" in error.lower(), count
+        planted.await_footprint(side, before)
+    assert count > 3
 
 
 def test_no_ring_is_allocated_while_serving(cluster, path):
