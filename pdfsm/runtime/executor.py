@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -62,7 +62,7 @@ class CommandExecutor:
         self._commands: deque[Command] = deque()
         """Kept here, so that one which raises does not lose those behind it."""
 
-    def step(self) -> bool:
+    def step(self, advance_clock: Callable[[], None] = lambda: None) -> bool:
         """Reports what has ended and starts what is asked for, until neither is left. Returns if any was."""
         worked = False
         while True:
@@ -73,6 +73,7 @@ class CommandExecutor:
             worked = True
             while self._commands:
                 self._execute(self._commands.popleft())
+            advance_clock()
 
     def poll_interval_s(self) -> float | None:
         """How soon `step` should be called even if nothing wakes the endpoint."""

@@ -147,7 +147,7 @@ class ProgressThread:
         for parts in messages:
             self._deliver(parts)
         is_behind = len(messages) == MAX_RECEIVED_AT_ONCE
-        worked = executor.step()
+        worked = executor.step(self._advance_clock)
         if driver.next_deadline() <= driver.now and not is_behind:  # What is unread may be a sign of life.
             driver.expire()
             executor.step()

@@ -62,11 +62,11 @@ def logged(side, level):
 
 def break_a_thread(host):
     """The endpoint's own thread meets an error, once."""
-    node = host.endpoint._node
+    manager = host.endpoint._manager
 
     def flush():
-        del node.flush
+        del manager.flush
         raise RuntimeError("the planted error")
 
-    node.flush = flush
-    host.endpoint._loop.wake()
+    manager.flush = flush
+    host.endpoint._progress.wake()

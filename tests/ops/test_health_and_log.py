@@ -17,7 +17,7 @@ def test_health_names_the_rank_whose_thread_died(cluster):
     await_health(sender.port, 200, "OK")
     sender.register("r", 1)
     sender.only(1).run(break_a_thread)
-    await_health(sender.port, 503, "rank 1 of DP group 0: its loop thread failed")
+    await_health(sender.port, 503, "rank 1 of DP group 0: its progress thread failed")
     assert endings("r", sender)[0].reason is FailureReason.INTERNAL_ERROR
     assert [get(port, "/health")[0] for port in ports(sender)] == [200, 503]
     assert [scrape(sender)("healthy", rank=rank) for rank in "01"] == [1, 0]

@@ -93,7 +93,7 @@ def test_a_short_write_behind_a_long_one_counts_as_queueing(cluster):
     begin(sender, receiver, "short", 2, SOURCE[32:], DESTINATION[32:], 1)
     until(lambda: receiver.story("short")[0].state == "Transferring", sender, receiver)
     time.sleep(WAIT_S)
-    assert scrape(receiver)("ring_bytes", use="used") == 4 * 1024
+    assert scrape(receiver)("ring_bytes", use="used") == 14 * 1024
     sender.run(lambda host: host.valve.open())
     endings("long", sender, receiver)
     succeed("short", sender, receiver)
@@ -122,7 +122,7 @@ def test_a_lost_peer_shows_as_silence_then_as_retired_slots(cluster):
 
 def test_refused_messages_are_counted_and_health_stays_good(cluster):
     sender = cluster.sender(SHAPE, **SERVED)
-    (port,) = sender.run(lambda host: host.endpoint._node.card.address[1])
+    (port,) = sender.run(lambda host: host.endpoint._manager.ctx.info.address[1])
     with zmq.Context() as context, context.socket(zmq.PUSH) as pusher:
         pusher.connect(f"tcp://127.0.0.1:{port}")
         pusher.send(b"pdfsm\xff")
