@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import attrs
-import msgspec
-
 from pdfsm._config import Config
+from pdfsm.check.equivalence import normalise, normalised
 from pdfsm.check.fake.io import Call, Operation, Outcome, Source, Store, Work
-from pdfsm.check.fake.memory import RINGS_BASE, Cells
+from pdfsm.check.fake.memory import Cells
 from pdfsm.check.fake.rank import Rank
 from pdfsm.check.host import SERVER, Host
 from pdfsm.check.pool import RING_BYTES, Pool
@@ -21,8 +18,7 @@ from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Scenario
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
-from pdfsm.fsm.record import Record
-from pdfsm.protocol.link.commands import HangUp, Post
+from pdfsm.protocol.link.commands import Post
 from pdfsm.transport.staging import MIN_PATIENCE_S, StagedTransport
 from pdfsm.wire.messages import Envelope, PeerInfo, TransferDone, TransferFailed, TransferRequest
 from pdfsm.wire.routes import NoRoute, RouteTable
@@ -61,7 +57,10 @@ class Process:
             self.poll()
         events, self.driver.events = self.driver.events, []
         outputs, self.outputs = self.outputs + [self.host.take(event) for event in events], []
-        self._forget()
+        normalise(self.rank, self.scenario)
+        self.unanswered = {
+            number: each for number, each in self.unanswered.items() if each[0] in self.io.open
+        }
         return self, outputs
 
     def _step(self) -> None:
@@ -72,49 +71,14 @@ class Process:
         for output in self.io.outbox:
             if isinstance(output, Post):
                 self._note_asked(output)
-        self.outputs += [self._unnumbered(each) for each in self.io.outbox if not isinstance(each, HangUp)]
+                self.outputs.append(normalised(output, self.scenario))
+            elif isinstance(output, Store):
+                self.outputs.append(output)
         self.io.outbox.clear()
         self.host.check_alarms(self._may_be_written)
 
-    def _unnumbered(self, output: Post | Store) -> Post | Store:
-        """Where no message is lost or repeated, each is the next one, however many came before it."""
-        if isinstance(output, Store) or self.scenario.loses_messages:
-            return output
-        assert isinstance(output.message, Envelope)
-        sequence = min(output.message.sequence, 1)
-        return attrs.evolve(output, message=msgspec.structs.replace(output.message, sequence=sequence))
-
     def _is_instant(self, work: Work) -> bool:
         return self.kind_of(work) in self.scenario.instant
-
-    def _forget(self) -> None:
-        """Drops the differences that decide nothing, so that equal states are seen to be equal."""
-        for peer in () if self.scenario.loses_messages else self.manager.peers.values():
-            peer.sent, peer.received = min(peer.sent, 1), min(peer.received, 1)
-        for timeout, due in self.driver.clocks.items():
-            if due:
-                self.driver.clocks[timeout] = OrderedDict.fromkeys(sorted(due, key=_clock_name), 0.0)
-        for entry in self.driver.tally.entries.values():
-            entry.votes = {
-                signal: votes if any(votes.values()) else dict(sorted(votes.items()))
-                for signal, votes in sorted(entry.votes.items())
-            }
-        memory, rings = self.rank.memory, [each.ring for each in self._staged()]
-        for transport in self._staged():
-            for write in self.staged_writes(transport):
-                write.connection.patience_s = MIN_PATIENCE_S
-        for remote in self.rank.executor.remotes.values():
-            if hasattr(remote.connection, "patience_s"):
-                remote.connection.patience_s = MIN_PATIENCE_S  # type: ignore[union-attr]
-        if not self.manager.IS_SENDER:
-            rings = [each.ring for each in self.manager.queue.buffers.values() if each.ring]
-        end = math.inf if any(ring.used_bytes for ring in rings) else RINGS_BASE
-        memory.values = {
-            address: memory.values[address] for address in sorted(memory.values) if address < end
-        }
-        self.unanswered = {
-            number: each for number, each in self.unanswered.items() if each[0] in self.io.open
-        }
 
     # The host's steps.
 
@@ -264,7 +228,10 @@ class Process:
 
     def requests_of(self, work: Work) -> list[str]:
         """Those that a fault of this work may fail."""
-        return list(self.host.scripts) if isinstance(work, Call) else self._requests_in(work.job)
+        if isinstance(work, Call):
+            scripts = self.host.scripts.items()
+            return [name for name, each in scripts if each.calls_made or not each.script.after]
+        return self._requests_in(work.job)
 
     def _requests_in(self, job: Any) -> list[str]:
         if self.manager.IS_SENDER:
@@ -299,8 +266,3 @@ class Process:
             )
             for peer in self.manager.peers.values()
         }
-
-
-def _clock_name(clock: tuple[Record, str]) -> tuple[str, ...]:
-    record, signal = clock
-    return record.SPEC, signal, *(str(getattr(record, name, "")) for name in ("id", "number", "link", "path"))

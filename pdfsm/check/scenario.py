@@ -78,7 +78,9 @@ class Scenario:
     doomed: bool = False
     """Whether the scripts alone are reason to fail."""
     targets: tuple[str, ...] = ()
-    """The kinds of work that faults hit, even of spared requests. By default any, but never of those."""
+    """The kinds of work that faults hit. By default any."""
+    masked: bool = False
+    """Whether the faults must fail no request, and so hit the work of spared ones too."""
     instant: tuple[str, ...] = ()
     """The kinds of work that end at once, and never fail."""
     harmless_clocks: tuple[str, ...] = ()

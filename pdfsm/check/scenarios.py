@@ -11,7 +11,7 @@ from pdfsm.check.scenario import Scenario, Script
 
 _WRITE, _STAGED_WRITE = Path("direct", "write", 128), Path("staged", "staged", 128)
 _SHARED, _READ = Path("shared", "shared", 128), Path("read", "read", 128)
-_READ_IN_PLACE = Path("in place", "read", 128, publishes_stops=True)
+_READ_IN_PLACE = Path("in-place", "read", 128, publishes_stops=True)
 
 _EVERY = "abort timeout silence ping cut lose repeat fail hang crash restart close"
 _MOST = "abort timeout cut fail hang crash close"
@@ -103,9 +103,9 @@ _QUICK = {each.name: each for each in (
 
     # Paths that fail.
     Scenario(
-        "fallback", "three of four paths fail to connect or register", 3, "fail",
+        "fallback", "paths fail to connect or register, and the next is taken", 3, "fail",
         sends=(evolve(_SEND, spared=True),), receives=(evolve(_RECEIVE, spared=True),), tokens=2,
-        paths=(_READ_IN_PLACE, _SHARED, _WRITE, _STAGED_WRITE), targets=("connect", "register"),
+        paths=(_READ_IN_PLACE, _SHARED, _WRITE, _STAGED_WRITE), targets=("connect", "register"), masked=True,
     ),
     Scenario(
         "failed-fence", "a write into the pages is in doubt, and its fence fails or hangs", 2, "fail hang",
@@ -114,6 +114,10 @@ _QUICK = {each.name: each for each in (
     Scenario(
         "failed-ring-fence", "the same in the ring, and then a second request", 2, "fail hang",
         **_two_requests(after="a"), targets=("write", "fence"), instant=_SETUP,
+    ),
+    Scenario(
+        "recovery", "a read or its connection fails or hangs, and the next request is served", 1, "fail hang",
+        **_two_requests(after="a", spared=True), paths=(_READ,), targets=("connect", "read"),
     ),
     Scenario(
         "stuck-read", "a read is in doubt, and its connection does not close", 2, "fail hang",
@@ -138,6 +142,8 @@ _QUICK = {each.name: each for each in (
 
 
 def _deeper(name: str, suffix: str, budget: int, faults: str, **changes: Any) -> Scenario:
+    if "paths" in changes:
+        changes["about"] = f"as {name}, over {' or '.join(path.name for path in changes['paths'])}"
     return evolve(_QUICK[name], name=f"{name}-{suffix}", budget=budget, faults=faults, deep=True, **changes)
 
 
@@ -151,6 +157,7 @@ _DEEP = (
     _deeper("direct", "twice", 2, f"{_MOST} lose repeat restart"),
     _deeper("direct", "verified", 2, "abort cut fail corrupt", verify=True),
     _deeper("late-polls", "more", 1, _MOST),
+    _deeper("late-polls", "read", 1, "abort fail hang close", paths=(_READ_IN_PLACE,)),
     _deeper("in-place", "twice", 2, f"{_MOST} restart"),
     _deeper("in-place", "verified", 2, "abort cut fail crash", verify=True),
     _deeper("read", "twice", 2, _MOST),
@@ -160,6 +167,8 @@ _DEEP = (
     _deeper("two-senders", "more", 1, "fail crash close"),
     _deeper("two-senders", "timeout", 1, "timeout"),
     _deeper("two-senders", "verified", 1, "corrupt", verify=True),
+    _deeper("two-senders", "read", 1, "abort fail close", paths=(_READ_IN_PLACE,)),
+    _deeper("two-senders", "one-slot", 1, "fail hang crash", paths=(_SHARED,), cell_bytes=4096),
     _deeper("two-receivers", "more", 1, "fail crash close"),
     _deeper("two-receivers", "late", 1, "lag", late_polls=("receiver",)),
     _deeper("two-receivers", "timeout", 1, "timeout"),
@@ -170,6 +179,9 @@ _DEEP = (
     ),
     _deeper("reused-room", "twice", 2, "abort fail hang restart"),
     _deeper("reused-room", "read", 1, "abort timeout repeat fail hang restart", paths=(_READ_IN_PLACE,)),
+    _deeper("bystander", "staged", 1, "fail hang", paths=(_STAGED_WRITE,)),
+    _deeper("bystander", "read", 1, "fail hang", paths=(_READ,)),
+    _deeper("bystander", "busy", 1, "fail", tokens=2, together=True),
     _deeper("batched-direct", "twice", 2, "abort fail hang", **_two_requests(rooms=(2,)), instant=_SETUP),
     _deeper("batched-staged", "twice", 2, "abort fail hang", **_two_requests(rooms=(2,)), instant=_SETUP),
     _deeper("batched-in-place", "twice", 2, "abort fail hang close", **_two_requests(rooms=(2,))),
@@ -177,9 +189,14 @@ _DEEP = (
     _deeper("stuck-write", "twice", 2, "abort fail hang"),
     _deeper("collision", "more", 1, "abort"),
     _deeper("fallback", "under-way", 1, "fail", **_BOTH_SPARED, tokens=1, paths=(_SHARED, _WRITE)),
+    _deeper(
+        "fallback", "more", 2, "abort timeout fail hang close",
+        sends=(_SEND,), receives=(_RECEIVE,), targets=(), masked=False,
+    ),
     _deeper("failed-fence", "more", 2, "timeout fail hang close", **_two_requests(after="a")),
     _deeper("failed-fence", "group", 2, "fail", receivers=2, heads=2),
     _deeper("failed-ring-fence", "more", 2, "timeout fail hang close"),
+    _deeper("recovery", "direct", 1, "fail hang", paths=(_WRITE,), targets=("connect", "write")),
     _deeper("embedding", "twice", 2, "abort cut fail hang crash close"),
     _deeper("embedding", "shared", 1, _MOST, paths=(_SHARED,)),
     _deeper("row-shards", "more", 1, "abort crash"),

@@ -17,8 +17,9 @@ import attrs
 
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Fault, Scenario
+from pdfsm.check.state import State
 from pdfsm.check.steps import Free
-from pdfsm.check.system import Move, State, System
+from pdfsm.check.system import Move, System
 from pdfsm.fsm.machine import Machine
 
 MAX_STATES = 5_000_000

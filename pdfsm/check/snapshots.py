@@ -7,7 +7,7 @@ import functools
 import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import attrs
 import msgspec
@@ -71,7 +71,7 @@ class Snapshots:
 
         def write(values: Iterable[Any]) -> None:
             for value in values:
-                kind = type(value)
+                kind: type = type(value)
                 if kind in _ATOMS:
                     add(value)
                 elif (tag := met.get(id(value)) or shared.get(id(value))) is not None:
@@ -159,7 +159,7 @@ def _object_tag(kind: type, own_names: tuple[str, ...]) -> _Tag:
     slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
     names = sorted(name for name in {*slots, *own_names} if not name.startswith("__"))
     return _tag(
-        kind,
+        cast(Any, kind),
         tuple(name for name in names if name not in _STATISTICS),
         tuple(name for name in names if name in _STATISTICS),
         _UNORDERED if issubclass(kind, Record) else (),

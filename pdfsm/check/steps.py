@@ -93,7 +93,7 @@ def _outcomes(process: Process, index: int, work: Work) -> Iterator[Step]:
         call = "finish", index, outcome
         if place:
             spared = any(process.host.scripts[name].script.spared for name in process.requests_of(work))
-            if kind in targets if targets else not spared:
+            if (kind in targets or not targets) and (process.scenario.masked or not spared):
                 fault, what = _OUTCOMES[outcome]
                 yield Step(fault, f"{noun} {what}", call)
         elif outcome is not Outcome.DONE:

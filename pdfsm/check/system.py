@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
@@ -14,63 +14,13 @@ from pdfsm.check.fake.io import Store
 from pdfsm.check.process import Process
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Fault, Scenario
-from pdfsm.check.snapshots import Snapshot, Snapshots, restore
-from pdfsm.check.steps import Free, Step, mirror, next_steps
+from pdfsm.check.snapshots import Snapshot, Snapshots
+from pdfsm.check.state import Local, Parcel, State, index_of
+from pdfsm.check.steps import Free, Step, mirror
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.link.commands import Post
 from pdfsm.wire.messages import WIRE_VERSION, Envelope
 from pdfsm.wire.routes import ROUTES_VERSION, NoRoute, RouteTable, SenderGroup
-
-
-@attrs.frozen(eq=False)
-class Parcel:
-    post: Post
-    connection: tuple[int, int]
-    """The rank it goes to, and the link."""
-    label: str
-    opens_link: bool
-
-
-class Local:
-    """One state of one rank, and all that the others need to know of it."""
-
-    def __init__(self, process: Process, snapshot: Snapshot, snapshots: Snapshots) -> None:
-        self._snapshot = snapshot
-        self._process: Process | None = process
-        self.results: dict[tuple[Any, ...], tuple[Local, list[Any]]] = {}
-        rank, manager, driver, host = process.rank, process.manager, process.driver, process.host
-        steps = list(next_steps(process))
-        self.free = [step for step in steps if isinstance(step.kind, Free) and step.kind is not Free.DEADLINE]
-        self.deadlines = [step for step in steps if step.kind is Free.DEADLINE]
-        self.faults = [step for step in steps if step.kind in host.scenario.faults]
-        self.aborts = [step for step in steps if step.kind is Fault.ABORT]
-        self.alive, self.in_group, self.start = process.alive, process.in_group, process.start
-        self.name, self.info, self.has_failed = rank.name, rank.info, host.has_failed
-        self.serving = process.alive and not manager.ctx.closed
-        self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
-        self.links, self.open, self.leftovers = process.links(), set(rank.io.open), rank.leftovers()
-        self.connections = [(peer.address[1] - 1, link) for link, peer in manager.peers.items()]
-        self.link_numbers = set(manager.peers)
-        self.values, self.stops, self.shards = dict(rank.source().values), rank.source().stops, host.shards()
-        self.gathers, self.urgent = bool(host.gathers), driver.urgent
-        votes, self.ballots = driver.votes, []
-        for held_back in range(len(votes) + 1 if process.in_group else 0):
-            self.ballots.append(snapshots.share(process.ballot(held_back)))
-            driver.votes, driver.urgent = votes, self.urgent
-
-    def process(self) -> Process:
-        """One that the caller may change."""
-        process, self._process = self._process, None
-        return process or restore(self._snapshot)
-
-
-class State(NamedTuple):
-    ranks: tuple[Local, ...]
-    queues: tuple[tuple[tuple[int, int], tuple[Parcel, ...]], ...] = ()
-    cut: frozenset[tuple[int, int]] = frozenset()
-    strays: frozenset[Store | Parcel] = frozenset()
-    """Late writes and repeated messages, which arrive at any time or never."""
-
 
 Move: TypeAlias = tuple[Free | Fault, int, str, Callable[..., State], tuple[Any, ...]]
 """Its kind, the rank it happens to, a label, and the function that makes it, with its arguments."""
@@ -145,13 +95,10 @@ class System:
                 moves += self._own(state, index, local.deadlines)
         for stray in state.strays:
             if isinstance(stray, Store):
-                moves.append(
-                    (Free.POSSIBLE, _index(stray.to), "what was in doubt lands late", self._arrive, (stray,))
-                )
+                to, label = index_of(stray.to), "what was in doubt lands late"
             else:
-                moves.append(
-                    (Free.POSSIBLE, stray.connection[0], f"{stray.label} again", self._arrive, (stray,))
-                )
+                to, label = stray.connection[0], f"{stray.label} again"
+            moves.append((Free.POSSIBLE, to, label, self._arrive, (stray,)))
         return moves
 
     def fault_moves(self, state: State) -> list[Move]:
@@ -160,9 +107,9 @@ class System:
             moves += self._own(state, index, local.faults)
             for connection in local.connections:
                 label = f"its connection to {self.names[connection[0]]} breaks"
-                moves.append((Fault.CUT, index, label, self._cut, ([connection],)))
+                moves.append((Fault.CUT, index, label, State.sever, ([connection],)))
         for (to, _), (parcel, *_) in state.queues:
-            moves.append((Fault.LOSE, to, f"never {parcel.label}", self._dequeue, (parcel,)))
+            moves.append((Fault.LOSE, to, f"never {parcel.label}", State.dequeue, (parcel,)))
             moves.append(
                 (Fault.REPEAT, to, f"{parcel.label}, and a copy stays on its way", self._repeat, (parcel,))
             )
@@ -212,7 +159,7 @@ class System:
         if need == "route":
             return (self._route(state),)
         if need == "source":
-            peer = ranks[_index(about[0])]
+            peer = ranks[index_of(about[0])]
             if peer.name != about[0]:
                 return (), None
             return tuple((each, peer.values.get(each)) for each in about[1]), peer.stops
@@ -238,13 +185,13 @@ class System:
         state = State((*state.ranks[:index], after, *state.ranks[index + 1 :]), *state[1:])
         for output in outputs:
             if isinstance(output, Parcel):
-                state = self._enqueue(state, output)
+                state = state.enqueue(output)
             elif isinstance(output, Store):
                 late = output.late
                 state = (
                     state._replace(strays=state.strays | {output})
                     if late
-                    else self._run(state, _index(output.to), ("land", output))
+                    else self._run(state, index_of(output.to), ("land", output))
                 )
             elif events is not None:
                 events.append(output)
@@ -253,14 +200,15 @@ class System:
                 self.transcript.append(sent or f"{self.names[index]} emits {output}")
         if after.start != before.start:
             inbound = [each for local in state.ranks for each in local.connections if each[0] == index]
-            state = self._cut(state, inbound + [each for each, _ in state.queues if each[0] == index])
-        return self._tidy(state) if state.cut or state.strays else state
+            state = state.sever(inbound + [each for each, _ in state.queues if each[0] == index])
+        return state.tidy() if state.cut or state.strays else state
 
     def _execute(self, state: State, index: int, call: tuple[Any, ...]) -> tuple[Local, list[Any]]:
         before = state.ranks[index]
-        arguments = [self._table(state, each) if isinstance(each, _Answer) else each for each in call]
+        method, *given = call
+        arguments = [self._table(state, each) if isinstance(each, _Answer) else each for each in given]
         try:
-            process, outputs = before.process().run(*arguments)
+            process, outputs = before.process().run(method, *arguments)
         except Violation:
             raise
         except Exception as error:
@@ -330,19 +278,8 @@ class System:
             )
         return self._parcels[id(post)]
 
-    def _enqueue(self, state: State, parcel: Parcel) -> State:
-        if parcel.connection in state.cut or not state.ranks[parcel.connection[0]].alive:
-            return state
-        queues = dict(state.queues)
-        queues[parcel.connection] = (*queues.get(parcel.connection, ()), parcel)
-        return State(state.ranks, tuple(sorted(queues.items())), state.cut, state.strays)
-
-    def _dequeue(self, state: State, parcel: Parcel) -> State:
-        queues = [(each, queue[1:] if each == parcel.connection else queue) for each, queue in state.queues]
-        return State(state.ranks, tuple([each for each in queues if each[1]]), state.cut, state.strays)
-
     def _deliver(self, state: State, parcel: Parcel) -> State:
-        return self._run(self._dequeue(state, parcel), parcel.connection[0], ("deliver", parcel))
+        return self._run(state.dequeue(parcel), parcel.connection[0], ("deliver", parcel))
 
     def _repeat(self, state: State, parcel: Parcel) -> State:
         return self._deliver(state._replace(strays=state.strays | {parcel}), parcel)
@@ -350,31 +287,8 @@ class System:
     def _arrive(self, state: State, stray: Store | Parcel) -> State:
         state = state._replace(strays=state.strays - {stray})
         if isinstance(stray, Store):
-            return self._run(state, _index(stray.to), ("land", stray))
+            return self._run(state, index_of(stray.to), ("land", stray))
         return self._run(state, stray.connection[0], ("deliver", stray))
-
-    def _cut(self, state: State, connections: list[tuple[int, int]]) -> State:
-        queues = tuple(each for each in state.queues if each[0] not in connections)
-        return state._replace(queues=queues, cut=state.cut.union(connections))
-
-    def _tidy(self, state: State) -> State:
-        """Forgets what can no longer have an effect."""
-        ranks = state.ranks
-        cut = [each for local in ranks for each in local.connections if each in state.cut]
-        strays = [
-            each
-            for each in state.strays
-            if (
-                each.through in ranks[_index(each.to)].open
-                if isinstance(each, Store)
-                else ranks[each.connection[0]].alive
-            )
-        ]
-        return State(ranks, state.queues, frozenset(cut), frozenset(strays))
-
-
-def _index(name: str) -> int:
-    return int(name.partition(".")[0])
 
 
 @attrs.frozen

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.list:
         for each in report["scenarios"]:
             kind = "deep" if each["deep"] else "quick"
-            print(f"{each['name']:<20} {kind:<5}  {each['about']}; {_budget(each)}")
+            print(f"{each['name']:<24} {kind:<5}  {each['about']}; {_budget(each)}")
     elif report["error"]:
         print(f"pdfsm check: {report['error']}", file=sys.stderr)
     elif report["ok"]:
@@ -116,7 +116,7 @@ def _budget(row: dict[str, Any]) -> str:
 def _show(row: dict[str, Any]) -> None:
     found = row["counterexample"]
     cost = f"{row['states']:>9,} states {row['cpu_s']:>5.1f} s"
-    print(f"{row['name']:<20} {'FAILED' if found else 'ok':<6} {cost}  {_budget(row)}")
+    print(f"{row['name']:<24} {'FAILED' if found else 'ok':<6} {cost}  {_budget(row)}")
     if found:
         print(f'\n"{found["broken"]}" is broken with {row["about"]}:')
         for number, step in enumerate(found["steps"], 1):

@@ -38,7 +38,7 @@ def test_a_counterexample_is_the_shortest_and_reads_as_a_story(tmp_path, capsys)
 
 def test_json_carries_counts_budgets_and_the_counterexample(tmp_path, capsys):
     specs = edited_specs(tmp_path, "receive", NO_DRAIN)
-    assert main(["check", str(specs), "--json", "--scenario", "collision", "--scenario", "direct"]) == 1
+    assert main(["check", str(specs), "--json", "--scenario", "mixed-origins", "--scenario", "direct"]) == 1
     report = json.loads(capsys.readouterr().out)
     sound, broken = report["scenarios"]
     assert (report["ok"], report["error"]) == (False, None)
