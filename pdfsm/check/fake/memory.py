@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
 from pdfsm.check.properties import Property, Violation
-from pdfsm.layout.plan import Plan, descriptors
+from pdfsm.layout.plan import Plan, Rect, Side
 
 RINGS_BASE = 1 << 40
 """Pages lie below it. Each ring begins at a multiple of it."""
@@ -27,10 +27,10 @@ class CellMemory:
 
     def moves(self, plan: Plan) -> tuple[tuple[int, int], ...]:
         """The source and destination address of each cell."""
-        runs = zip(*(each.tolist() for each in descriptors(plan)), strict=True) if plan else ()
-        return tuple(
-            (src + step, dst + step) for src, dst, size in runs for step in range(0, size, self.cell_bytes)
-        )
+        moves: list[tuple[int, int]] = []
+        for rect in plan:
+            moves += zip(self._cells(rect, rect.src), self._cells(rect, rect.dst), strict=True)
+        return tuple(moves)
 
     def store(self, cells: Cells, writer: str) -> None:
         for address, value in cells:
@@ -40,6 +40,13 @@ class CellMemory:
                 self.values.pop(address, None)
             else:
                 self.values[address] = value
+
+    def _cells(self, rect: Rect, side: Side) -> list[int]:
+        """Plans here are too small to gain from numpy."""
+        cells = [base + row for base in side.bases.tolist() for row in side.rows.tolist()]
+        for size, stride in zip(rect.shape, side.strides, strict=True):
+            cells = [start + index * stride for start in cells for index in range(size)]
+        return [start + step for start in cells for step in range(0, rect.run_bytes, self.cell_bytes)]
 
 
 def junk(cells: Iterable[tuple[int, Hashable]]) -> Cells:
