@@ -16,7 +16,7 @@ import pdfsm
 _context = multiprocessing.get_context("forkserver")
 # Each process is forked from one that has imported torch, so it starts in milliseconds.
 _context.set_forkserver_preload(["pdfsm.kv.endpoints", "pdfsm.embedding.endpoints", "tests.pools", "pytest"])
-PATIENCE_S = float(os.environ.get("PDFSM_PATIENCE_S", "60"))
+PATIENCE_S = 60
 
 
 class Host:

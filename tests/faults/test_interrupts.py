@@ -180,7 +180,7 @@ def test_an_interrupted_drain_keeps_its_events_for_the_next_call(cluster):
 @pytest.mark.parametrize("kind", ["KVSender", "KVReceiver"])
 def test_an_interrupted_constructor_leaves_nothing(cluster, kind):
     def construct(host, moment):
-        made = Interrupter(moment, 1000)(getattr(pdfsm, kind), host.pool.cache, pdfsm.Config(**config))
+        made = Interrupter(moment, 3000)(getattr(pdfsm, kind), host.pool.cache, pdfsm.Config(**config))
         host.endpoint = None if made is KeyboardInterrupt else made
         return host.endpoint is not None
 

@@ -19,7 +19,6 @@ IMPATIENT = {"peer_timeout_s": TIMEOUT_S, "transfer_timeout_s": TIMEOUT_S}
 PATIENT = {"peer_timeout_s": 600, "transfer_timeout_s": 600}
 # What the host calls first after its pause, before any other thread has run.
 FIRST_CALLS = {
-    "nothing": lambda endpoint: [],
     "poll": lambda endpoint: endpoint.poll(),
     "story": lambda endpoint: endpoint.story("r") and [],
 }

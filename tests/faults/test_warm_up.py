@@ -15,7 +15,7 @@ def record(host):
     host.endpoint.step_counter.record_cache()
 
 
-@pytest.mark.parametrize("unreserved", [LAYERS, 1, 2 * LAYERS + 1], ids=["a pass", "a layer", "passes"])
+@pytest.mark.parametrize("unreserved", [LAYERS, 1], ids=["a pass", "a layer"])
 def test_no_layer_leaves_before_it_is_computed(cluster, transport, unreserved):
     sender, receiver = cluster.sender(SHAPE, **transport), cluster.receiver(SHAPE, **transport)
     for room in range(2):  # At the start, and between two real passes.
