@@ -24,7 +24,6 @@ def never(guard):
 
 STOP = 'to = "Draining", do = ["adopt_failure", "stop"]'
 OVERDUE = 'on = "fence_overdue"'
-NEVER_CANCELS = ('do = ["cancel_read"] },', 'if = ["is_staged"] }, { from = ["Reading"], on = "overdue" },')
 ONLY_WAITS = 'to = "Released", do = ["free_slot", "release_pages", "requeue"]'
 
 # By the property that breaks: the spec, the edit, the scenario, and the faults that it takes.
@@ -60,7 +59,7 @@ BREAKAGES = {
             "recv_buffer", (f'{OVERDUE}, to = "Unfenced", do = ["give_up_transfers"]', OVERDUE),
             "failed-fence", "fail hang",
         ),
-        "no deadline for a read": ("transfer", NEVER_CANCELS, "read", "hang"),
+        "no deadline for a read": ("transfer", does_nothing("overdue", '["fence_reads"]'), "read", "hang"),
         "no claim deadline": ("send", ('deadlines = ["unclaimed", ', "deadlines = ["), "direct", "crash"),
         "a deadline that does nothing": (
             "send", does_nothing("stalled", '["fail_stall", "stop"]'), "embedding", "hang",
