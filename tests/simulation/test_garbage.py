@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from pdfsm.check.simulator.run import simulate
-from pdfsm.check.simulator.scenario import PROCESS_FAULTS, draw
+from pdfsm.check.simulator.seeds import PROCESS_FAULTS, draw
 from pdfsm.protocol.link.commands import EventWatch, Job, Range
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.source import RecvSession, Source

@@ -14,15 +14,8 @@ from pdfsm.check.properties import Property, Violation
 from pdfsm.check.simulator import fleet
 from pdfsm.check.simulator.coverage import Coverage
 from pdfsm.check.simulator.run import Run, simulate
-from pdfsm.check.simulator.scenario import (
-    FLAWS,
-    LARGE_EVERY,
-    LINK_FAULTS,
-    PROCESS_FAULTS,
-    Instance,
-    Scenario,
-    draw,
-)
+from pdfsm.check.simulator.scenario import Instance, Scenario
+from pdfsm.check.simulator.seeds import FLAWS, LARGE_EVERY, LINK_FAULTS, PROCESS_FAULTS, draw
 from tests.simulation.planted import BUGS, coverage_with
 
 TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"

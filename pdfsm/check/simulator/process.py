@@ -57,7 +57,8 @@ class Process:
         """Its machine lost power, and so resets no connection."""
         self.cannot_fence = False
         """A fault has hit a fence or a disconnect of this rank."""
-        self.thaws_s = 0.0
+        self.thaws_s = self.refuses_until_s = 0.0
+        """Until the second, its transports and its copier raise instead of starting anything."""
         self._inbox: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._packets: list[Envelope | bytes] = []
         self._is_woken, self._alarm_s = False, math.inf
@@ -85,6 +86,7 @@ class Process:
 
     def turn(self, then: Callable[[], None] | None = None) -> None:
         rank, driver, now = self.rank, self.driver, self.clock.now
+        rank.io.failing = now < self.refuses_until_s
         if self._is_woken or self._alarm_s <= now:
             self._catch_up()
         if then is not None:

@@ -13,7 +13,8 @@ from pdfsm.check.simulator.host import Host, Scheduler
 from pdfsm.check.simulator.network import Network
 from pdfsm.check.simulator.process import Process
 from pdfsm.check.simulator.router import Router
-from pdfsm.check.simulator.scenario import LINK_FAULTS, Fault, Instance, RoutedRequest, Scenario, draw
+from pdfsm.check.simulator.scenario import Fault, Instance, RoutedRequest, Scenario
+from pdfsm.check.simulator.seeds import LINK_FAULTS, draw
 from pdfsm.check.simulator.work import WorkScheduler
 
 _PATIENCE_S = 60.0
@@ -81,7 +82,7 @@ class Run:
             raise Violation(Property.CAN_FINISH, "; ".join(waiting))
 
     def recover(self) -> None:
-        """The faults stop, and new requests must succeed."""
+        """The faults stop, and new requests must succeed, even while some of what hung still hangs."""
         scenario, clock = self.scenario, self.clock
         had_work_faults = scenario.operation_fault_rate or scenario.call_fault_rate
         scenario.operation_fault_rate = scenario.call_fault_rate = scenario.noise_rate = 0
@@ -90,6 +91,8 @@ class Run:
         for instance in scenario.receivers:
             instance.defect = None
         if self.affected.by_any_fault or (any(each.flaw for each in scenario.requests) and clock.chance(0.3)):
+            if clock.chance(0.5):
+                self._work.end_hung_work()
             self._wait_for(self._disturbance, Property.CAN_FINISH)
             clock.sleep(0.1)  # For the last goodbyes to arrive, and a broken buffer to be tried again.
             self._wait_for(self._disturbance, Property.CAN_FINISH)
@@ -105,6 +108,7 @@ class Run:
 
     def settle(self) -> None:
         """Nothing of any request may be left."""
+        self._work.end_hung_work()
         self._wait_for(self._leftover, Property.NO_LEAK)
         for host in self.hosts.values():
             if len(host.free_pages) != host.instance.pages:
@@ -144,6 +148,10 @@ class Run:
             is_replaced = each not in self.hosts[each.instance].processes
             if each.is_alive and (each.is_frozen or (is_replaced and each.is_listening)):
                 return f"{each.name} is frozen or closing"
+            if each.is_alive and self.clock.now < each.refuses_until_s:
+                return f"the transports of {each.name} raise"
+            if each.is_alive and each.rank.invariants.transfers and self._work.has_hung_work():
+                return f"{each.name} has not given up a transfer that hangs"
         return self._network.disturbance()
 
     # Starts and faults.
@@ -206,6 +214,9 @@ class Run:
             clock.fault(fault.kind, each.name, f"for {duration_s:.2f} s" * (fault.kind == "freeze"))
             if fault.kind == "freeze":
                 host.freeze(each, duration_s)
+                continue
+            if fault.kind == "refuse":
+                each.process.refuses_until_s = clock.now + duration_s / 50
                 continue
             if fault.kind == "crash":
                 self._crash(each, vanished)

@@ -22,8 +22,9 @@ _OUTCOMES = {
     "corrupt": Outcome.CORRUPT,
     "slow": Outcome.DONE,
     "aborted": Outcome.DONE,
+    "abandoned": Outcome.HUNG,
 }
-_REMOTE_FAULTS = ("failed", "late", "late", "hung", "slow", "aborted", "aborted")
+_REMOTE_FAULTS = ("failed", "late", "late", "hung", "slow", "aborted", "aborted", "abandoned", "abandoned")
 _LOCAL_FAULTS = ("failed", "slow", "aborted", "aborted")
 _CALL_FAULTS = ("failed", "failed", "slow", "hung")
 
@@ -61,48 +62,68 @@ class WorkScheduler:
                 self._known[work] = process, True
                 process.later(self._clock.jitter(_WORK_S), self._finish, process, work, Outcome.IN_DOUBT)
 
+    def has_hung_work(self) -> bool:
+        return any(work.hung for work in self._known)
+
     def end_hung_work(self) -> None:
-        for work, (process, _) in self._known.items():
+        for work in self._known:
             if work.hung:
-                ways = (Outcome.DONE, Outcome.FAILED) if isinstance(work, Call) else (Outcome.IN_DOUBT,)
-                outcome = self._clock.random.choice(ways)
-                process.later(self._clock.jitter(_WORK_S), self._finish, process, work, outcome)
+                self._end_hung(work)
 
     def disturbance(self) -> str | None:
-        self.end_hung_work()
-        busy = (
-            f"{each.name} has a {work.kind} pending"
-            for work, (each, _) in self._known.items()
-            if each.is_alive
-        )
-        return next(busy, None)
+        """No rank can do without its registrations and fences, but it can without anything else that hangs."""
+        for work, (process, _) in self._known.items():
+            if work.hung and (work.kind in ("register", "fence") or not process.is_listening):
+                self._end_hung(work)
+            elif work.hung:
+                continue
+            if process.is_alive:
+                return f"{process.name} has a {work.kind} pending"
+        return None
+
+    def _end_hung(self, work: Work) -> None:
+        ways = (Outcome.DONE, Outcome.FAILED) if isinstance(work, Call) else (Outcome.IN_DOUBT,)
+        process, outcome = self._known[work][0], self._clock.random.choice(ways)
+        process.later(self._clock.jitter(_WORK_S), self._finish, process, work, outcome)
 
     # Writes, reads and copies.
 
     def _begin_operation(self, process: Process, operation: Operation) -> None:
-        clock, is_remote, job = self._clock, operation.kind != "copy", operation.job
-        assert job is not None
-        delay_s, outcome = clock.jitter(2 * _WORK_S if is_remote else _WORK_S), Outcome.DONE
+        clock, is_remote = self._clock, operation.kind != "copy"
+        delay_s, outcome = clock.jitter(self._scenario.transfer_s if is_remote else _WORK_S), Outcome.DONE
         if is_remote:
             clock.counts["transfers"] += 1
-            clock.counts["batches"] += len(job.ranges) > 1
+            clock.counts["batches"] += len(_job(operation).ranges) > 1
             self.on_transfer()
             outcome = self._meet_defect(self._network.processes[operation.peer])
         if clock.chance(self._scenario.operation_fault_rate / (1 if is_remote else 4)):
             corrupts = ("corrupt",) * (is_remote and process.instance.config.verify)
             fault = clock.random.choice(_REMOTE_FAULTS + corrupts if is_remote else _LOCAL_FAULTS)
-            clock.fault(f"{fault}_{operation.kind}", process.name, f"of transfer {job.number}")
-            outcome, requests = _OUTCOMES[fault], _requests(process, job)
-            if fault == "aborted" and requests:  # The others in its batch must not notice.
-                requests = [clock.random.choice(requests)]
-                self._abort_under(process, operation, requests[0])
-                delay_s += clock.random.uniform(0, 0.3)
-            elif fault == "slow":
-                delay_s += self._long_delay() if is_remote else clock.random.uniform(0, 0.3)
-            self._affected.add(rooms=[room for each in requests for room in each.rooms])
-            if fault in ("slow", "hung") and job.path == "staged" and process.instance.is_sender:
-                self._affect_link(process, job.link)  # Its next writes wait for their share of the ring.
+            clock.fault(f"{fault}_{operation.kind}", process.name, f"of transfer {_job(operation).number}")
+            outcome, delay_s = _OUTCOMES[fault], delay_s + self._strike(process, operation, fault)
         process.later(delay_s, self._end_operation, process, operation, outcome)
+
+    def _strike(self, process: Process, operation: Operation, fault: str) -> float:
+        """Notes whom the fault may fail, and returns how much longer the operation takes."""
+        clock, job = self._clock, _job(operation)
+        requests, delay_s = _requests(process, job), 0.0
+        is_stuck = fault in ("hung", "abandoned")
+        if fault == "slow":
+            delay_s = self._long_delay() if operation.kind != "copy" else clock.random.uniform(0, 0.3)
+            is_stuck = not self._is_bearable(process, delay_s)
+            requests = requests if is_stuck else []
+        elif fault == "aborted" and requests:  # The others in its batch must not notice.
+            requests, delay_s = [clock.random.choice(requests)], clock.random.uniform(0, 0.3)
+            self._abort_under(process, operation, requests[0])
+        elif fault == "abandoned" and requests:  # It hangs, and the abort must get the others past it.
+            process.submit(process.driver.signal, victim := clock.random.choice(requests), "abort", "")
+            if self._is_bearable(process, process.instance.config.drain_timeout_s):
+                requests, is_stuck = [victim], False
+        self._affected.add(rooms=[room for each in requests for room in each.rooms])
+        # The next writes wait for their share of the ring, and a read in doubt for those beside it.
+        if is_stuck and (operation.kind == "read" or (job.path == "staged" and process.instance.is_sender)):
+            self._affect_link(process, job.link)
+        return delay_s
 
     def _meet_defect(self, peer: Process) -> Outcome:
         if (defect := peer.instance.defect) is None or peer.is_frozen:
@@ -116,7 +137,9 @@ class WorkScheduler:
 
     def _abort_under(self, process: Process, operation: Operation, request: Request) -> None:
         self.abort(request, operation.kind == "read")
-        if operation.kind == "read":  # So that the read can end before the news comes.
+        if operation.kind == "read" and self._clock.chance(
+            0.7
+        ):  # So that the read can end before the news comes.
             peer = self._network.processes[operation.peer]
             self._network.delay(peer, process, 0.5)
             self._affected.add(peer.instance, process.instance)
@@ -128,8 +151,7 @@ class WorkScheduler:
             and operation in self._known
         ):
             peer = self._network.processes[operation.peer]
-            assert operation.job is not None
-            if operation.job.path == "shared":  # A copy into shared memory needs nothing of the peer.
+            if _job(operation).path == "shared":  # A copy into shared memory needs nothing of the peer.
                 pass
             elif peer.is_frozen:
                 delay_s = peer.thaws_s - self._clock.now + self._clock.jitter(0.02)
@@ -155,11 +177,14 @@ class WorkScheduler:
             return
         delay_s, outcome = clock.jitter(5 * _WORK_S if kind == "fence" else _WORK_S), Outcome.DONE
         if clock.chance(self._scenario.call_fault_rate * (2 if kind == "fence" else 1)):
-            fault = "failed" if kind == "checksum" else clock.random.choice(_CALL_FAULTS)
+            fault = clock.random.choice(("failed", "slow", "slow") if kind == "checksum" else _CALL_FAULTS)
             clock.fault(f"{fault}_{kind}", process.name)
             outcome = _OUTCOMES[fault]
             delay_s += self._long_delay() * clock.random.choice((1, 3)) if fault == "slow" else 0
-            self._note_call_fault(process, kind, fault, about)
+            if fault == "slow" and self._is_bearable(process, delay_s):
+                self._affected.add()
+            else:
+                self._note_call_fault(process, kind, fault, about)
         process.later(delay_s, self._end_call, process, call, outcome)
 
     def _note_call_fault(self, process: Process, kind: str, fault: str, about: Any) -> None:
@@ -208,8 +233,17 @@ class WorkScheduler:
         if (peer := process.manager.peers.get(link)) is not None:
             self._affected.add(process.instance, self._network.listeners[peer.address].instance)
 
+    def _is_bearable(self, process: Process, delay_s: float) -> bool:
+        """Even several in a row stay within every timeout."""
+        return delay_s < 0.5 and process.instance.config.transfer_timeout_s >= 3
+
     def _long_delay(self) -> float:
         return self._clock.random.uniform(0, self._clock.random.choice((0.1, 0.5, 3.0)))
+
+
+def _job(operation: Operation) -> Job:
+    assert operation.job is not None
+    return operation.job
 
 
 def _about(call: Call) -> Any:
