@@ -159,7 +159,7 @@ def _draw_burst(dice: random.Random) -> Scenario:
         verify=dice.random() < 0.3,
         peer_timeout_s=4.0,
         bootstrap_timeout_s=5.0,
-        claim_timeout_s=3.5,
+        claim_timeout_s=5.0,
         transfer_timeout_s=3.0,
         drain_timeout_s=0.2,
     )
