@@ -160,7 +160,7 @@ def _draw_burst(dice: random.Random) -> Scenario:
         peer_timeout_s=4.0,
         bootstrap_timeout_s=5.0,
         claim_timeout_s=5.0,
-        transfer_timeout_s=3.0,
+        transfer_timeout_s=dice.choice((3.0, 3.0, 8.0)),  # By default it is longer than a fence may take.
         drain_timeout_s=0.2,
     )
     ranks = dice.choice(((1, 1),) * 6 + ((1, 2), (2, 1)))
