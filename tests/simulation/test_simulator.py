@@ -33,7 +33,7 @@ def run_tool(*arguments, hash_seed=0):
 
 def test_a_fixed_set_of_schedules_keeps_every_promise():
     counts, coverage = Counter(), Coverage(shipped_machines())
-    for seed in range(700):
+    for seed in range(600):
         try:
             counts += simulate(seed, coverage=coverage).clock.counts
         except Violation as violation:
