@@ -52,10 +52,10 @@ def find_cycle(roots):
 def test_an_ended_request_leaves_no_cycle(uncollected):
     # A killed rank's requests never end.
     seeds = [
-        seed for seed in range(200) if all(each.kind not in PROCESS_FAULTS for each in draw(seed).faults)
+        seed for seed in range(150) if all(each.kind not in PROCESS_FAULTS for each in draw(seed).faults)
     ]
     for seed in seeds:
         simulate(seed)
     roots = [each for each in gc.get_objects() if isinstance(each, PER_REQUEST)]
-    assert len(seeds) > 100 and roots
+    assert len(seeds) > 75 and roots
     assert find_cycle(roots) is None

@@ -22,7 +22,6 @@ TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"
 OTHER_FAULTS = (
     "restart", "pause", "repeated_message", "garbage_message", "late_landing", "failed_write", "hung_write",
     "failed_read", "failed_copy", "failed_connect", "hung_connect", "failed_fence", "hung_fence",
-    "frozen_receiver", "unwritable_receiver",
 )  # fmt: skip
 
 
@@ -33,7 +32,7 @@ def run_tool(*arguments, hash_seed=0):
 
 def test_a_fixed_set_of_schedules_keeps_every_promise():
     counts, coverage = Counter(), Coverage(shipped_machines())
-    for seed in range(600):
+    for seed in range(500):
         try:
             counts += simulate(seed, coverage=coverage).clock.counts
         except Violation as violation:

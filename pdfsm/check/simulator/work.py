@@ -71,7 +71,7 @@ class WorkScheduler:
                 self._end_hung(work)
 
     def disturbance(self) -> str | None:
-        """No rank can do without its registrations and fences, but it can without anything else that hangs."""
+        """A rank needs its registrations and fences, but must do without anything else that hangs."""
         for work, (process, _) in self._known.items():
             if work.hung and (work.kind in ("register", "fence") or not process.is_listening):
                 self._end_hung(work)
