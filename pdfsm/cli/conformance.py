@@ -7,7 +7,6 @@ The exit status is 1 if a check fails. docs/custom_transports.md describes the c
 from __future__ import annotations
 
 import argparse
-import gc
 import json
 import math
 import re
@@ -44,17 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=_scale,
         default=1.0,
-        help="for a machine N times slower: multiplies all timeouts, and divides sizes by up to 8",
+        help="for a machine N times slower: multiplies all timeouts, and divides sizes by up to 4",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    # Each process is forked from this one, which has imported torch but has started neither threads nor CUDA.
     from pdfsm.conformance import suite
 
     if unknown := set(args.only) - suite.CHECKS.keys():
         raise UsageError(f"there is no check {min(unknown)!r}; choose from {', '.join(suite.CHECKS)}")
-    gc.freeze()
     passed = failed = 0
     for subject in _subjects(args):
         print(

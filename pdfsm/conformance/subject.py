@@ -10,7 +10,7 @@ import attrs
 from pdfsm._config import Config
 
 BUFFERS = 4
-_MOST_BYTES, _LEAST_BYTES = 8 << 20, 1 << 20
+_MOST_BYTES, _LEAST_BYTES = 4 << 20, 1 << 20
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +27,7 @@ class Subject:
 
     @property
     def size_bytes(self) -> int:
-        """Of a request. By default it is more than a socket buffers."""
+        """Of a request."""
         return max(_LEAST_BYTES, _MOST_BYTES >> max(0, int(self.scale).bit_length() - 1))
 
     @property

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 
 import attrs
 
+from pdfsm._lifecycles import shipped_machines
 from pdfsm.conformance import endpoint_checks, transport_checks
 from pdfsm.conformance.processes import Processes, Violation
 from pdfsm.conformance.subject import Subject
@@ -67,6 +69,9 @@ def applies(name: str, mode: str) -> bool:
 
 
 def run_check(name: str, subject: Subject) -> Result:
+    """Call it in a process that has started neither threads nor CUDA, since it forks."""
+    shipped_machines()
+    gc.freeze()  # The children inherit the specs, and their collectors skip what torch has made.
     run, started_s, problem = Processes(subject), time.monotonic(), ""
     try:
         CHECKS[name](run)

@@ -36,7 +36,7 @@ CASES = {
 }
 # One process imports torch for all. The cases mostly wait, so several run at once.
 PROGRAM = """
-import concurrent.futures, gc, json, multiprocessing, sys
+import concurrent.futures, json, multiprocessing, sys
 from pdfsm.conformance import suite
 from pdfsm.conformance.subject import Subject
 
@@ -49,7 +49,6 @@ def problem(case):
     subject = Subject(transport="flawed", path=path, mode=mode, options={"flaw": flaw}, scale=scale)
     return suite.run_check(check, subject).problem
 
-gc.freeze()
 with concurrent.futures.ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
     print(json.dumps(dict(zip(sys.argv[1:], pool.map(problem, sys.argv[1:])))))
 """

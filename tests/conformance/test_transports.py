@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,8 +17,8 @@ NIXL = pytest.mark.skipif(
 )
 
 
-def case(arguments, *marks):
-    return pytest.param(arguments.split(), marks=marks, id=arguments.replace("--", "").replace(" ", "-"))
+def case(name, *runs, marks=()):
+    return pytest.param([run.split() for run in runs], marks=marks, id=name)
 
 
 def conformance(environment, *arguments):
@@ -25,26 +26,32 @@ def conformance(environment, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+NIXL_PATHS = [f"nixl --path {mode} --option mode={mode}" for mode in ("read", "write", "staged")]
+
+
 @pytest.mark.parametrize(
-    "arguments",
+    "runs",
     [
-        case("local"),
-        case("mooncake --path direct", MOONCAKE),
-        case("mooncake --path staged", MOONCAKE),
-        case("sockets --mode write --option direct=true"),
-        case("sockets"),
-        case("flawed --mode read --option flaw=none"),
-        case("local --path cuda_ipc --device cuda", *GPU),
-        case("local --path device_ring --device cuda", *GPU),
-        case("local --path shared_memory --device cuda", *GPU),
-        case("mooncake --path staged --device cuda", MOONCAKE, *GPU),
+        case("local", "local", "flawed --mode read --option flaw=none"),
+        case("example", "sockets", "sockets --mode write --option direct=true"),
+        case("mooncake", "mooncake --path direct", "mooncake --path staged", marks=[MOONCAKE]),
+        case("nixl", *NIXL_PATHS, marks=[NIXL]),
+        *(
+            case(f"gpu-{path}", f"local --path {path} --device cuda", marks=GPU)
+            for path in ("cuda_ipc", "device_ring", "shared_memory")
+        ),
+        case("gpu-mooncake", "mooncake --path staged --device cuda", marks=[MOONCAKE, *GPU]),
+        case("gpu-nixl", *(f"{run} --device cuda" for run in NIXL_PATHS), marks=[NIXL, *GPU]),
     ],
 )
-def test_a_path_passes_every_check(environment, arguments):
-    result = conformance(environment, *arguments)
-    assert result.returncode == 0, result.stdout + result.stderr
-    # Only a staged path carries embeddings.
-    assert f"{len(CHECKS) - ('(mode staged)' not in result.stdout)} passed, 0 failed" in result.stdout
+def test_each_path_passes_every_check(environment, runs):
+    # A run waits about half of its time.
+    with ThreadPoolExecutor(len(runs)) as pool:
+        results = list(pool.map(lambda arguments: conformance(environment, *arguments), runs))
+    for result in results:
+        assert result.returncode == 0, result.stdout + result.stderr
+        # Only a staged path carries embeddings.
+        assert f"{len(CHECKS) - ('(mode staged)' not in result.stdout)} passed, 0 failed" in result.stdout
 
 
 def test_a_failure_shows_its_cause_and_sets_the_status(environment):
