@@ -1,6 +1,8 @@
 """The example transport with one flaw, chosen by the option `flaw`, and a transport that reads."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 import socket
 import threading
@@ -49,6 +51,11 @@ class Flawed(sockets.Sockets):
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         elif self.flaw == "leaks-descriptor":
             os.eventfd(0)
+        elif self.flaw == "leaks-mapping":
+            kept.append(mmap.mmap(-1, 4096))
+        elif self.flaw == "leaks-pinned-memory":
+            kept.append(memory := np.zeros(8192, np.uint8))
+            ctypes.CDLL(None).mlock(ctypes.c_void_p(memory.ctypes.data), 8192)
         return writer
 
 

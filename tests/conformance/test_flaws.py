@@ -25,6 +25,8 @@ CASES = {
     "leaks-thread direct leaks": "sender's threads grew",
     "leaks-descriptor staged leaks": "sender's descriptors grew",
     "leaks-registration direct leaks": "receiver's registrations grew",
+    "leaks-mapping direct leaks": "sender's shared mappings grew",
+    "leaks-pinned-memory direct leaks": "sender's KiB of pinned memory grew",
     "transport-leaks-descriptor direct leaks": "opening and closing the transport, .*descriptors grew",
     "drops-a-run direct unequal-layouts": "tokens of its cache are wrong when request",
     "drops-a-byte staged embeddings": r"embedding \d+ is wrong",
