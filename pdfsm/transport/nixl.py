@@ -30,7 +30,8 @@ from pdfsm.transport.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor, Positive
 
 _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT = 64 << 20, 4
-_MAX_CMA_LANES, _CMA_LIMITS = 8, {"max_transfer_bytes": 32 << 20, "max_in_flight": 16}
+# Where the CPU makes the copies, in each mode: at most so many agents, each with two shorter transfers.
+_MAX_LANES, _MAX_LANE_BYTES = {"read": 8, "write": 4, "staged": 4}, 32 << 20
 # From this length on, a run costs less as a descriptor of its own than as part of a gather and a scatter.
 _MIN_READ_RUN_BYTES = {"CMA": 16 << 10, "CUDA IPC": 1 << 20, "RDMA": 16 << 10}
 _PROBE_BYTES = 4096
@@ -76,14 +77,20 @@ def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
     caps = Caps(
         "nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode)
     )
-    if mode == "read" and caps.carrier == "CMA":
-        caps = msgspec.structs.replace(caps, **_CMA_LIMITS)
+    if (lanes := _lanes(settings, mode)) > 1:
+        caps = msgspec.structs.replace(caps, max_transfer_bytes=_MAX_LANE_BYTES, max_in_flight=2 * lanes)
     if mode == "read" and settings.network == "TCP":
         run_bytes = _MIN_READ_RUN_BYTES.get(settings.local, 0)
         return msgspec.structs.replace(caps, scope=machine(), scope_name=MACHINE, min_run_bytes=run_bytes)
     if mode == "read":
         return msgspec.structs.replace(caps, min_run_bytes=_MIN_READ_RUN_BYTES["RDMA"])
     return staged_caps(caps, ring_bytes) if mode == "staged" else caps
+
+
+def _lanes(settings: Settings, mode: str) -> int:
+    """Each registers the memory anew, which costs nothing without a card or a GPU."""
+    on_gpu = settings.has_ring_on_device if mode == "staged" else settings.is_on_gpu
+    return 1 if on_gpu or settings.network != "TCP" else min(_MAX_LANES[mode], len(os.sched_getaffinity(0)))
 
 
 def _unavailable_reason(setup: Setup, settings: Settings, mode: str) -> str:
@@ -98,13 +105,15 @@ def _unavailable_reason(setup: Setup, settings: Settings, mode: str) -> str:
 def _open(setup: Setup, settings: Settings, caps: Caps) -> Transport:
     if setup.is_sender == (caps.mode == "read"):
         return _TargetTransport(setup, settings, caps)
+
+    def initiator(regions: Sequence[Region], on_gpu: bool) -> Transport:
+        start = functools.partial(_InitiatorTransport, setup, settings, caps, regions, on_gpu)
+        return LanedTransport(start, _lanes(settings, caps.mode))
+
     if caps.mode != "staged":
-        start = functools.partial(_InitiatorTransport, setup, settings, caps, setup.cache, settings.is_on_gpu)
-        lanes = min(_MAX_CMA_LANES, len(os.sched_getaffinity(0)))
-        return LanedTransport(start, lanes) if caps.carrier == "CMA" else start()
+        return initiator(setup.cache, settings.is_on_gpu)
     ring = Block.private(setup.config.staging_bytes, setup.device, settings.has_ring_on_device)
-    regions = [Region(ring.address, ring.size_bytes)]
-    inner = _InitiatorTransport(setup, settings, caps, regions, settings.has_ring_on_device)
+    inner = initiator([Region(ring.address, ring.size_bytes)], settings.has_ring_on_device)
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic)
     staged.caps = caps
     return staged

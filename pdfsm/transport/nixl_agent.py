@@ -134,7 +134,8 @@ class Agent:
         except Exception as error:
             raise TransportError(
                 f"NIXL's {backend.name} backend does not start with {dict(backend.params)} ({error}): its "
-                "log says why. Check that the devices are up, and that UCX_TLS has a transport for them"
+                "log says why. Check that the devices are up, and that UCX_TLS has a transport for them, "
+                "and cuda_copy on a machine with a GPU"
             ) from None
 
     def _register(self, memory: Memory) -> None:

@@ -20,7 +20,26 @@ from pdfsm.transport.nixl_agent import Agent, Operation, rows
 _BACKOFF_SHARE, _SHORTEST_SLEEP_S, _LONGEST_SLEEP_S = 1 / 8, 0.00005, 0.005
 # Listing more runs than this would keep the host's thread for over a millisecond.
 _MAX_INLINE_RUNS = 1 << 14
-_GIVE_WAY_INTERVAL_S, _MAX_HANDOVERS = 0.001, 8
+_GIVE_WAY_INTERVAL_S, _LONGEST_GIVE_WAY_S = 0.001, 0.0005
+
+
+class _Gil:
+    """The threads need it after each NIXL call, and a busy host would keep it for 5 ms each time."""
+
+    calls, given_s = 0, 0.0
+
+    def give_way(self) -> None:
+        """For as long as that lets a thread begin another call."""
+        if (began_s := time.monotonic()) - self.given_s < _GIVE_WAY_INTERVAL_S:
+            return
+        calls = -1
+        while calls != self.calls and time.monotonic() - began_s < _LONGEST_GIVE_WAY_S:
+            calls = self.calls
+            time.sleep(0)
+        self.given_s = time.monotonic()
+
+
+_gil = _Gil()
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +73,7 @@ class Request(Handle):
             if self.is_cancelled:
                 self.error = "the transfer was given up"
                 return "in_doubt"
-            self.initiator.give_way()
+            _gil.give_way()
         return self.status
 
     def cancel(self) -> None:
@@ -75,7 +94,6 @@ class Initiator:
         self._posted: dict[Request, int] = {}
         self._targets: dict[str, set[Target]] = {}
         self._lock, self._is_abandoned, self._is_destroyed = threading.Lock(), False, False
-        self._steps, self._gave_way_s = 0, 0.0
         self._thread = threading.Thread(target=self._run, name="pdfsm-nixl", daemon=True)
         try:
             self._thread.start()
@@ -93,7 +111,7 @@ class Initiator:
             if self.is_retired:
                 return None
             self._calls.put(functools.partial(self._post, request))
-        self._gave_way_s = 0.0
+        _gil.given_s = 0.0
         return request
 
     def forget(self, target: Target) -> None:
@@ -110,17 +128,6 @@ class Initiator:
         self._thread.join()
         if not self._is_destroyed:
             raise TransportError("the NIXL agent could not be destroyed")
-
-    def give_way(self) -> None:
-        """The thread needs the GIL after each NIXL call, and a busy host would keep it for 5 ms each time."""
-        if time.monotonic() - self._gave_way_s < _GIVE_WAY_INTERVAL_S:
-            return
-        for _ in range(_MAX_HANDOVERS):
-            steps = self._steps
-            time.sleep(0)
-            if steps == self._steps:
-                break
-        self._gave_way_s = time.monotonic()
 
     def _run(self) -> None:
         try:
@@ -161,7 +168,7 @@ class Initiator:
             if target not in self._targets.get(target.name, ()):
                 self._agent.add_peer(target.name, target.metadata)
                 self._targets.setdefault(target.name, set()).add(target)
-            self._steps += 1
+            _gil.calls += 1
             self._posted[request] = self._agent.prepare(
                 self.operation, target.name, target.gpu, *request.tables()
             )
@@ -180,7 +187,7 @@ class Initiator:
         return len(self._posted) < count
 
     def _advance(self, request: Request, call: Callable[[int], bool]) -> bool:
-        self._steps += 1
+        _gil.calls += 1
         try:
             if not call(self._posted[request]):
                 return False

@@ -98,6 +98,8 @@ class Settings:
         if mode == "read":
             # UCX emulates a read over TCP in the sender's process, which crashes if the reader is gone.
             config["PROTO_EMULATION_ENABLE"] = "n"
+            if self.is_on_gpu:  # By default it reads through CUDA IPC only where there is NVLink.
+                config["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
         if mode == "write" or not self.options.shared_memory:
             # With CMA or CUDA IPC the writer stores into the pages itself, so no fence could stop it.
             config["SHM_DEVICES"] = ""

@@ -9,7 +9,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("mode", "transports"), [("read", "all"), ("staged", "all"), ("write", "all"), ("staged", "tcp")]
+    ("mode", "transports"), [("read", "all"), ("staged", "all"), ("write", "all"), ("staged", "^sm")]
 )
 def test_no_late_write_lands_and_no_death_spreads(mode, transports):
     command = [sys.executable, "-m", "pdfsm", "conformance", "--transport", "nixl", f"--option=mode={mode}"]

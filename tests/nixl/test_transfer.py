@@ -46,14 +46,15 @@ def test_long_runs_are_read_and_short_ones_staged_with_no_agent_per_peer(cluster
     sender, shape = cluster.side(), long_runs(device)
     sender.run(count_agents)
     sender.start("KVSender", shape, **config())
+    agents = sender.run(lambda host: host.agents)
     carrier = "CMA" if device == "cpu" else "CUDA IPC"
     for room, (ranks, path) in enumerate([(1, "read"), (2, "staged")], 1):
         receiver = cluster.receiver(shape, ranks, **config())
         transfer(sender, receiver, path, room, num_tokens=70, prefix_tokens=3, pages=16)
         assert [(each.name, each.path) for each in choices(receiver)] == [("nixl", path)] * ranks
-        assert f"{carrier} carries the bytes" in choices(receiver)[0].why
+        assert choices(receiver)[0].carrier == carrier
     assert "too short" in choices(receiver)[0].why
-    assert sender.run(lambda host: host.agents) == [2]
+    assert sender.run(lambda host: host.agents) == agents
 
     def idle_share(_):
         before = time.process_time()
@@ -77,7 +78,7 @@ def test_over_tcp_nothing_is_read(cluster, device, options, path):
     transfer(sender, receiver, num_tokens=256, pages=16)
     assert loopback_bytes() - before > 1 << 20
     (choice,) = choices(receiver)
-    assert choice.path == path and "TCP carries the bytes" in choice.why
+    assert (choice.path, choice.carrier) == (path, "TCP")
 
 
 def loopback_bytes():
@@ -89,7 +90,7 @@ def test_a_read_that_ucx_would_emulate_falls_back(cluster):
     """As where a ptrace policy forbids CMA: pdfsm expects it, and UCX has only TCP."""
 
     def lose_cma(_):
-        os.environ["UCX_TLS"] = "tcp"
+        os.environ["UCX_TLS"] = "^cma"
         nixl_options._allows = lambda *names: True
 
     sender, receiver = cluster.side(), cluster.side()
@@ -124,6 +125,7 @@ def test_a_write_to_a_frozen_peer_is_stopped_while_another_peer_is_served(cluste
     sender, options = cluster.side(), config(**TCP)
     sender.run(count_agents)
     sender.start("KVSender", SHAPE, peer_timeout_s=3, **options)
+    (agents,) = sender.run(lambda host: host.agents)
     frozen, healthy = cluster.receiver(SHAPE, **options), cluster.receiver(SHAPE, **options)
     transfer(sender, healthy, "before", 1)
 
@@ -146,7 +148,7 @@ def test_a_write_to_a_frozen_peer_is_stopped_while_another_peer_is_served(cluste
     until(lambda: sender.run(lambda host: host.has_frozen)[0], sender)
     transfer(sender, healthy, "meanwhile", 3)
     assert endings("stuck", sender)[0].reason is pdfsm.FailureReason.PEER_LOST
-    until(lambda: sender.run(lambda host: host.agents) == [2], sender)
+    until(lambda: sender.run(lambda host: host.agents) == [agents + 1], sender)
     transfer(sender, healthy, "after", 4)
 
 

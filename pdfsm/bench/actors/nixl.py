@@ -34,8 +34,9 @@ class NixlHost(Host):
         except ImportError as error:
             raise BenchError(str(error)) from None
         os.environ["UCX_NET_DEVICES"] = "lo"
-        if self._nixl.tcp:
-            os.environ["UCX_TLS"] = "tcp,cuda_copy" if self._pool.device.type == "cuda" else "tcp"
+        os.environ["UCX_TLS"] = "^sm,cuda_ipc" if self._nixl.tcp else "all"
+        if self._pool.device.type == "cuda":  # Without NVLink, bare NIXL would otherwise read over TCP.
+            os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
         if self._nixl.head_major:
             self._pool.words = self._pool.words.transpose(2, 3).contiguous().transpose(2, 3)
             self._pool.synchronize()
