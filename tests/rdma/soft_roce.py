@@ -9,17 +9,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster import until
 from tests.pools import attention
 
 IN_THE_GUEST = [
     pytest.mark.opt_in,
     pytest.mark.skipif("PDFSM_RDMA_GUEST" not in os.environ, reason="run tools/run rdma"),
 ]
-# A page of one buffer is 32 KiB, and all pages are 8 MiB.
-SHAPE = attention(page_size=16, heads=8, dim=128)
-PAGE_BYTES = 4 * 32768
+SHAPE = attention(page_size=16, heads=2, dim=64)
 # The guest is slow.
-CONFIG = {"transport": "mooncake", "staging_bytes": 8 << 20, "peer_timeout_s": 120}
+CONFIG = {"transport": "mooncake", "staging_bytes": 2 << 20} | {
+    f"{name}_timeout_s": 600 for name in ("peer", "bootstrap", "transfer")
+}
 
 
 def start_sender(side, shape=SHAPE, **config):
@@ -36,7 +37,7 @@ def run(command):
 
 
 def packets_received():
-    return int(Path("/sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts").read_text())
+    return _count("rxe1", "rcvd_pkts")
 
 
 def tcp_bytes():
@@ -50,17 +51,27 @@ def registered(_host=None):
 
 
 @contextlib.contextmanager
-def cable(fault):
-    """Applies to what the sender's card sends. Packets that are still held at the end are lost."""
-    run(f"tc qdisc add dev cable0 root netem limit 100000 {fault}")
+def packets_held(then):
+    """What the sender's card sends stays on the cable. Afterwards it is "delivered" or "lost"."""
+    # netem parts each packet from its queue pair, which could otherwise not be destroyed meanwhile.
+    run("tc qdisc add dev cable0 root handle 1: netem delay 1ms limit 100000")
+    run("tc qdisc add dev cable0 parent 1:1 handle 2: plug limit 100000000")
+    before = _count("rxe0", "sent_pkts")
     try:
-        yield
+        yield lambda: _count("rxe0", "sent_pkts") > before
+        if then == "delivered":
+            # The card does not count packets for a queue pair that is gone.
+            arrived = Path("/sys/class/net/cable1/statistics/rx_bytes")
+            arrived_bytes = int(arrived.read_text())
+            run("tc qdisc change dev cable0 parent 1:1 handle 2: plug release_indefinite")
+            until(lambda: int(arrived.read_text()) > arrived_bytes + 4096)
+            time.sleep(1)
     finally:
         run("tc qdisc del dev cable0 root")
 
 
-def packets_held():
-    return int(run("tc -s qdisc show dev cable0").partition("backlog")[2].split()[1].rstrip("p"))
+def _count(card, counter):
+    return int(Path("/sys/class/infiniband", card, "ports/1/hw_counters", counter).read_text())
 
 
 def watch_the_gil(host):

@@ -1,19 +1,26 @@
 """Frozen and restarted peers and delayed packets, over real verbs."""
 
+import ctypes
+import mmap
 import os
+import signal
 import time
 
+import numpy as np
 import pytest
 
 import pdfsm
+from pdfsm.layout.plan import contiguous
 from pdfsm.transport import mooncake_rdma
+from pdfsm.transport.mooncake import MooncakeTransport
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.rdma import soft_roce
-from tests.rdma.soft_roce import cable, packets_held, start_receiver, start_sender
+from tests.rdma.soft_roce import packets_held, start_receiver, start_sender
 
 pytestmark = soft_roce.IN_THE_GUEST
 SOURCE, DESTINATION = shuffled_pair(1)
+ADDRESS = 1 << 44
 PATHS = ["staged", "direct"]
 
 
@@ -24,77 +31,62 @@ def connected_pair(cluster, path, **config):
     return sender, receiver
 
 
-def freeze_in_mid_write(sender, receiver, num_tokens=32):
-    begin(sender, receiver, "a", 1, SOURCE, DESTINATION, num_tokens)
-    until(packets_held)
+def freeze_in_mid_write(sender, receiver, has_sent):
+    begin(sender, receiver, "a", 1, SOURCE, DESTINATION, 32)
+    until(has_sent)
     planted.freeze(sender)
 
 
 @pytest.mark.parametrize("protected", [True, False], ids=["pdfsm", "control"])
 def test_delayed_packets_do_not_pass_the_fence(cluster, protected):
     sender, receiver = connected_pair(cluster, "direct", drain_timeout_s=1)
-    other = start_sender(cluster.side())
     receiver.run(soft_roce.watch_the_gil if protected else planted.disable_the_fence)
-    with cable("delay 20s"):
-        freeze_in_mid_write(sender, receiver)
+    with packets_held(then="delivered") as has_sent:
+        freeze_in_mid_write(sender, receiver, has_sent)
         receiver.abort("a")
         assert endings("a", receiver)[0].reason is pdfsm.FailureReason.ABORTED
         until(lambda: all(receiver.run(planted.registrations)))
         if protected:
             print(f"the fence held the GIL for at most {soft_roce.longest_stall_s(receiver):.2f} s")
         receiver.snapshot()
-        assert packets_held()
-        until(lambda: not packets_held())
     assert receiver.is_intact() == protected
     if protected:
         # The memory is registered again, and the sender wakes up to retry.
-        begin(other, receiver, "b", 2, SOURCE, DESTINATION, 32)
-        succeed("b", other, receiver)
         sender.thaw()
         assert isinstance(endings("a", sender)[0], pdfsm.Failed)
+        assert receiver.is_intact()
         transfer(sender, receiver, "c", 3)
 
 
 def test_delayed_packets_do_not_spoil_the_ring(cluster):
     sender, receiver = connected_pair(cluster, "staged", drain_timeout_s=600)
     other = start_sender(cluster.side(), rdma_device="rxe1")  # It needs no cable.
-    with cable("delay 20s"):
-        freeze_in_mid_write(sender, receiver)
+    with packets_held(then="delivered") as has_sent:
+        freeze_in_mid_write(sender, receiver, has_sent)
         receiver.abort("a")
         endings("a", receiver)
         receiver.snapshot()
         begin(other, receiver, "b", 2, SOURCE, DESTINATION, 32)
         succeed("b", other, receiver)
         before = receiver.run(planted.ring_sum)
-        assert packets_held()
-        until(lambda: not packets_held())
     assert receiver.run(planted.ring_sum) != before and receiver.is_intact()
 
 
 @pytest.mark.parametrize("protected", [True, False], ids=["pdfsm", "control"])
 def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_address(cluster, protected):
     def start_with_one_port_and_address(host):
-        import ctypes
-        import mmap
-
-        import numpy as np
-
         os.environ["MC_MIN_RPC_PORT"] = os.environ["MC_MAX_RPC_PORT"] = "18000"
-        address, size_bytes, fixed = 1 << 44, 8 << 20, 0x100000 | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        assert not ctypes.CDLL(None).mmap(ctypes.c_void_p(address), size_bytes, 3, fixed, -1, 0)
+        address, size_bytes, flags = ADDRESS, 1 << 20, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        place = ctypes.CDLL(None).mmap
+        place.restype, rights = ctypes.c_void_p, mmap.PROT_READ | mmap.PROT_WRITE
+        assert place(ctypes.c_void_p(address), size_bytes, rights, flags, -1, 0) == address
         host.memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
-        return listen(host, [(address, size_bytes)])
-
-    def listen(host, regions):
-        from pdfsm.transport.mooncake import MooncakeTransport
-
+        regions = [(address, size_bytes)]
         host.registration = MooncakeTransport("127.0.0.1", "rxe1", regions).register()
         return host.registration.descriptor
 
     def connect(host):
-        import numpy as np
-
-        host.source = np.full(8 << 20, 7, np.uint8)
+        host.source = np.full(1 << 20, 7, np.uint8)
         host.writer = mooncake_rdma.RdmaWriter("127.0.0.1", "rxe0", None)
         host.writer.engine.register([(host.source.ctypes.data, len(host.source))])
         host.connection = host.writer.connect(old)
@@ -102,9 +94,7 @@ def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_
             host.connection.relay.alias = old.name
 
     def write(host):
-        from pdfsm.layout.plan import contiguous
-
-        host.handle = host.connection.submit([contiguous(host.source.ctypes.data, 1 << 44, 1 << 20)])
+        host.handle = host.connection.submit([contiguous(host.source.ctypes.data, ADDRESS, 1 << 20)])
         return host.handle.poll()
 
     def outcome():
@@ -116,9 +106,9 @@ def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_
     (old,) = first.run(start_with_one_port_and_address)
     sender.run(connect)
     assert sender.run(write) == ["pending"] and outcome() == "done"
-    with cable("delay 60s"):
+    with packets_held(then="lost") as has_sent:
         sender.run(write)
-        until(packets_held)
+        until(has_sent)
         planted.freeze(sender)
         first.kill()
         (new,) = second.run(start_with_one_port_and_address)
@@ -137,9 +127,9 @@ def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_
 @pytest.mark.parametrize("path", PATHS)
 def test_closing_in_mid_write_does_not_stall_the_host(cluster, path):
     sender, receiver = connected_pair(cluster, path)
-    with cable("delay 60s"):
+    with packets_held(then="lost") as has_sent:
         begin(sender, receiver, "a", 1, SOURCE, DESTINATION, 1024)
-        until(packets_held)
+        until(has_sent)
         sender.run(soft_roce.watch_the_gil)
         start = time.monotonic()
         ((*_, event),) = sender.close()
@@ -172,7 +162,7 @@ def test_a_receiver_that_freezes_just_before_its_queues_are_joined_fails_alone(c
     def stop_it_after_first_contact(host):
         def connect_and_stop(connect, descriptor):
             connection = connect(descriptor)
-            os.kill(victim, 19)
+            os.kill(victim, signal.SIGSTOP)
             time.sleep(0.5)
             return connection
 
@@ -191,7 +181,7 @@ def test_a_receiver_that_freezes_just_before_its_queues_are_joined_fails_alone(c
 @pytest.mark.parametrize("path", PATHS)
 def test_a_cut_cable_fails_the_request_and_the_next_one_works(cluster, path):
     sender, receiver = connected_pair(cluster, path, drain_timeout_s=1)
-    with cable("loss 100%"):
+    with packets_held(then="lost"):
         begin(sender, receiver, "a", 1, SOURCE, DESTINATION, 32)
         assert {each.reason for each in endings("a", sender, receiver)} == {
             pdfsm.FailureReason.TRANSPORT_ERROR

@@ -13,32 +13,35 @@ from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, unti
 from tests.faults import planted
 from tests.pools import attention
 from tests.rdma import soft_roce
-from tests.rdma.soft_roce import PAGE_BYTES, SHAPE, cable, start_receiver, start_sender
+from tests.rdma.soft_roce import SHAPE, packets_held, start_receiver, start_sender
 
 pytestmark = soft_roce.IN_THE_GUEST
+# Runs of 32 KiB and of 8 KiB. Either way, a request of 768 tokens is 6 MiB.
+NUM_TOKENS, SIZE_BYTES = 768, 6 << 20
+LONG_RUNS = attention(page_size=16, heads=8, dim=128)
 SHORT_RUNS = attention(page_size=4, pages=256, heads=8, dim=128)
 
 
 @pytest.mark.parametrize(
     ("setting", "shape", "path"),
     [
-        ("staged", SHAPE, "staged"),
+        ("staged", LONG_RUNS, "staged"),
         ("direct", SHORT_RUNS, "direct"),
-        ("auto", SHAPE, "direct"),
+        ("auto", LONG_RUNS, "direct"),
         ("auto", SHORT_RUNS, "staged"),
     ],
     ids=["staged", "direct", "auto, long runs", "auto, short runs"],
 )
 def test_rdma_carries_the_bytes(cluster, setting, shape, path):
-    sender = start_sender(cluster.side())
+    sender = start_sender(cluster.side(), LONG_RUNS)
     receiver = start_receiver(cluster.side(), shape, mooncake_path=setting)
     packets, tcp_bytes = soft_roce.packets_received(), soft_roce.tcp_bytes()
     source, destination = shuffled_pair(1)[0], shuffled_pair(1, shape.pages)[1]
-    begin(sender, receiver, "r", 1, source, destination, 48 * 16)
+    begin(sender, receiver, "r", 1, source, destination, NUM_TOKENS)
     succeed("r", sender, receiver)
     packets, tcp_bytes = soft_roce.packets_received() - packets, soft_roce.tcp_bytes() - tcp_bytes
-    print(f"{48 * PAGE_BYTES} bytes, {path}: {packets} RDMA packets, and {tcp_bytes} bytes of TCP")
-    assert packets >= 48 * PAGE_BYTES // 4096 and tcp_bytes < 48 * PAGE_BYTES // 20
+    print(f"{SIZE_BYTES} bytes, {path}: {packets} RDMA packets, and {tcp_bytes} bytes of TCP")
+    assert packets >= SIZE_BYTES // 4096 and tcp_bytes < SIZE_BYTES // 20
     for side in sender, receiver:
         (choice,) = side.transports()[0].values()
         assert (choice.name, choice.path, choice.carrier) == (
@@ -65,7 +68,7 @@ def test_several_writes_are_in_flight(cluster, path):
     sender, receiver = start_sender(cluster.side()), start_receiver(cluster.side(), mooncake_path=path)
     transfer(sender, receiver, "first", 9)
     source, destination = shuffled_pair(1)
-    with cable("delay 30s"):
+    with packets_held(then="lost"):
         for room in 1, 2, 3:
             begin(sender, receiver, str(room), room, source[2 * room :], destination[2 * room :], 32)
             until(lambda room=room: sender.run(batches) == [room], sender, receiver)
@@ -92,7 +95,7 @@ def test_a_cache_that_cannot_be_registered_is_staged_unless_direct_was_asked_for
             engine, [(1 << 30, 4096)] if ranges[1:] else ranges
         )
 
-    sender, receiver = cluster.side(), start_receiver(cluster.side())
+    sender, receiver = cluster.side(), start_receiver(cluster.side(), mooncake_path="direct")
     sender.run(limit)
     with pytest.raises(Exception, match="refused to register"):
         start_sender(sender, mooncake_path="direct")

@@ -26,10 +26,21 @@ PACKAGES = {
     "cpio": "/usr/bin/cpio",
     "gcc": "/usr/bin/gcc",
 }
-MODULES = ("virtio_pci", "9pnet_virtio", "9p", "crc32_generic", "veth", "sch_netem", "ib_uverbs", "rdma_rxe")
+MODULES = (
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "crc32_generic",
+    "veth",
+    "sch_netem",
+    "sch_plug",
+    "ib_uverbs",
+    "rdma_rxe",
+)
 STEPS = {
     "doctor": ["-m pdfsm doctor"],
     "tests": ["-m pytest tests/rdma -v -rP --show-capture=stdout -p no:cacheprovider --timeout 900"],
+    "conformance": ["-m pdfsm conformance --transport mooncake --rdma-device rxe0 --scale 10"],
 }
 
 
