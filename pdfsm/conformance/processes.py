@@ -87,7 +87,9 @@ class Process:
                     states.append((thread / "stat").read_text().rpartition(")")[2].split()[0])
             return set(states) <= set("TtZX")
 
-        require(eventually(self._subject, is_frozen), f"the {self.name} never got to where it is frozen")
+        if not eventually(self._subject, is_frozen):
+            self.result()
+            raise Violation(f"the {self.name} never got to the middle of a transfer")
 
     def thaw(self) -> None:
         os.kill(self.pid, signal.SIGCONT)

@@ -155,7 +155,8 @@ def _late_write(pair: _Pair, is_frozen: bool) -> None:
     pair.connect()
     pair.stream()
     if is_frozen:
-        sender.freeze()
+        sender.begin("freeze_midway")
+        sender.await_frozen()
     receiver("fence", doing=f"in fence, with the sender {state}")
     # Pages are the host's as soon as the fence returns. A ring is used only once it is registered again.
     if subject.mode == "write":
@@ -181,6 +182,7 @@ def _late_read(pair: _Pair, is_frozen: bool) -> None:
     pair.stream()
     if is_frozen:
         pair.sender.freeze()
+        pair.receiver("is_idle", pair.subject.quiet_s / 4, doing="in poll, with its peer frozen")
     pair.hang_up("with the sender frozen in mid-read" if is_frozen else "in mid-read")
     pair.receiver("fill", _REUSED)
     pair.sender.thaw()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -175,6 +176,18 @@ class TransportRank:
         for handle in self._pending:
             handle.cancel()
         require(self.is_idle(self._subject.patience_s), "a handle stayed pending after cancel")
+
+    def freeze_midway(self) -> None:
+        """Stops this process just after it has submitted more of what it repeats."""
+        earlier = set(self._pending)
+
+        def has_submitted() -> bool:
+            self.tick()
+            return not self._pending.keys() <= earlier
+
+        require(eventually(self._subject, has_submitted), "a transfer to a healthy peer did not end well")
+        self.tick()  # Some transports start only when polled.
+        signal.raise_signal(signal.SIGSTOP)
 
     def set_aside(self) -> None:
         """What is under way is still polled, but nothing waits for it."""
