@@ -58,15 +58,12 @@ class ShardMapping:
     def unit_bytes(self) -> int:
         return self.item_bytes * math.prod(self.shape) // self.block
 
-    @property
-    def source_extent_bytes(self) -> int:
-        """How far past a buffer's address the mapping can reach on the sender."""
-        src = self.src
-        sizes = [src.layout.page_size if axis == self.token_axis else n for axis, n in enumerate(self.shape)]
-        in_page = sum((size - 1) * stride for size, stride in zip(sizes, src.strides, strict=True))
-        return (
-            src.first_head_bytes + (src.layout.pages - 1) * src.page_stride_bytes + in_page + self.item_bytes
-        )
+    def extent_bytes(self, side: Placement) -> int:
+        """How far past a buffer's address the mapping can reach on that side."""
+        pool = side.layout
+        sizes = [pool.page_size if axis == self.token_axis else n for axis, n in enumerate(self.shape)]
+        in_page = sum((size - 1) * stride for size, stride in zip(sizes, side.strides, strict=True))
+        return side.first_head_bytes + (pool.pages - 1) * side.page_stride_bytes + in_page + self.item_bytes
 
 
 def mismatch(src: Layout, dst: Layout) -> str | None:

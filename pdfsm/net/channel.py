@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import socket
 from collections.abc import Sequence
 from typing import cast
@@ -12,6 +14,7 @@ from pdfsm.wire.codec import MAX_MESSAGE_BYTES
 from pdfsm.wire.messages import Address, format_addr
 
 _LINGER_MS = 500
+_DESCRIPTORS_TO_START = 8
 # A peer with this many unread messages counts as disconnected, which bounds what a frozen one costs.
 _MAX_UNREAD = 65536
 MAX_RECEIVED_AT_ONCE = 256
@@ -30,6 +33,9 @@ def resolve(host: str) -> str:
 
 class Channel:
     def __init__(self, ip: str, max_links: int) -> None:
+        with contextlib.ExitStack() as spare:  # ZMQ aborts the process if it runs out while it starts.
+            for _ in range(_DESCRIPTORS_TO_START):
+                spare.callback(os.close, os.eventfd(0))
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, min(4 * max_links + 1024, self._context.get(zmq.SOCKET_LIMIT)))
         self._links: dict[int, zmq.Socket[bytes]] = {}

@@ -8,6 +8,7 @@ import hashlib
 import math
 import operator
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -43,8 +44,14 @@ _sharing: dict[int, list[_Waiter]] = {}
 
 @attrs.frozen(eq=False)
 class _Waiter:
-    news: threading.Event
     has_news: Callable[[], bool]
+    alarms: set[queue.SimpleQueue[None]] = attrs.Factory(set)
+    """One for each sleeping thread. An interrupt could leave a `threading.Event` locked for good."""
+
+    def wake(self) -> None:
+        for alarm in self.alarms.copy():
+            if alarm.empty():
+                alarm.put(None)
 
 
 @attrs.frozen
@@ -118,14 +125,18 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        news, deadline = self._waiter.news, math.inf if timeout_s is None else time.monotonic() + timeout_s
-        while True:
-            news.clear()
-            if self._closed or any(each.has_news() for each in self._mates[:]):
-                return True
-            self._progress.take_over()
-            if not news.wait(min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX)):
-                return False
+        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self._waiter.alarms.add(alarm)
+            while not self._closed and True not in [each.has_news() for each in self._mates[:]]:
+                self._progress.take_over()
+                alarm.get(timeout=min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+            return True
+        except queue.Empty:
+            return False
+        finally:
+            self._waiter.alarms.discard(alarm)
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
         """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
@@ -157,7 +168,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             with DeferredSignals(), self._resources:
                 self._closed = True
                 self._end_requests()
-            self._waiter.news.set()
+                self._waiter.wake()
         events, self._events = self._events, []
         return events
 
@@ -259,7 +270,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def _join_mates(self, group: object, resources: contextlib.ExitStack) -> None:
         key = id(self if group is None else group)
-        self._waiter, self._mates = _Waiter(threading.Event(), self._has_news), _sharing.setdefault(key, [])
+        self._waiter, self._mates = _Waiter(self._has_news), _sharing.setdefault(key, [])
         self._mates.append(self._waiter)
         self._progress.on_news = self._wake_mates
         resources.callback(self._leave_mates, key)
@@ -275,8 +286,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def _wake_mates(self) -> None:
         for each in self._mates[:]:
-            if not each.news.is_set():
-                each.news.set()
+            each.wake()
 
     # Polling.
 

@@ -187,7 +187,7 @@ class CommandExecutor:
                     far = (
                         other.address + _offset(each)
                         if isinstance(other, Registration)
-                        else _far(other, each)
+                        else _far(other, each, isinstance(job, commands.Write))
                     )
                     ends = (each.local, far) if isinstance(job, commands.Write) else (far, each.local)
                     plan += planner.plan(each.mappings, each.slices, *ends)
@@ -338,7 +338,7 @@ def _offset(each: Range) -> int:
     return each.remote
 
 
-def _far(remote: _Remote, each: Range) -> Memory | int:
+def _far(remote: _Remote, each: Range, is_write: bool) -> Memory | int:
     """The peer's end of a range. Raises `TransportError` if the peer registered less than it described."""
     assert remote.connection is not None
     addresses, sizes = remote.connection.addresses, remote.connection.sizes
@@ -347,7 +347,9 @@ def _far(remote: _Remote, each: Range) -> Memory | int:
             raise TransportError("the peer's ring is smaller than it said")
         return int(addresses[0]) + each.remote
     if sizes is not None and not remote.checked:  # A link's mappings never change.
-        if any(mapping.source_extent_bytes > sizes[mapping.src.buffers].min() for mapping in each.mappings):
-            raise TransportError("the peer registered other buffers than it described")
+        for mapping in each.mappings:
+            theirs = mapping.dst if is_write else mapping.src
+            if mapping.extent_bytes(theirs) > sizes[theirs.buffers].min():
+                raise TransportError("the peer registered other buffers than it described")
         remote.checked = True
     return Memory(addresses, each.remote)

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -28,6 +28,7 @@ Regions = Sequence[tuple[int, int]]
 _MIN_TCP_RUN_BYTES = 512 << 10
 _MIN_RDMA_RUN_BYTES = 32 << 10
 _MAX_OUTSTANDING = 256
+_TCP_CONNECTIONS, _MIN_PART_BYTES = 4, 256 << 10
 _POLL_INTERVAL_S = 0.0002
 # A transfer is a few milliseconds of the link.
 _TCP = Caps("mooncake", "direct", "write", 16 << 20, 4, carrier="TCP", carrier_setting="rdma_device")
@@ -185,7 +186,8 @@ class _Write(Handle):
 
     def __init__(self, engine: Engine, target: str, plan: Plan) -> None:
         self._engine, self._target = engine, target
-        self._waiting = deque(zip(*(column.tolist() for column in descriptors(plan)), strict=True))
+        runs = list(zip(*(column.tolist() for column in descriptors(plan)), strict=True))
+        self._waiting = deque(runs if len(runs) >= _TCP_CONNECTIONS else _split(runs))
         self._submitted: deque[int] = deque()
 
     def poll(self) -> Status:
@@ -209,3 +211,11 @@ class _Write(Handle):
                 raise TransportError(f"Mooncake cannot reach {self._target}")
             submitted.append(batch)
         return "pending" if submitted else "done"
+
+
+def _split(runs: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+    """One write takes only one of the engine's connections to its peer."""
+    for source, destination, size_bytes in runs:
+        part_bytes = max(_MIN_PART_BYTES, -(-size_bytes // _TCP_CONNECTIONS))
+        for start in range(0, size_bytes, part_bytes):
+            yield source + start, destination + start, min(part_bytes, size_bytes - start)

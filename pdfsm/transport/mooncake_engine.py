@@ -7,6 +7,7 @@ import ctypes
 import errno
 import importlib
 import importlib.metadata
+import mmap
 import os
 import re
 import secrets
@@ -148,7 +149,9 @@ class Engine:
 
     def sign(self) -> bytes:
         """Returns a token that tells this engine from any later one on its port: the name of a buffer."""
-        token, self._signature = f"pdfsm-{secrets.token_hex(8)}", ctypes.c_char()
+        token = f"pdfsm-{secrets.token_hex(8)}"
+        # A page of its own, because libibverbs may withhold a registered page from forked children.
+        self._signature = ctypes.c_char.from_buffer(mmap.mmap(-1, 1, flags=mmap.MAP_PRIVATE))
         if code := self.native.batch_register_memory([ctypes.addressof(self._signature)], [1], token):
             raise TransportError(f"Mooncake refused to register a byte, with code {code}")
         return token.encode()

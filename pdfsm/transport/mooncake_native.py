@@ -10,7 +10,7 @@ from typing import Any
 from pdfsm.transport.base import TransportError
 
 _CLASS = "8mooncake14TransferEngine"
-_UNDER_WAY = (0, 1)  # WAITING and PENDING.
+_UNDER_WAY = (0, 1, 5)  # WAITING, PENDING, and TIMEOUT, which ends nothing.
 
 
 class _Record(ctypes.Structure):

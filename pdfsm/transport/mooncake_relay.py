@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import secrets
 import selectors
 import socket
@@ -42,7 +43,7 @@ class Relay:
             raise TransportError(f"Mooncake cannot reach {self._name}: {error}") from None
         self.listener.setblocking(False)
         ip, number = self.listener.getsockname()
-        self.alias = format_addr((f"::ffff:{ip}" if ":" in host else ip, number))
+        self.alias = format_addr((f"::ffff:{ip}" if "MC_USE_IPV6" in os.environ else ip, number))
         """What the engine calls the peer."""
         self._is_first = True
 
@@ -72,8 +73,8 @@ class Relay:
 
     def _fetch_metadata(self, timeout_s: float) -> dict[str, object]:
         match json.loads(self._ask(_METADATA, b"{}", timeout_s)):
-            case {"protocol": "rdma", "name": str(), "buffers": [*buffers]} as metadata:
-                if self._token and not any(each.get("name") == self._token for each in buffers):
+            case {"protocol": "rdma", "name": str(), "buffers": buffers} as metadata:
+                if self._token and self._token not in str(buffers):
                     raise ValueError("another engine has taken its port")
                 return dict(metadata)
         raise ValueError("it does not use RDMA, as this side does")
@@ -99,16 +100,18 @@ class RelayServer:
             self._selector.register(relay.listener, selectors.EVENT_READ, relay)
 
     def remove(self, relay: Relay) -> None:
-        with self._lock, relay.listener, contextlib.suppress(KeyError, ValueError):
+        with self._lock, relay.listener, contextlib.suppress(KeyError, ValueError, OSError):
             self._selector.unregister(relay.listener)
+            relay.listener.shutdown(socket.SHUT_RDWR)  # A forked child may hold it open.
 
     def close(self) -> None:
-        self._stop.close()
-        self._thread.join()
-        with self._lock, self._selector, self._stopped:
-            for key in self._selector.get_map().values():
-                if key.data is not None:
-                    key.data.listener.close()
+        with self._stop, self._stopped, self._selector:
+            self._stop.shutdown(socket.SHUT_RDWR)
+            self._thread.join()
+            with self._lock:
+                relays = [key.data for key in self._selector.get_map().values() if key.data is not None]
+            for relay in relays:
+                self.remove(relay)
 
     def _run(self) -> None:
         while True:

@@ -49,7 +49,8 @@ class Listener(transports.Registration):
         family = socket.AF_INET6 if ":" in setup.ip else socket.AF_INET
         self.socket = socket.create_server((setup.ip, 0), family=family)
         name = f"{setup.host}:{self.socket.getsockname()[1]}"
-        self.descriptor = transports.Descriptor(name, tuple(each.address for each in regions), self.key)
+        addresses, sizes = zip(*regions, strict=True)
+        self.descriptor = transports.Descriptor(name, addresses, self.key + np.array(sizes).tobytes())
         self.thread = threading.Thread(target=self.accept, daemon=True)
         self.thread.start()
 
@@ -88,7 +89,8 @@ class Writer(transports.Connection):
         self.socket = socket.create_connection((host, int(port)))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.addresses = np.array(descriptor.addresses)
-        self.key, self.wake, self.queue = descriptor.data, wake, queue.SimpleQueue()
+        self.sizes = np.frombuffer(descriptor.data[KEY_BYTES:], np.int64)
+        self.key, self.wake, self.queue = descriptor.data[:KEY_BYTES], wake, queue.SimpleQueue()
         self.thread = threading.Thread(target=self.run, daemon=True)
         self.thread.start()
 
