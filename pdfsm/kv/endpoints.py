@@ -23,8 +23,8 @@ from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.startup import LocalBuffers
 
-_ManagerT = TypeVar("_ManagerT", SendManager, RecvManager)
-_RequestT = TypeVar("_RequestT", KVSendRequest, KVRecvRequest)
+_ManagerT = TypeVar("_ManagerT", bound=SendManager | RecvManager)
+_RequestT = TypeVar("_RequestT", bound=KVSendRequest | KVRecvRequest)
 
 
 class _KVEndpoint(Endpoint[_ManagerT, _RequestT]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import msgspec
@@ -97,7 +97,7 @@ class _BareSender(_Bare):
 
     def poll(self) -> list[tuple[int, bool]]:
         events, self._events = self._events, []
-        while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             reader, message = self._socket.recv_multipart()
             room, is_done, ranks = msgspec.msgpack.decode(message)
             readers = self._readers.setdefault(room, [])
@@ -131,7 +131,7 @@ class _BareReceiver(_Bare):
 
     def poll(self) -> list[tuple[int, bool]]:
         events, self._events = self._events, []
-        while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             self._read(*msgspec.msgpack.decode(self._socket.recv()))
         for room, reads in list(self._reads.items()):
             while reads and self._agent.getXferStatus(reads[-1]) == self._nixl.NIXL_SUCCESS:
