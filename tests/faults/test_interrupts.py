@@ -171,7 +171,8 @@ def test_an_interrupted_drain_keeps_its_events_for_the_next_call(cluster):
                 pdfsm.Failed
             ], moment
             if not interrupt.fired:
-                return moment
+                break
+        return moment
 
     port = cluster.sender(SHAPE, **CONFIG).port
     assert cluster.side().run(serve)[0] > 10
