@@ -66,7 +66,6 @@ class Settings:
 
     @property
     def has_ring_on_device(self) -> bool:
-        """Over TCP, UCX moves device memory in small synchronous copies."""
         if self.options.ring != "auto":
             return self.is_on_gpu and self.options.ring == "device"
         return self.is_on_gpu and (self.network != "TCP" or (self.is_loopback and bool(self.local)))
@@ -81,6 +80,8 @@ class Settings:
     def why_unsafe(self, mode: str) -> str:
         if mode == "write" and self.is_ucx and "UCX_SHM_DEVICES" in os.environ:
             return "UCX_SHM_DEVICES is set, and nothing stops a write through shared memory"
+        if self._writes_device(mode) and self.network == "TCP" and not self._stays_local(mode):
+            return "a sender that dies during a write into GPU memory over TCP crashes the receiver"
         if mode == "read" and self.is_ucx:
             crash = "a reader that dies during a read over TCP crashes the sender"
             if self.network == "TCP" and not self.local:
@@ -95,11 +96,11 @@ class Settings:
         params, config = dict(self.options.backend_params), dict(_UCX)
         if not self.is_ucx:
             return Backend(self.options.backend, params)
-        if mode == "read":
-            # UCX emulates a read over TCP in the sender's process, which crashes if the reader is gone.
+        if mode == "read" or self._writes_device(mode):
+            # UCX would emulate these in the other process, which crashes if it answers one that is gone.
             config["PROTO_EMULATION_ENABLE"] = "n"
-            if self.is_on_gpu:  # By default it reads through CUDA IPC only where there is NVLink.
-                config["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
+        if mode == "read" and self.is_on_gpu:  # By default UCX does so only where there is NVLink.
+            config["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
         if mode == "write" or not self.options.shared_memory:
             # With CMA or CUDA IPC the writer stores into the pages itself, so no fence could stop it.
             config["SHM_DEVICES"] = ""
@@ -111,6 +112,12 @@ class Settings:
             config["TCP_AF_PRIO"] = "inet6"
         params["engine_config"] = ",".join(f"{key}={value}" for key, value in config.items())
         return Backend("UCX", params)
+
+    def _writes_device(self, mode: str) -> bool:
+        return {"write": self.is_on_gpu, "staged": self.has_ring_on_device}.get(mode, False)
+
+    def _stays_local(self, mode: str) -> bool:
+        return mode == "staged" and self.is_loopback and bool(self.local)
 
 
 def _devices(setup: Setup, options: Options) -> list[str]:

@@ -5,8 +5,12 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
+import pdfsm
 from pdfsm.transport.base import TransportError
+from pdfsm.transport.nixl_options import Settings
+from pdfsm.transport.setup import Setup
 from tests.pools import attention
 
 MISTAKES = [
@@ -51,3 +55,18 @@ def test_a_missing_library_is_named_with_the_cure(cluster, module, function, ans
     side.run(hide)
     with pytest.raises(ImportError, match=rf"NIXL.*{text}: pip install 'pdfsm\[nixl\]'"):
         start(side)
+
+
+@pytest.mark.parametrize(
+    ("options", "mode", "is_refused"),
+    [
+        ({}, "write", True),
+        ({"ring": "device", "shared_memory": False}, "staged", True),
+        ({"shared_memory": False}, "staged", False),
+        ({}, "staged", False),
+    ],
+)
+def test_gpu_memory_is_never_written_over_tcp(options, mode, is_refused):
+    config = pdfsm.Config(transport="nixl", transport_options=options)
+    settings = Settings(Setup(config, False, "127.0.0.1", torch.device("cuda:0"), [], None, None))
+    assert ("crashes the receiver" in settings.why_unsafe(mode)) is is_refused

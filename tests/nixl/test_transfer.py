@@ -64,9 +64,13 @@ def test_long_runs_are_read_and_short_ones_staged_with_no_agent_per_peer(cluster
     assert sender.run(idle_share)[0] < 0.2 and max(receiver.run(idle_share)) < 0.2
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("options", "path"), [(TCP, "staged"), ({"mode": "write"}, "write")], ids=["staged", "write"]
+    ("device", "options", "path"),
+    [
+        ("cpu", TCP, "staged"),
+        ("cpu", {"mode": "write"}, "write"),
+        pytest.param("cuda", TCP, "staged", marks=pytest.mark.gpu),
+    ],
 )
 def test_over_tcp_nothing_is_read(cluster, device, options, path):
     shape = long_runs(device)
