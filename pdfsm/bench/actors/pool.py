@@ -53,7 +53,7 @@ class Pool:
         for first, last, tokens in pieces + ([(whole, whole + 1, rest)] if rest else []):
             marks = self._marks[self._indices(job.source[first:last])]
             pages = self._indices(job.destination[first:last])
-            errors = self.words.index_select(1, pages).sub_(self._page_zero).sub_(marks)[:, :, :tokens]
+            errors = self.words[:, pages].sub_(self._page_zero).sub_(marks)[:, :, :tokens]
             if not _is_zero(errors):
                 number = [_is_zero(buffer) for buffer in errors].index(False)
                 raise BenchError(f"wrong bytes arrived in buffer {number} of request {job.room}")
