@@ -18,7 +18,9 @@ from pdfsm._events import (
     FirstToken,
     RemotePrefillDone,
     Succeeded,
+    UserEvent,
 )
+from pdfsm._request_view import RequestView
 
 if TYPE_CHECKING:
     from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
@@ -67,11 +69,13 @@ __all__ = [
     "MetadataBuffers",
     "OwnedPages",
     "RemotePrefillDone",
+    "RequestView",
     "Stats",
     "StepCounter",
     "Story",
     "Succeeded",
     "TransportChoice",
+    "UserEvent",
 ]
 
 

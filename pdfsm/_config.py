@@ -12,6 +12,7 @@ import attrs
 
 from pdfsm._events import integer
 
+MAX_STAGES = 256
 MAX_TIMEOUT_S = 1e9
 TRANSPORT_GROUP = "pdfsm.transports"
 BUILT_IN_TRANSPORTS = ("auto", "mooncake", "local", "nixl")
@@ -23,6 +24,8 @@ _INTEGERS = {
     "port": (0, 65535),
     "dp_size": (1, 65536),
     "dp_rank": (0, 65535),
+    "pp_size": (1, MAX_STAGES),
+    "pp_rank": (0, MAX_STAGES - 1),
     "staging_bytes": (4096, 1 << 40),
     "layer_interval": (1, 1 << 20),
     "max_top_logprobs": (0, 1 << 16),
@@ -61,6 +64,8 @@ class Config:
     bootstrap: tuple[str, int] | None = None
     dp_rank: int = 0
     dp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
     secret: str | bytes | None = attrs.field(default=None, repr=False)
 
     transport: str = "auto"
@@ -85,6 +90,7 @@ class Config:
 
     metrics_port: int | None = None
     trace_dir: str | PurePath | None = None
+    spec_dir: str | PurePath | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, (low, high) in _INTEGERS.items():
@@ -104,12 +110,15 @@ class Config:
                 )
         if self.dp_rank >= self.dp_size:
             raise ValueError(f"dp_rank {self.dp_rank} must be below dp_size {self.dp_size}")
+        if self.pp_rank >= self.pp_size:
+            raise ValueError(f"pp_rank {self.pp_rank} must be below pp_size {self.pp_size}")
         if self.secret is not None and not (isinstance(self.secret, str | bytes) and self.secret):
             raise ValueError("secret must be None or a string that is not empty")
         if self.metrics_port is not None:
             object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
-        if self.trace_dir is not None and not (isinstance(self.trace_dir, str | PurePath) and self.trace_dir):
-            raise ValueError(f"trace_dir must be None or the path of a folder, not {self.trace_dir!r}")
+        for name, folder in (("trace_dir", self.trace_dir), ("spec_dir", self.spec_dir)):
+            if folder is not None and not (isinstance(folder, str | PurePath) and folder):
+                raise ValueError(f"{name} must be None or the path of a folder, not {folder!r}")
         if self.rdma_device is not None and not (isinstance(self.rdma_device, str) and self.rdma_device):
             raise ValueError(
                 f"rdma_device must be None, 'auto' or names with commas, not {self.rdma_device!r}"

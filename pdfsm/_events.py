@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Final, SupportsFloat, SupportsIndex, TypeAlias
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 MAX_ROOM = 2**63 - 1
+MAX_RECEIVERS = 256
 MAX_SPEC_CANDIDATES = 4096
 
 
@@ -51,6 +53,8 @@ class FailureReason(enum.Enum):
     """One of the endpoint's threads died."""
     FENCE_FAILED = "fence_failed"
     """A write could not be stopped. Unlike with any other reason, the pages are not safe to reuse."""
+    POLICY = "policy"
+    """A transition with `fail` in a user's spec, on either side."""
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -64,6 +68,16 @@ def integer(name: str, value: object, low: int, high: int) -> int:
     return number
 
 
+def seconds(name: str, value: object) -> float:
+    """A time to wait. None is for ever."""
+    number = math.inf if value is None else math.nan
+    if hasattr(value, "__float__"):
+        number = float(value)
+    if math.isnan(number):
+        raise ValueError(f"{name} must be a number of seconds or None, not {value!r}")
+    return number
+
+
 def _token_id(value: SupportsIndex) -> int:
     return integer("a token id", value, 0, 2**31 - 1)
 
@@ -72,7 +86,8 @@ def _token_count(value: SupportsIndex) -> int:
     return integer("cached_tokens", value, 0, 2**31 - 1)
 
 
-def _token_ids(values: Iterable[SupportsIndex]) -> tuple[int, ...]:
+def _token_ids(values: Iterable[SupportsIndex] | None) -> tuple[int, ...]:
+    values = () if values is None else values
     ids = tuple(integer("a speculative candidate", value, -(2**31), 2**31 - 1) for value in values)
     if len(ids) > MAX_SPEC_CANDIDATES:
         raise ValueError(f"{len(ids)} speculative candidates exceed the limit of {MAX_SPEC_CANDIDATES}")
@@ -83,8 +98,11 @@ def _logprob(value: SupportsFloat | None) -> float | None:
     return None if value is None else float(value)
 
 
-def _ranked(pairs: Iterable[tuple[SupportsIndex, SupportsFloat]]) -> tuple[tuple[int, float], ...]:
-    return tuple((_token_id(token), float(logprob)) for token, logprob in pairs)
+def _ranked(pairs: Iterable[tuple[SupportsIndex, SupportsFloat]] | None) -> tuple[tuple[int, float], ...]:
+    try:
+        return () if pairs is None else tuple((_token_id(token), float(logprob)) for token, logprob in pairs)
+    except TypeError as error:
+        raise ValueError(f"top_logprobs must be (token id, logprob) pairs: {error}") from None
 
 
 @attrs.frozen
@@ -145,6 +163,8 @@ class RemotePrefillDone:
 
     request_id: str
     first_token: FirstToken | None = None
+    num_tokens: int | None = attrs.field(default=None, eq=False, kw_only=True)
+    """The request's length, which with `receive(at_most=True)` is the sender's choice."""
 
 
 @attrs.frozen
@@ -165,4 +185,13 @@ class Failed:
     detail: str
 
 
-Event: TypeAlias = Bootstrapped | Succeeded | RemotePrefillDone | EmbeddingsReady | Failed
+@attrs.frozen
+class UserEvent:
+    """An event that a user's spec emits. It ends nothing."""
+
+    request_id: str
+    name: str
+
+
+Event: TypeAlias = Bootstrapped | Succeeded | RemotePrefillDone | EmbeddingsReady | Failed | UserEvent
+FINAL_EVENTS = (Succeeded, RemotePrefillDone, EmbeddingsReady, Failed)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import msgspec
 
 from pdfsm._config import Config, timeouts
 from pdfsm.compat.spec_folder import read_folder
 from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest
 from pdfsm.fsm import loader
+from pdfsm.fsm.functions import Functions
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
+from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.requests import KVRecvRequest, KVSendRequest
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
@@ -19,19 +26,38 @@ from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.protocol.send.room import Room
 
 RECORDS: tuple[type[Record], ...] = (
-    KVSendRequest, KVRecvRequest, EmbeddingSendRequest, EmbeddingRecvRequest,
+    KVSendRequest, KVFanOutRequest, KVRecvRequest, EmbeddingSendRequest, EmbeddingRecvRequest,
     Peer, Room, Route, RecvBuffer, Transfer,
 )  # fmt: skip
 
 
-def load_machines(directory: Path) -> dict[str, Machine]:
+class Lifecycles(NamedTuple):
+    machines: Mapping[str, Machine]
+    digest: str
+    """Of the merged specs, and of the Python files that they name."""
+
+
+def load_lifecycles(directory: str | PurePath | None) -> Lifecycles:
     """The folder may hold specs of either version. What it lacks comes from the shipped ones."""
-    specs, known = read_folder(directory), timeouts(Config())
-    return {
-        record.SPEC: Machine(loader.validate(specs[record.SPEC], record, known), record) for record in RECORDS
-    }
+    return _shipped() if directory is None else _load(Path(directory))
+
+
+def load_machines(directory: Path) -> Mapping[str, Machine]:
+    return _load(directory).machines
+
+
+def shipped_machines() -> Mapping[str, Machine]:
+    return _shipped().machines
+
+
+def _load(directory: Path) -> Lifecycles:
+    merged, known, functions = read_folder(directory), timeouts(Config()), Functions(directory)
+    specs = {record: loader.validate(merged[record.SPEC], record, known, functions) for record in RECORDS}
+    digest = hashlib.sha256(msgspec.msgpack.encode([list(specs.values()), functions.sources]))
+    machines = {record.SPEC: Machine(spec, record, functions.found) for record, spec in specs.items()}
+    return Lifecycles(machines, digest.hexdigest()[:16])
 
 
 @functools.cache
-def shipped_machines() -> dict[str, Machine]:
-    return load_machines(loader.shipped_specs())
+def _shipped() -> Lifecycles:
+    return _load(loader.shipped_specs())

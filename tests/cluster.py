@@ -131,7 +131,7 @@ class Side:
 
     def final(self, request_id):
         """The request's ending, if it has one. Clear `events` before reusing an id."""
-        history = self.history(request_id)
+        history = [event for event in self.history(request_id) if not isinstance(event, pdfsm.UserEvent)]
         endings = [event for event in history if not isinstance(event, pdfsm.Bootstrapped)]
         if not endings:
             return None

@@ -36,7 +36,9 @@ class Shape:
 
 
 def attention(layers=2, page_size=4, pages=64, device="cpu", group=None, **fields):
-    buffers = [Buf(f"layer{layer}.{kind}", layer=layer, **fields) for kind in "kv" for layer in range(layers)]
+    """`layers` is a count, or a pipeline stage's range."""
+    layers = range(layers) if isinstance(layers, int) else layers
+    buffers = [Buf(f"layer{layer}.{kind}", layer=layer, **fields) for kind in "kv" for layer in layers]
     return Shape(tuple(buffers), page_size, pages, {"kv": group} if group else {}, device)
 
 
@@ -44,6 +46,10 @@ def heads_of(total, rank, ranks):
     if ranks > total:
         return [rank // (ranks // total)]
     return list(range(rank * (total // ranks), (rank + 1) * (total // ranks)))
+
+
+def _segments(buf):
+    return [each if isinstance(each, tuple) else (each, each) for each in buf.segments or (buf.heads,)]
 
 
 def shuffled(count, seed, pages=64):
@@ -100,7 +106,8 @@ class Pool:
     def expect(self, pages, num_tokens, seed, prefix_tokens=0, sent_slots=None):
         """Notes what a transfer must bring. `sent_slots` is how many slots the sender has, if fewer."""
         for buf in self.shape.buffers:
-            self._store(buf, pages, num_tokens, seed, prefix_tokens, False, sent_slots)
+            prefix = prefix_tokens.get(buf.group, 0) if isinstance(prefix_tokens, dict) else prefix_tokens
+            self._store(buf, pages, num_tokens, seed, prefix, False, sent_slots)
 
     def wrong_bytes(self):
         """Over the whole pool, so a page that should be untouched counts too."""
@@ -117,11 +124,12 @@ class Pool:
     def _heads(self, buf):
         if "head" not in buf.axes and "channel" not in buf.axes:
             return [0]
-        totals = buf.segments or (buf.heads,)
+        segments = _segments(buf)
         return [
-            sum(totals[:n]) + head
-            for n, total in enumerate(totals)
-            for head in heads_of(total, self.rank, self.ranks)
+            sum(size for size, _ in segments[:n]) + part * (total // parts) + channel
+            for n, (total, parts) in enumerate(segments)
+            for part in heads_of(parts, self.rank, self.ranks)
+            for channel in range(total // parts)
         ]
 
     def _store(self, buf, pages, num_tokens, seed, start, is_source, sent_slots=None):
@@ -137,7 +145,10 @@ class Pool:
         elif buf.opaque and start < num_tokens:
             start, num_tokens = start // size * size, -(-num_tokens // size) * size
         truth = np.random.default_rng([seed, zlib.crc32(buf.name.encode())]).integers(
-            0, 256, (num_tokens, sum(buf.segments) or buf.heads, *self.shadow[buf.name].shape[3:]), np.uint8
+            0,
+            256,
+            (num_tokens, sum(size for size, _ in _segments(buf)), *self.shadow[buf.name].shape[3:]),
+            np.uint8,
         )[:, self._heads(buf)]
         dcp_rank = self.rank % group.dcp_size if group.dcp_rank is None else group.dcp_rank
         places = []

@@ -24,15 +24,16 @@ def test_they_are_current():
 
 def test_a_changed_spec_makes_its_files_stale(tmp_path):
     specs = edited(tmp_path, "kv_send", 'emit = "Succeeded"', 'emit = "Other"').parent
-    (specs / "route.toml").unlink()
-    expected = {"kv_send.md", "kv_send.svg", "overview.svg", "route.md", "route.svg"}
-    assert expected <= set(diagrams.stale(specs, FOLDER))
+    expected = ["kv_fan_out.md", "kv_fan_out.svg", "kv_send.md", "kv_send.svg", "overview.svg"]
+    assert diagrams.stale(specs, FOLDER) == expected
 
 
 def test_a_changed_base_makes_the_files_of_its_children_stale(tmp_path):
     specs = edited(tmp_path, "send", 'emit = "Bootstrapped"', 'emit = "Other"').parent
-    expected = ["embedding_send.md", "embedding_send.svg", "kv_send.md", "kv_send.svg", "overview.svg"]
-    assert diagrams.stale(specs, FOLDER) == expected
+    expected = [
+        f"{name}.{kind}" for name in ("embedding_send", "kv_fan_out", "kv_send") for kind in ("md", "svg")
+    ]
+    assert diagrams.stale(specs, FOLDER) == [*expected, "overview.svg"]
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in SPECS.glob("*.toml")} - {"send", "receive"}))

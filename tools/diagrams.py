@@ -17,9 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pdfsm.compat.spec_folder import LIFECYCLES
-from pdfsm.fsm import loader
-from pdfsm.fsm.spec import Spec, Transition
+from pdfsm.compat.spec_folder import read_folder
+from pdfsm.fsm.spec import Spec, SpecError, Transition
 
 ROOT = Path(__file__).resolve().parent.parent
 FONT = "Helvetica,Arial,sans-serif"
@@ -90,7 +89,8 @@ def guards(transition: Transition) -> str:
 
 def effects(transition: Transition) -> str:
     restarts = " and ".join(transition.restart)
-    return ", ".join(filter(None, [*transition.do, restarts and f"restart {restarts}"]))
+    fails = transition.fail is not None and "fail"
+    return ", ".join(filter(None, [fails, *transition.do, restarts and f"restart {restarts}"]))
 
 
 # One lifecycle, for Graphviz.
@@ -131,7 +131,7 @@ def state_rows(spec: Spec, name: str) -> Iterator[str]:
 
 def edge_rows(spec: Spec, transitions: list[Transition]) -> Iterator[str]:
     """Neighbours that do the same are written once."""
-    groups = itertools.groupby(transitions, lambda each: (effects(each), each.emit))
+    groups = itertools.groupby(transitions, lambda each: (effects(each), ", ".join(each.events)))
     for index, ((actions, emit), alike) in enumerate(groups):
         if index:
             yield '<td height="7"></td>'
@@ -213,7 +213,7 @@ def mermaid(spec: Spec) -> Iterator[str]:
             each.on + (f" ({rule})" if rule else ""),
             guards(each) and f"[{guards(each)}]",
             effects(each) and f"/ {effects(each)}",
-            each.emit and f"emits {each.emit}",
+            each.emit and f"emits {', '.join(each.events)}",
         ]
         for source in each.sources if each.to else ():
             yield f"{source} --> {each.to}: {'<br>'.join(filter(None, parts))}"
@@ -226,9 +226,14 @@ def markdown_table(headings: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def reaction(transition: Transition) -> str:
+    parts = [effects(transition), *(f"emit {name}" for name in transition.events)]
+    return ", ".join(filter(None, parts)) or "nothing"
+
+
 def page(spec: Spec) -> str:
     reactions = [
-        [f"`{each.on}`", ", ".join(origins(spec, each.sources)), guards(each), effects(each) or "nothing"]
+        [f"`{each.on}`", ", ".join(origins(spec, each.sources)), guards(each), reaction(each)]
         for each in spec.transitions
         if not each.to
     ]
@@ -312,8 +317,8 @@ def lane(spec: Spec, state: str, column: int, y: int) -> Iterator[str]:
         yield arrow(x, y, x + COLUMN - BOX_WIDTH - 2, y, colours(spec, step.to)[0])
         yield text(middle, y - 20, RULES[spec.signals[step.on].agree], FAINT, 11)
         yield text(middle, y - 6, step.on, INK)
-        if step.emit:
-            yield text(middle, y + 17, step.emit, EVENT, 12, bold=True)
+        if step.events:
+            yield text(middle, y + 17, step.events[-1], EVENT, 12, bold=True)
 
 
 def side(spec: Spec, title: str, y: int, outwards: int) -> Iterator[str]:
@@ -359,8 +364,7 @@ def overview(sender: Spec, receiver: Spec) -> str:
 
 def sources(specs_folder: Path) -> tuple[dict[str, str], dict[str, str]]:
     """By file name: the text of those written here, and the source of those that Graphviz draws."""
-    paths = [path for path in sorted(specs_folder.glob("*.toml")) if path.stem in LIFECYCLES]
-    specs = {spec.name: spec for spec in map(loader.parse, paths)}
+    specs = {name: merged.spec() for name, merged in read_folder(specs_folder).items()}
     written = {f"{name}.md": page(spec) for name, spec in specs.items()}
     written["overview.svg"] = overview(specs["kv_send"], specs["kv_receive"])
     return written, {f"{name}.svg": dot(spec) for name, spec in specs.items()}
@@ -379,17 +383,24 @@ def stale(specs_folder: Path, folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    specs_folder, folder = ROOT / "specs", ROOT / "docs" / "diagrams"
-    if not parser.parse_args().check:
-        written, drawn = sources(specs_folder)
+    parser.add_argument("--specs", type=Path, metavar="DIR", help="draw this folder, as Config.spec_dir")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="with --specs: default DIR/diagrams")
+    arguments = parser.parse_args()
+    specs_folder = arguments.specs or ROOT / "specs"
+    folder = arguments.out or (arguments.specs or ROOT / "docs") / "diagrams"
+    if not arguments.check:
         try:
+            written, drawn = sources(specs_folder)
             written |= {name: render(source) for name, source in drawn.items()}
+        except SpecError as error:
+            sys.exit(str(error))
         except FileNotFoundError:
             sys.exit("drawing needs Graphviz's dot: apt-get install graphviz")
+        folder.mkdir(parents=True, exist_ok=True)
         for name, content in written.items():
             (folder / name).write_text(content, "utf-8")
-    if names := stale(specs_folder, folder):
-        sys.exit(f"stale, or without a spec, in docs/diagrams: {', '.join(names)}")
+    if (arguments.check or not arguments.specs) and (names := stale(specs_folder, folder)):
+        sys.exit(f"stale, or without a spec, in {folder}: {', '.join(names)}")
 
 
 if __name__ == "__main__":

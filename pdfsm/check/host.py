@@ -16,12 +16,14 @@ from pdfsm._events import (
     FailureReason,
     FirstToken,
     RemotePrefillDone,
+    UserEvent,
 )
 from pdfsm.check.fake.memory import CellMemory, Cells
 from pdfsm.check.pool import Pool, Value
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Script
 from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
+from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.protocol.receive.recv_range import RecvRange
 
@@ -103,7 +105,7 @@ class Host:
             if stream.start <= value.token < stream.stop:
                 if not self.manager.IS_SENDER:
                     self.memory.lent.add(address)
-                elif value.layer < layers:
+                elif value.layer - self.pool.layers.start < layers:
                     self.memory.values[address] = value
 
     def shards(self) -> Cells:
@@ -121,6 +123,8 @@ class Host:
         progress, name = self.scripts[event.request_id], type(event).__name__
         if progress.ended or (progress.bootstrapped and isinstance(event, Bootstrapped)):
             raise Violation(Property.ONE_ENDING, f"{event.request_id} gets one event too many: {name}")
+        if isinstance(event, UserEvent):
+            return f"{event.name}({event.request_id})"
         if isinstance(event, Bootstrapped):
             progress.bootstrapped = True
             return f"Bootstrapped({event.request_id})"
@@ -128,7 +132,7 @@ class Host:
             self.has_failed, outcome = True, f", {event.reason.name}"
             if event.reason is FailureReason.FENCE_FAILED:
                 self._check_alarm(progress, event)
-            if progress.script.spared:
+            if progress.script.spared and event.reason is not FailureReason.POLICY:
                 raise Violation(
                     Property.NO_NEEDLESS_FAILURE, f"no fault touched {event.request_id}: {event.reason.name}"
                 )
@@ -203,9 +207,12 @@ class Host:
         manager, pool, script, is_kv = self.manager, self.pool, progress.script, self.scenario.payload == "kv"
         infos = [BootstrapInfo(*SERVER, room) for room in script.rooms]
         if manager.IS_SENDER and is_kv:
-            progress.request = KVSendRequest(
-                manager, script.id, script.rooms[0], None, self.scenario.layers, progress
+            about = manager, script.id, script.rooms[0], None, len(pool.layers)
+            is_shared = script.receivers > 1
+            progress.request = (
+                KVFanOutRequest(*about, script.receivers) if is_shared else KVSendRequest(*about)
             )
+            progress.request.slot = progress
         elif manager.IS_SENDER:
             progress.request = EmbeddingSendRequest(manager, script.id, script.rooms[0])
         elif is_kv:
@@ -241,6 +248,8 @@ class Host:
 
     def _hand_over(self, progress: Progress, stop: int, token: Any) -> None:
         ready, last = self._ready(progress, progress.tokens_sent, stop), stop == self.scenario.tokens
+        if last and self.pool.layers.stop < self.scenario.layers:
+            token = FirstToken(0)  # An earlier stage's must be ignored.
         memory, progress.tokens_sent = self.pool.memory(progress.places[0], stop), stop
         if self.scenario.payload == "kv":
             self.manager.ctx.signal(progress.request, "send", KVChunk(stop, last, memory, ready, token))

@@ -31,6 +31,7 @@ class Pool(NamedTuple):
     rank: int
     ranks: int
     is_sender: bool
+    layers: range
 
     @property
     def heads(self) -> range:
@@ -38,7 +39,7 @@ class Pool(NamedTuple):
 
     @property
     def bases(self) -> tuple[int, ...]:
-        return tuple(_BUFFER_BYTES * (1 + layer) for layer in range(self.scenario.layers))
+        return tuple(_BUFFER_BYTES * (1 + layer) for layer in self.layers)
 
     @property
     def shape(self) -> Shape:
@@ -53,9 +54,9 @@ class Pool(NamedTuple):
         strides = len(self.heads) * cell_bytes, len(self.heads) * cell_bytes, cell_bytes
         buffers = [
             BufferLayout(
-                f"k{layer}", 0, layer, "uint8", 1, total_heads, *strides, (Axis("dim", cell_bytes, 1),)
+                f"k{layer}", 0, place, "uint8", 1, total_heads, *strides, (Axis("dim", cell_bytes, 1),)
             )
-            for layer in range(self.scenario.layers)
+            for place, layer in enumerate(self.layers)
         ]
         return Layout((GroupLayout("kv", page_size=1, pages=_PAGES),), tuple(buffers))
 
@@ -77,7 +78,7 @@ class Pool(NamedTuple):
         cell_bytes = self.scenario.cell_bytes
         return {
             base + (page * len(self.heads) + index) * cell_bytes: Value(request, layer, token, head)
-            for layer, base in enumerate(self.bases)
+            for layer, base in zip(self.layers, self.bases, strict=True)
             for token, page in enumerate(self.pages(place))
             for index, head in enumerate(self.heads)
         }

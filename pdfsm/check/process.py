@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from pdfsm._config import Config
+from pdfsm.check import user_code
 from pdfsm.check.equivalence import normalise, normalised
 from pdfsm.check.fake.io import Call, Operation, Outcome, Source, Store, Work
 from pdfsm.check.fake.memory import Cells
@@ -29,16 +30,27 @@ class Process:
         self, scenario: Scenario, machines: Mapping[str, Machine], index: int, start: int = 0
     ) -> None:
         is_sender, group = index < scenario.senders, scenario.group_of(index)
-        pool = Pool(scenario, index - group.start, len(group), is_sender)
+        pp_rank, pp_size, layers = scenario.stage_of(index)
+        pool = Pool(scenario, index - group.start, len(group), is_sender, layers)
         epoch, seed = 10 * start + 1 + group.start, 10_000 * start + 1000 * (1 + index)
         info = PeerInfo(
-            epoch, pool.rank, pool.ranks, ("rank", 1 + index), (), RING_BYTES, scenario.verify, pool.layout
+            epoch,
+            pool.rank,
+            pool.ranks,
+            ("rank", 1 + index),
+            (),
+            RING_BYTES,
+            scenario.verify,
+            pool.layout,
+            pp_rank=pp_rank,
+            pp_size=pp_size,
         )
         config, cells = Config(staging_bytes=RING_BYTES), (pool.bases, scenario.cell_bytes)
         self.rank = Rank(f"{index}.{start}", is_sender, info, config, machines, seed, scenario.paths, *cells)
         self.manager, self.driver, self.io = self.rank.manager, self.rank.driver, self.rank.io
         self.driver.machines = MappingProxyType(machines)  # Snapshots share these instead of copying them.
         self.driver.timeouts = MappingProxyType(self.driver.timeouts)
+        self.manager.ctx.on_user_error = user_code.raise_violation
         self.host = Host(self.manager, self.rank.memory, pool, index - (0 if is_sender else scenario.senders))
         self.scenario, self.index, self.start = scenario, index, start
         self.alive, self.in_group, self.gave_up = True, len(group) > 1, False
@@ -88,6 +100,9 @@ class Process:
 
     def abort(self, request_id: str) -> None:
         self.driver.signal(self.host.scripts[request_id].request, "abort", "")
+
+    def invert(self, guard: str) -> None:
+        self.manager.ctx.shared[user_code.INVERTED] = guard
 
     def compute(self, index: int, layers: int) -> None:
         watch: Any = self.rank.executor.watches[index]
@@ -157,7 +172,8 @@ class Process:
 
     def link_up(self, table: RouteTable) -> None:
         self.manager.routes.tables[SERVER] = table
-        self.manager.routes.dial(table.groups[0])
+        for stage in table.groups[0].stages:
+            self.manager.routes.dial(stage)
 
     def deliver(self, parcel: Any) -> None:
         self._note_answered(parcel.post.message)

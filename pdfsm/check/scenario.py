@@ -33,6 +33,8 @@ class Fault(enum.StrEnum):
     CLOSE = "close"
     LAG = "lag"
     """A rank casts votes, or its host aborts, between handing in its ballot and counting."""
+    GUARD = "guard"
+    """From now on a user's Python guard gives the opposite answer on one rank."""
 
 
 @attrs.frozen
@@ -45,7 +47,10 @@ class Script:
     rooms: tuple[int, ...] = (1,)
     after: str = ""
     """It is registered once that request has ended on every rank of both sides, and reuses its pages."""
-    ranks: tuple[int, ...] = (0, 1)
+    hasty: bool = False
+    """With `after`: it waits only for its own side."""
+    receivers: int = 1
+    ranks: tuple[int, ...] = (0, 1, 2)
     """The processes of its side that take part."""
     spared: bool = False
     """No fault touches it, so it must succeed."""
@@ -69,6 +74,9 @@ class Scenario:
     receivers: int = 1
     independent: bool = False
     """Whether each receiver is a group of its own."""
+    sender_stages: tuple[int, ...] = ()
+    receiver_stages: tuple[int, ...] = ()
+    """If given, each process of the side is a pipeline stage, with so many layers."""
     together: bool = False
     """Whether a host makes its calls for all requests in one turn."""
     linked: bool = True
@@ -102,13 +110,21 @@ class Scenario:
 
     def group_of(self, index: int) -> range:
         """Processes are numbered senders first."""
-        if index < self.senders:
-            return range(self.senders)
-        return (
-            range(index, index + 1)
-            if self.independent
-            else range(self.senders, self.senders + self.receivers)
+        is_sender = index < self.senders
+        if self.stage_of(index)[1] > 1 or (self.independent and not is_sender):
+            return range(index, index + 1)
+        return range(self.senders) if is_sender else range(self.senders, self.senders + self.receivers)
+
+    def stage_of(self, index: int) -> tuple[int, int, range]:
+        """A process's `pp_rank`, `pp_size` and layers."""
+        stages, place = (
+            (self.sender_stages, index)
+            if index < self.senders
+            else (self.receiver_stages, index - self.senders)
         )
+        if not stages:
+            return 0, 1, range(self.layers)
+        return place, len(stages), range(sum(stages[:place]), sum(stages[: place + 1]))
 
     @property
     def loses_messages(self) -> bool:
@@ -117,5 +133,5 @@ class Scenario:
     @property
     def every_ending_is_told(self) -> bool:
         """No word is lost and no room is ambiguous, so nobody may be left to wait for `claim_timeout_s`."""
-        gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG}
+        gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG, Fault.GUARD}
         return gentle and not self.doomed and not any(script.after for script in self.sends)

@@ -11,6 +11,7 @@ from pdfsm.check.scenario import Scenario, Script
 
 _WRITE, _STAGED_WRITE = Path("direct", "write", 128), Path("staged", "staged", 128)
 _SHARED, _READ = Path("shared", "shared", 128), Path("read", "read", 128)
+_WIDE_WRITE = evolve(_WRITE, max_transfer_bytes=256)
 _READ_IN_PLACE = Path("in-place", "read", 128, publishes_stops=True)
 
 _EVERY = "abort timeout silence ping cut lose repeat fail hang crash restart close"
@@ -18,6 +19,7 @@ _MOST = "abort timeout cut fail hang crash close"
 _SETUP = ("connect", "disconnect", "gather")
 
 _SEND, _RECEIVE = Script("a", ("register send",)), Script("a", ("register receive",))
+_SPARED_SEND, _SPARED_RECEIVE = evolve(_SEND, spared=True), evolve(_RECEIVE, spared=True)
 _REGISTER = Script("a", ("register",))
 
 
@@ -99,6 +101,37 @@ _QUICK = {each.name: each for each in (
     Scenario(
         "mixed-origins", "two sender ranks mean different requests by one room", 0, doomed=True,
         sends=_pair(evolve(_SEND, ranks=(0,)), ranks=(1,)), senders=2, heads=2, instant=_SETUP,
+    ),
+
+    Scenario(
+        "retraction", "decode registers the room again before prefill has polled", 0, instant=_SETUP,
+        sends=_pair(_SPARED_SEND, after="a"), receives=_pair(_SPARED_RECEIVE, after="a", hasty=True),
+        late_polls=("sender",),
+    ),
+
+    # Pipeline stages, and several receivers.
+    Scenario(
+        "sender-stages", "two sender stages, a layer each", 1, "abort",
+        senders=2, sender_stages=(1, 1), layers=2, paths=(_WIDE_WRITE,), instant=_SETUP,
+    ),
+    Scenario(
+        "receiver-stages", "two receiver stages, a layer each", 1, "abort",
+        receivers=2, receiver_stages=(1, 1), layers=2, paths=(_WIDE_WRITE,), instant=_SETUP,
+    ),
+    Scenario(
+        "fan-out", "two receivers, and one of them aborts", 1, "abort", receivers=2, independent=True,
+        sends=(evolve(_SPARED_SEND, receivers=2),), paths=(_WRITE,), instant=_SETUP,
+        receives=_pair(evolve(_RECEIVE, ranks=(0,)), ranks=(1,), spared=True),
+    ),
+    Scenario(
+        "fan-out-read", "two receivers read, and one may be given up", 1, "abort timeout silence",
+        sends=(evolve(_SEND, receivers=2),), receives=_pair(evolve(_RECEIVE, ranks=(0,)), ranks=(1,)),
+        receivers=2, independent=True, paths=(_READ_IN_PLACE,), instant=_SETUP,
+    ),
+    Scenario(
+        "samples", "two requests of one receiver read one source", 1, "abort fail",
+        sends=(evolve(_SEND, receivers=2),), receives=_pair(_RECEIVE), together=True,
+        paths=(_READ_IN_PLACE,), instant=_SETUP,
     ),
 
     # Paths that fail.
@@ -187,6 +220,17 @@ _DEEP = (
     _deeper("batched-in-place", "twice", 2, "abort fail hang close", **_two_requests(rooms=(2,))),
     _deeper("batched-staged", "verified", 1, "abort", verify=True),
     _deeper("stuck-write", "twice", 2, "abort fail hang"),
+    _deeper("retraction", "group", 0, "", receivers=2, heads=2, paths=(_WRITE,)),
+    _deeper("sender-stages", "more", 1, "timeout fail crash close restart"),
+    _deeper("receiver-stages", "more", 1, "timeout fail crash close"),
+    Scenario(
+        "uneven-stages", "layers split 1 and 2 go to layers split 2 and 1", 0, deep=True,
+        instant=(*_SETUP, "write"),
+        senders=2, receivers=2, sender_stages=(1, 2), receiver_stages=(2, 1), layers=3, paths=(_WIDE_WRITE,),
+    ),
+    _deeper("fan-out-read", "direct", 1, "abort timeout fail hang crash", paths=(_WRITE,)),
+    _deeper("samples", "group", 1, "abort", senders=2, heads=2),
+    _deeper("samples", "surplus", 0, "", receives=(*_pair(_RECEIVE), evolve(_RECEIVE, id="c")), doomed=True),
     _deeper("collision", "more", 1, "abort"),
     _deeper("fallback", "under-way", 1, "fail", **_BOTH_SPARED, tokens=1, paths=(_SHARED, _WRITE)),
     _deeper(

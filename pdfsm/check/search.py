@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 
 import attrs
 
+from pdfsm.check import user_code
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Fault, Scenario
 from pdfsm.check.state import State
@@ -44,6 +45,9 @@ class Result:
 
 
 def check(scenario: Scenario, machines: Mapping[str, Machine], max_states: int = MAX_STATES) -> Result:
+    if any(map(user_code.guard_names, machines.values())):
+        scenario = attrs.evolve(scenario, faults=scenario.faults | {Fault.GUARD})
+        machines = user_code.invertible(machines)
     search = _Search(System(scenario, machines), max_states)
     try:
         with _undisturbed():

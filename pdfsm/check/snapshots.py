@@ -43,6 +43,10 @@ _STATISTICS: dict[str, Callable[[], Any]] = {"moved_bytes": int, "heard": int, "
 _UNORDERED = ("running", "voted")
 
 
+class NotPlainData(TypeError):
+    pass
+
+
 @attrs.frozen(eq=False)
 class _Tag:
     """With no `kind`, it stands for `about`. With `id`, for the object that was met in that place."""
@@ -155,7 +159,7 @@ def _tag(kind: Any, about: Any, statistics: tuple[str, ...] = (), unordered: tup
 @functools.cache
 def _object_tag(kind: type, own_names: tuple[str, ...]) -> _Tag:
     if issubclass(kind, dict | list | tuple | set | int | str | np.generic):
-        raise TypeError(f"a snapshot cannot hold a {kind.__name__}")
+        raise NotPlainData(f"the checker cannot copy a {kind.__name__}: keep plain data in `shared`")
     slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
     names = sorted(name for name in {*slots, *own_names} if not name.startswith("__"))
     return _tag(

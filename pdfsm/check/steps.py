@@ -6,6 +6,7 @@ import enum
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from pdfsm.check import user_code
 from pdfsm.check.fake.io import Operation, Outcome, Work
 from pdfsm.check.process import Process
 from pdfsm.check.scenario import Fault
@@ -61,10 +62,17 @@ def _host_steps(process: Process) -> Iterator[Step]:
         progress = scripts[names[0]]
         words, after = progress.script.calls[progress.calls_made], progress.script.after
         label = f"the host calls {words.replace(' ', ', ')} for {' and '.join(names)}"
-        yield Step(Free.DUE, label, ("call", *names), ("ended", after) if after else ())
+        yield Step(
+            Free.DUE, label, ("call", *names), ("ended", after, progress.script.hasty) if after else ()
+        )
     for request_id, progress in scripts.items():
         if progress.request is not None and not progress.script.spared:
             yield Step(Fault.ABORT, f"the host aborts {request_id}", ("abort", request_id))
+    if Fault.GUARD in process.scenario.faults and user_code.INVERTED not in process.manager.ctx.shared:
+        spec = f"{process.scenario.payload}_{'send' if process.manager.IS_SENDER else 'receive'}"
+        is_shared = spec == "kv_send" and any(each.receivers > 1 for each in process.scenario.sends)
+        for guard in user_code.guard_names(driver.machines["kv_fan_out" if is_shared else spec]):
+            yield Step(Fault.GUARD, f"{guard} gives the opposite answer from now on", ("invert", guard))
     if process.in_group:
         yield Step(Free.DUE, "its collective fails", ("leave_group",), ("broken_group",))
     elif driver.votes:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import attrs
+import msgspec
 
 from pdfsm._events import FailureReason
 from pdfsm.check.fake.io import Store
@@ -168,7 +169,8 @@ class System:
                 each in state.cut for each in ranks[index].connections if each[1] == about[0]
             )
         elif need == "ended":
-            met = not any(about[0] in local.unended for local in ranks)
+            others = self._sides[index not in self._sides[0]] if about[1] else range(len(ranks))
+            met = not any(about[0] in ranks[other].unended for other in others)
         elif need == "broken_group":
             met = not all(ranks[other].in_group for other in self._sides[index not in self._sides[0]])
         else:
@@ -177,7 +179,8 @@ class System:
 
     def _route(self, state: State) -> _Answer:
         senders = state.ranks[: self.scenario.senders]
-        return _Answer(senders[0].info.epoch if all(local.serving for local in senders) else None)
+        stages = senders if self.scenario.sender_stages else senders[:1]
+        return _Answer(tuple(each.info.epoch for each in stages if all(local.serving for local in senders)))
 
     def _run(self, state: State, index: int, call: tuple[Any, ...], events: list[str] | None = None) -> State:
         before = state.ranks[index]
@@ -219,12 +222,14 @@ class System:
         return result
 
     def _table(self, state: State, answer: _Answer) -> RouteTable | NoRoute:
-        if answer.epoch is None:
+        if not answer.epochs:
             return NoRoute("it is down")
-        infos = [local.info for local in state.ranks[: self.scenario.senders]]
-        group = SenderGroup(
-            answer.epoch, tuple(info.address for info in infos), infos[0].layout, wire=WIRE_VERSION
-        )
+        stages = []
+        for index, epoch in enumerate(answer.epochs):
+            infos = [state.ranks[each].info for each in self.scenario.group_of(index)]
+            addresses, pp_rank = tuple(info.address for info in infos), index if answer.epochs[1:] else None
+            stages.append(SenderGroup(epoch, addresses, infos[0].layout, wire=WIRE_VERSION, pp_rank=pp_rank))
+        group = msgspec.structs.replace(stages[0], later_stages=tuple(stages[1:]))
         return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, {0: group})
 
     def _local(self, process: Process) -> Local:
@@ -293,6 +298,6 @@ class System:
 
 @attrs.frozen
 class _Answer:
-    """A hashable stand-in for the bootstrap server's answer: the senders' epoch, if they are up."""
+    """A hashable stand-in for the bootstrap server's answer: the sender stages' epochs, if they are up."""
 
-    epoch: int | None
+    epochs: tuple[int, ...]

@@ -74,6 +74,7 @@ def _explore(args: argparse.Namespace, scenarios: list[Scenario], rows: list[dic
 
     from pdfsm._lifecycles import load_machines
     from pdfsm.check.search import TooLarge, check
+    from pdfsm.check.snapshots import NotPlainData
     from pdfsm.fsm.loader import shipped_specs
     from pdfsm.fsm.spec import SpecError
 
@@ -93,7 +94,7 @@ def _explore(args: argparse.Namespace, scenarios: list[Scenario], rows: list[dic
                 _show(row)
             if row["counterexample"]:
                 break
-    except (SpecError, TooLarge) as error:
+    except (SpecError, TooLarge, NotPlainData) as error:
         return " ".join(str(error).split())
     return None
 

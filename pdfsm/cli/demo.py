@@ -43,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--prefill-tp", type=_count(_MAX_RANKS), default=1, metavar="N", help="prefill ranks (default: 1)")
     add("--decode-tp", type=_count(_MAX_RANKS), default=1, metavar="N", help="decode ranks (default: 1)")
+    for side in ("prefill", "decode"):
+        add(
+            f"--{side}-pp",
+            type=_count(_MAX_RANKS),
+            default=1,
+            metavar="N",
+            help=f"{side} pipeline stages (default: 1)",
+        )
     add("--layerwise", action="store_true", help="send each layer while the later ones are computed")
     add("--max-new-tokens", type=_count(4096), default=40, metavar="N", help="per request (default: 40)")
     add("--zero-kv", action="store_true", help="wipe the received cache, to see the check fail")
@@ -79,6 +87,8 @@ def _run(args: argparse.Namespace) -> Report:
         device=args.device,
         prefill_tp=args.prefill_tp,
         decode_tp=args.decode_tp,
+        prefill_pp=args.prefill_pp,
+        decode_pp=args.decode_pp,
         layerwise=args.layerwise,
         max_new_tokens=args.max_new_tokens,
         zero_kv=args.zero_kv,

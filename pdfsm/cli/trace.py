@@ -25,7 +25,9 @@ from pdfsm.observe.trace.reading import Trace, TraceError, read
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="+", type=Path, help="a trace, or a folder of them")
     parser.add_argument("--perfetto", metavar="OUT", type=Path, help="write a timeline for ui.perfetto.dev")
-    parser.add_argument("--specs", metavar="DIR", type=Path, help="the specs that the traced run used")
+    parser.add_argument(
+        "--specs", metavar="DIR", type=Path, help="specs to use in place of the recorded ones"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every request")
 
 
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--specs {args.specs} holds no *.toml file")
     try:
         traces = _read_traces(args.files)
-        versions = sorted({trace.header.version for trace in traces})
+        versions = sorted({trace.header.version for trace in traces if args.specs or not trace.header.specs})
         specs = {version: _read_specs(args.specs, version) for version in versions}
     except (TraceError, SpecError) as error:
         raise UsageError(escaped(str(error))) from None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pdfsm.compat import v1_names
@@ -13,7 +14,7 @@ from pdfsm.fsm.merging import Merged
 from pdfsm.fsm.spec import VERSION, Spec, SpecError
 
 LIFECYCLES = (
-    "kv_send", "kv_receive", "embedding_send", "embedding_receive",
+    "kv_send", "kv_fan_out", "kv_receive", "embedding_send", "embedding_receive",
     "transfer", "recv_buffer", "peer", "room", "route",
 )  # fmt: skip
 
@@ -27,8 +28,20 @@ def read_folder(folder: Path) -> dict[str, Merged]:
     for path, table in _spec_files(folder):
         if table["version"] == VERSION and not (path.name in used or _shipped(path.stem).exists()):
             problem = f"no spec extends it, and the lifecycles are {', '.join(LIFECYCLES)}"
-            raise SpecError(path, "file", f"would have no effect: {problem}")
+            nearest = difflib.get_close_matches(path.stem, [*LIFECYCLES, "send", "receive"], 1, 0.0)[0]
+            raise SpecError(path, "file", f"would have no effect: {problem}. The nearest is {nearest}.toml")
+    _check_timeouts(found.values())
     return found
+
+
+def _check_timeouts(lifecycles: Iterable[Merged]) -> None:
+    """One name means one length in the whole folder."""
+    seen: dict[str, tuple[float, Path]] = {}
+    for merged in lifecycles:
+        for name, value in merged.table["timeouts"].items():
+            path = merged.origins[f"timeouts.{name}"]
+            if seen.setdefault(name, (value, path))[0] != value:
+                raise SpecError(path, f"timeouts.{name}", f"is {seen[name][0]} in {seen[name][1].name}")
 
 
 def read_folder_v1(folder: Path | None) -> dict[str, Spec]:
@@ -39,6 +52,10 @@ def read_folder_v1(folder: Path | None) -> dict[str, Spec]:
 
 
 def _read(name: str, folder: Path) -> Merged:
+    base = loader.find("kv_send", folder)
+    if name == "kv_fan_out" and not (folder / f"{name}.toml").exists() and _is_version_1(base):
+        # Version 1 had no fan-out, and nothing can extend a file of that version.
+        return loader.merge(_shipped(name), loader.shipped_specs())
     merged = loader.merge(loader.find(name, folder), folder)
     old_name = v1_names.FILES.get(name, name)
     if old_name != name and (old_path := folder / f"{old_name}.toml").exists():
@@ -60,6 +77,10 @@ def _spec_files(folder: Path) -> Iterator[spec_file.SpecFile]:
     for path in sorted(folder.glob("*.toml")):
         with contextlib.suppress(SpecError):
             yield spec_file.read(path)
+
+
+def _is_version_1(path: Path) -> bool:
+    return bool(spec_file.read(path).table["version"] == 1)
 
 
 def _shipped(name: str) -> Path:

@@ -97,7 +97,8 @@ def _joined(first: Renames, second: Renames) -> Renames:
 RENAMES: dict[str, Renames] = {
     "kv_send": _joined(_REQUEST, _SEND),
     "embedding_send": _joined(_REQUEST, _SEND),
-    "kv_receive": _joined(_REQUEST, _RECEIVE),
+    # Since fan-out, it is the sender that finds two KV requests in one room.
+    "kv_receive": _joined(_joined(_REQUEST, _RECEIVE), {"action": {"blame_collision": None}}),
     "embedding_receive": _joined(_REQUEST, _RECEIVE),
     "peer": _PEER,
     "room": _ROOM,

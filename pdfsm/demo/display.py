@@ -31,8 +31,8 @@ def _size(size_bytes: int) -> str:
     return f"{size_bytes / 2**20:.2f} MiB" if size_bytes >= 2**20 else f"{size_bytes / 2**10:.1f} KiB"
 
 
-def _heads(heads: range) -> str:
-    return str(heads[0]) if len(heads) == 1 else f"{heads[0]}-{heads[-1]}"
+def _span(numbers: range) -> str:
+    return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]}-{numbers[-1]}"
 
 
 class Display:
@@ -66,14 +66,14 @@ class Display:
         self.status("")
         self._lanes = list(dict.fromkeys(seat.stage for seat in ranks))
         for stage in self._lanes:
-            shares = [
-                _heads(ready.heads) for seat, ready in ranks.items() if seat.stage == stage and ready.heads
+            own = {seat: ready for seat, ready in ranks.items() if seat.stage == stage}
+            heads = [
+                _span(ready.heads) for seat, ready in own.items() if seat.pipeline.is_last and ready.heads
             ]
-            processes = f"{len(shares)} processes" if len(shares) > 1 else "1 process"
-            self._field(
-                stage,
-                f"{processes}, with " + (f"KV heads {' | '.join(shares)}" if shares else "the vision tower"),
-            )
+            layers = [_span(ready.layers) for seat, ready in own.items() if seat.rank == 0 and ready.layers]
+            text = f"{len(own)} processes" if len(own) > 1 else "1 process"
+            text += f", with KV heads {' | '.join(heads)}" if heads else ", with the vision tower"
+            self._field(stage, text + f", in stages of layers {' | '.join(layers)}" * (len(layers) > 1))
         self._line("")
         lanes = "".join(stage.ljust(_LANE_COLUMNS) for stage in self._lanes)
         self._line(self._styled(f"{'ms':>8}      {lanes.rstrip()}", _BOLD))

@@ -12,6 +12,7 @@ from torch import nn
 
 from pdfsm.demo.errors import BadRequest
 from pdfsm.demo.model import Model, Shape
+from pdfsm.demo.pipeline import Pipeline
 
 PAGE_TOKENS = 16
 AXES = "page token head dim"
@@ -31,20 +32,29 @@ class Engine:
     """Runs one sequence at a time. `after_layer` is called once each layer's KV is stored."""
 
     def __init__(
-        self, model: Model, device: str, pages: int, *, seed: str, group: dist.ProcessGroup | None = None
+        self,
+        model: Model,
+        device: str,
+        pages: int,
+        *,
+        seed: str,
+        group: dist.ProcessGroup | None = None,
+        pipeline: Pipeline | None = None,
     ) -> None:
         rank, ranks = (group.rank(), group.size()) if group else (0, 1)
         self.model, self.device = model, device
         self.heads = heads_of(rank, ranks, model.shape.kv_heads)
-        self.tokens_run = 0
+        self.pipeline = pipeline or Pipeline()
+        self.layers, self.tokens_run = self.pipeline.layers(model.shape.layers), 0
         self.after_layer: Callable[[], object] = lambda: None
         self._network = model.load(device, self._attend)
         if group:
             _keep_own_heads(self._network, model.shape, group)
+        self.pipeline.keep_own_layers(self._network, model.shape.layers)
         # NaN poisons the output if attention ever reads a value that nobody wrote.
         size = (pages, PAGE_TOKENS, len(self.heads), model.shape.head_dim)
         self.keys, self.values = (
-            [torch.full(size, torch.nan, device=device) for _ in range(model.shape.layers)] for _ in "kv"
+            [torch.full(size, torch.nan, device=device) for _ in self.layers] for _ in "kv"
         )
         self._free = random.Random(seed).sample(range(pages), pages)
         self._slots = torch.empty(0)
@@ -62,7 +72,7 @@ class Engine:
     def forward(
         self, ids: Sequence[int], start: int, pages: list[int], image: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Appends `ids` to the `start` tokens cached in `pages`. Returns the next token's logprobs."""
+        """Appends `ids` to the `start` tokens cached in `pages`. The last stage gets the next logprobs."""
         positions = torch.arange(start + len(ids), device=self.device)
         table = torch.tensor(pages, device=self.device)
         self._slots = table[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
@@ -73,7 +83,7 @@ class Engine:
     def _attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
     ) -> torch.Tensor:
-        new, total = query.shape[1], len(self._slots)
+        new, total, layer = query.shape[1], len(self._slots), layer - self.layers.start
         keys, values = self.keys[layer].flatten(0, 1), self.values[layer].flatten(0, 1)
         keys[self._slots[-new:]] = key.transpose(0, 1)
         values[self._slots[-new:]] = value.transpose(0, 1)

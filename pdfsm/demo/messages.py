@@ -18,6 +18,8 @@ class Options:
     device: str
     prefill_tp: int
     decode_tp: int
+    prefill_pp: int = 1
+    decode_pp: int = 1
     layerwise: bool
     max_new_tokens: int
     zero_kv: bool
@@ -46,6 +48,7 @@ class Ready:
 
     port: int | None = None
     heads: range = range(0)
+    layers: range = range(0)
 
 
 @attrs.frozen

@@ -26,6 +26,7 @@ import torch.distributed as dist
 
 from pdfsm.demo.errors import BadRequest, StageFailed
 from pdfsm.demo.messages import Crashed, Job, Note, Ready, Stage
+from pdfsm.demo.pipeline import Pipeline
 
 _EXIT_TIMEOUT_S = 10
 _TICK_S = 0.05
@@ -36,12 +37,18 @@ class Seat:
     stage: Stage
     rank: int
     ranks: int
+    pipeline: Pipeline = attrs.Factory(Pipeline)
+
+    @property
+    def place(self) -> int:
+        """Among all the ranks of its side."""
+        return self.pipeline.stage * self.ranks + self.rank
 
     def __str__(self) -> str:
-        return f"{self.stage} rank {self.rank}"
+        return f"{self.stage}{f' stage {self.pipeline.stage}' * (self.pipeline.stages > 1)} rank {self.rank}"
 
     def log_in(self, folder: Path) -> Path:
-        return folder / f"{self.stage}-{self.rank}.log"
+        return folder / f"{self.stage}-{self.place}.log"
 
 
 @attrs.frozen
@@ -50,6 +57,7 @@ class Rank:
 
     group: dist.ProcessGroup | None
     _router: Connection
+    pipeline: Pipeline
 
     def tell(self, note: Note) -> None:
         self._router.send(note)
@@ -175,11 +183,13 @@ def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: Path) -
     with seat.log_in(folder).open("wb") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    all_ranks = job.options.prefill_tp + job.options.decode_tp
+    all_ranks = (
+        job.options.prefill_tp * job.options.prefill_pp + job.options.decode_tp * job.options.decode_pp
+    )
     torch.set_num_threads(max(1, min(8, (os.cpu_count() or 1) // all_ranks)))
     torch.set_grad_enabled(False)
     try:
-        work(job, Rank(_join_group(seat, folder), router))
+        work(job, Rank(_join_group(seat, folder), router, seat.pipeline))
     except Exception as error:
         if not isinstance(error, BadRequest | StageFailed | ImportError):
             traceback.print_exc()
@@ -188,12 +198,19 @@ def _serve(seat: Seat, work: Work, job: Job, router: Connection, folder: Path) -
 
 
 def _join_group(seat: Seat, folder: Path) -> dist.ProcessGroup | None:
-    if seat.ranks == 1:
+    stages = seat.pipeline.stages
+    if seat.ranks * stages == 1:
         return None
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     meeting = f"file://{folder / seat.stage}"
-    dist.init_process_group("gloo", init_method=meeting, rank=seat.rank, world_size=seat.ranks)
-    return dist.group.WORLD
+    dist.init_process_group("gloo", init_method=meeting, rank=seat.place, world_size=seat.ranks * stages)
+    if stages == 1:
+        return dist.group.WORLD
+    if seat.ranks == 1:
+        return None
+    members = [list(range(first, first + seat.ranks)) for first in range(0, seat.ranks * stages, seat.ranks)]
+    groups: list[Any] = [dist.new_group(each) for each in members]
+    return groups[seat.pipeline.stage]  # type: ignore[no-any-return]
 
 
 def _unwind(number: int, frame: object) -> None:

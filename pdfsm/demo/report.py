@@ -45,6 +45,8 @@ class Report:
     embedding_bytes_moved: int
     prefill_heads: list[list[int]]
     decode_heads: list[list[int]]
+    prefill_layers: list[list[int]]
+    decode_layers: list[list[int]]
     decode_tokens_run: int
     requests: list[Answer]
 

@@ -17,6 +17,7 @@ from pdfsm.demo.messages import (
     Arrived,
     Computed,
     Decoded,
+    Entered,
     Finished,
     Job,
     Note,
@@ -26,6 +27,7 @@ from pdfsm.demo.messages import (
     Stage,
 )
 from pdfsm.demo.model import Model, Prompt, Reference
+from pdfsm.demo.pipeline import Pipeline
 from pdfsm.demo.processes import Seat, Work
 
 if TYPE_CHECKING:
@@ -48,16 +50,20 @@ class _Ledger:
                 self.ready[seat] = note
             case Finished():
                 self.finished[seat] = note
-            case Computed() if seat.stage == "prefill" and seat.rank == 0:
+            case Computed() if seat.stage == "prefill" and seat.rank == 0 and seat.pipeline.is_last:
                 self.computed[note.request_id] = note
             case Arrived() if seat.rank == 0:
                 self.arrived[note.request_id] = note
             case Decoded():
-                self.decoded[note.request_id][seat.rank] = note
+                self.decoded[note.request_id][seat.place] = note
 
     def heads(self, stage: Stage) -> list[list[int]]:
         by_rank = {seat.rank: list(note.heads) for seat, note in self.ready.items() if seat.stage == stage}
         return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def layers(self, stage: Stage) -> list[list[int]]:
+        held = {note.layers for seat, note in self.ready.items() if seat.stage == stage}
+        return sorted(map(list, held))
 
     def totals(self, stage: Stage) -> list[Finished]:
         return [note for seat, note in self.finished.items() if seat.stage == stage]
@@ -92,6 +98,9 @@ def _check_ranks(model: Model, options: Options) -> None:
                 f"{flag} {ranks} does not split the {shape.query_heads} query and {shape.kv_heads} KV heads "
                 f"of {model.name}: choose from {', '.join(possible)}"
             )
+    for flag, count in (("--prefill-pp", options.prefill_pp), ("--decode-pp", options.decode_pp)):
+        if count > shape.layers:
+            raise BadRequest(f"{flag} {count} is more than the {shape.layers} layers of {model.name}")
     if options.device == "cuda" and not torch.cuda.is_available():
         raise BadRequest(f"--device cuda needs a GPU, and torch {torch.__version__} finds none")
 
@@ -110,10 +119,8 @@ def _serve(job: Job, has_image: bool, display: Display) -> _Ledger:
     options, ledger = job.options, _Ledger()
     blind = attrs.evolve(job, requests=[attrs.evolve(request, prompt=None) for request in job.requests])
     ranks: dict[Seat, tuple[Work, Job]] = {Seat("encode", 0, 1): (stages.encode, job)} if has_image else {}
-    for rank in range(options.prefill_tp):
-        ranks[Seat("prefill", rank, options.prefill_tp)] = stages.prefill, job
-    for rank in range(options.decode_tp):
-        ranks[Seat("decode", rank, options.decode_tp)] = stages.decode, blind
+    ranks |= dict.fromkeys(_seats("prefill", options.prefill_tp, options.prefill_pp), (stages.prefill, job))
+    ranks |= dict.fromkeys(_seats("decode", options.decode_tp, options.decode_pp), (stages.decode, blind))
     display.status(f"starting {len(ranks)} processes")
     with processes.running(ranks) as cluster:
         for seat, note in cluster.notes_until_all(Ready):
@@ -122,9 +129,14 @@ def _serve(job: Job, has_image: bool, display: Display) -> _Ledger:
         cluster.broadcast({seat.stage: note.port for seat, note in ledger.ready.items() if seat.rank == 0})
         for seat, note in cluster.notes_until_all(Finished, tick=display.tick):
             ledger.add(seat, note)
-            if seat.rank == 0:
+            is_image = isinstance(note, Entered) and note.link == "embedding"
+            if seat.rank == 0 and (seat.pipeline.is_last or is_image):
                 display.note(seat.stage, note)
     return ledger
+
+
+def _seats(stage: Stage, tp: int, pp: int) -> list[Seat]:
+    return [Seat(stage, rank, tp, Pipeline(index, pp)) for index in range(pp) for rank in range(tp)]
 
 
 def _answer(
@@ -163,6 +175,8 @@ def _report(job: Job, ledger: _Ledger, answers: list[report.Answer]) -> report.R
         embedding_bytes_moved=sum(rank.bytes_received for rank in ledger.totals("prefill")),
         prefill_heads=ledger.heads("prefill"),
         decode_heads=ledger.heads("decode"),
+        prefill_layers=ledger.layers("prefill"),
+        decode_layers=ledger.layers("decode"),
         decode_tokens_run=decoders[0].tokens_run,
         requests=answers,
     )

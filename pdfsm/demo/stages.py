@@ -1,7 +1,8 @@
 """The three schedulers. Each is a loop that polls pdfsm for events, then runs one forward pass.
 
 Every rank of a stage runs the same loop. They stay in step with no further talk, because what they do
-follows from the events, and pdfsm gives all ranks the same ones.
+follows from the events, and pdfsm gives all ranks the same ones. Pipeline stages get theirs at different
+times, so all take the requests in the router's order.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import pdfsm
 from pdfsm.demo.engine import AXES, Engine, pages_for
 from pdfsm.demo.errors import StageFailed
 from pdfsm.demo.messages import Arrived, Computed, Decoded, Entered, Finished, Job, Ready, Request
+from pdfsm.demo.pipeline import Pipeline
 from pdfsm.demo.processes import Rank
 
 HOST = "127.0.0.1"
@@ -48,15 +50,16 @@ def encode(job: Job, rank: Rank) -> None:
 def prefill(job: Job, rank: Rank) -> None:
     engine, cache = _engine(job, rank, "prefill")
     with contextlib.ExitStack() as stack:
-        sender = stack.enter_context(pdfsm.KVSender(cache, _config(job), group=rank.group))
+        sender = stack.enter_context(_open_sender(job, rank, cache))
         links = [_Link(sender, "kv", job, rank)]
         if job.options.layerwise:
             engine.after_layer = sender.step_counter.record_cache
         receiver = None
-        if any(request.prompt and request.prompt.image_rows for request in job.requests):
+        has_images = any(request.prompt and request.prompt.image_rows for request in job.requests)
+        if has_images and rank.pipeline.stage == 0:
             receiver = pdfsm.EmbeddingReceiver(_config(job), group=rank.group, device=job.options.device)
             links.insert(0, _Link(stack.enter_context(receiver), "embedding", job, rank))
-        ports = rank.start(Ready(port=sender.port, heads=engine.heads))
+        ports = rank.start(Ready(port=sender.port, heads=engine.heads, layers=engine.layers))
         for request in job.requests:
             if receiver:
                 receiver.register(request.id, [_image_item(job, request, ports["encode"])])
@@ -66,8 +69,18 @@ def prefill(job: Job, rank: Rank) -> None:
         rank.wait_for_the_others()
 
 
+def _open_sender(job: Job, rank: Rank, cache: pdfsm.KVCache) -> pdfsm.KVSender:
+    """The first pipeline stage serves bootstrap for all."""
+    if rank.pipeline.stage == 0:
+        sender = pdfsm.KVSender(cache, _config(job, rank.pipeline), group=rank.group)
+        rank.pipeline.share(sender.port, from_last=False)
+        return sender
+    server = HOST, rank.pipeline.share(0, from_last=False)
+    return pdfsm.KVSender(cache, _config(job, rank.pipeline, server), group=rank.group)
+
+
 def _prefill_loop(job: Job, rank: Rank, engine: Engine, sender: pdfsm.KVSender, links: list[_Link]) -> None:
-    queued: list[Request] = []
+    waiting, queued = collections.deque(job.requests), set[str]()
     images: dict[str, torch.Tensor] = {}
     pages: dict[str, list[int]] = {}
     while links[-1].unfinished:
@@ -76,15 +89,14 @@ def _prefill_loop(job: Job, rank: Rank, engine: Engine, sender: pdfsm.KVSender, 
                 if isinstance(event, pdfsm.EmbeddingsReady):
                     images[request.id] = event.embeddings[0]
                 elif isinstance(event, pdfsm.Bootstrapped) and link.name == "kv":
-                    queued.append(request)
+                    queued.add(request.id)
                 elif isinstance(event, pdfsm.Succeeded):
                     engine.release(pages.pop(request.id))
-        runnable = [request for request in queued if len(links) == 1 or request.id in images]
-        if not runnable:
-            (links[0] if queued else links[-1]).wait()
+        is_queued = bool(waiting) and waiting[0].id in queued
+        if not (is_queued and (len(links) == 1 or waiting[0].id in images)):
+            (links[0] if is_queued else links[-1]).wait()
             continue
-        request = runnable[0]
-        queued.remove(request)
+        request = waiting.popleft()
         pages[request.id] = engine.allocate(request.prompt_tokens)
         _run_prompt(job, rank, engine, sender, request, pages[request.id], images.pop(request.id, None))
 
@@ -104,7 +116,8 @@ def _run_prompt(
         step = sender.begin_forward()
         sender.send(request.id, pages, num_tokens=request.prompt_tokens, ready=step, first_token=pdfsm.LATER)
     started_s = time.monotonic()
-    token = _sample(engine.forward(request.prompt.ids, 0, pages, image))
+    logprobs = engine.forward(request.prompt.ids, 0, pages, image)
+    token = _sample(logprobs) if rank.pipeline.is_last else None
     computed = _computed(request, started_s)
     if job.options.layerwise:
         sender.set_first_token(request.id, token)
@@ -116,13 +129,13 @@ def _run_prompt(
 def decode(job: Job, rank: Rank) -> None:
     engine, cache = _engine(job, rank, "decode")
     pages: dict[str, list[int]] = {}
-    running: collections.deque[Iterator[Decoded]] = collections.deque()
-    with pdfsm.KVReceiver(cache, _config(job), group=rank.group) as receiver:
+    waiting, running = collections.deque(job.requests), dict[str, Iterator[Decoded]]()
+    with pdfsm.KVReceiver(cache, _config(job, rank.pipeline), group=rank.group) as receiver:
         link = _Link(receiver, "kv", job, rank)
-        port = rank.start(Ready(heads=engine.heads))["prefill"]
+        port = rank.start(Ready(heads=engine.heads, layers=engine.layers))["prefill"]
         for request in job.requests:
             receiver.register(request.id, pdfsm.BootstrapInfo(HOST, port, request.room))
-        while link.unfinished or running:
+        while waiting:
             for request, event in link.poll():
                 if isinstance(event, pdfsm.Bootstrapped):
                     pages[request.id] = engine.allocate(request.prompt_tokens + job.options.max_new_tokens)
@@ -130,13 +143,15 @@ def decode(job: Job, rank: Rank) -> None:
                 elif isinstance(event, pdfsm.RemotePrefillDone):
                     assert event.first_token is not None
                     rank.tell(Arrived(request.id, time.monotonic()))
-                    running.append(_generate(job, engine, request, pages.pop(request.id), event.first_token))
-            if not running:
+                    running[request.id] = _generate(
+                        job, engine, request, pages.pop(request.id), event.first_token
+                    )
+            if waiting[0].id not in running:
                 link.wait()
-            elif step := next(running[0], None):
+            elif step := next(running[waiting[0].id], None):
                 rank.tell(step)
             else:
-                running.popleft()
+                waiting.popleft()
         rank.tell(link.totals(engine))
         rank.wait_for_the_others()
 
@@ -150,23 +165,33 @@ def _generate(
     tokens = [first.id]
     while len(tokens) < job.options.max_new_tokens and tokens[-1] not in job.model.stop_ids:
         yield Decoded(request.id, first, tuple(tokens), last=False)
-        tokens.append(
-            int(engine.forward(tokens[-1:], request.prompt_tokens + len(tokens) - 1, pages).argmax())
-        )
+        logprobs = engine.forward(tokens[-1:], request.prompt_tokens + len(tokens) - 1, pages)
+        tokens.append(engine.pipeline.share(int(logprobs.argmax()), from_last=True))
     engine.release(pages)
     yield Decoded(request.id, first, tuple(tokens), last=True)
 
 
-def _config(job: Job) -> pdfsm.Config:
-    return pdfsm.Config(host=HOST, port=0, transport=job.options.transport)
+def _config(
+    job: Job, pipeline: Pipeline | None = None, server: tuple[str, int] | None = None
+) -> pdfsm.Config:
+    stage, stages = (pipeline.stage, pipeline.stages) if pipeline else (0, 1)
+    return pdfsm.Config(
+        host=HOST, port=0, bootstrap=server, pp_rank=stage, pp_size=stages, transport=job.options.transport
+    )
 
 
 def _engine(job: Job, rank: Rank, stage: str) -> tuple[Engine, pdfsm.KVCache]:
     # Twice what is needed, so that a request's pages lie scattered among unused ones.
     pages = 2 * sum(pages_for(request.prompt_tokens + job.options.max_new_tokens) for request in job.requests)
-    engine = Engine(job.model, job.options.device, pages, seed=stage, group=rank.group)
+    engine = Engine(
+        job.model, job.options.device, pages, seed=stage, group=rank.group, pipeline=rank.pipeline
+    )
     cache = pdfsm.KVCache.from_layers(
-        engine.keys, engine.values, axes=AXES, total_heads=job.model.shape.kv_heads
+        engine.keys,
+        engine.values,
+        axes=AXES,
+        total_heads=job.model.shape.kv_heads,
+        first_layer=engine.layers.start,
     )
     return engine, cache
 

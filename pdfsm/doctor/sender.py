@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from pdfsm.doctor.findings import Finding, ok, problem
-from pdfsm.layout import pairing
+from pdfsm.layout import pairing, stages
 from pdfsm.layout.buffers import Layout
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.wire.messages import Address, format_addr
@@ -60,13 +60,16 @@ def _cure(why: str) -> str:
 
 def _check_ranks(table: RouteTable) -> Iterator[Finding]:
     if absent := [dp_rank for dp_rank in range(table.dp_size) if dp_rank not in table.groups]:
-        yield problem("ranks", f"DP groups {absent[:16]} have not registered all their ranks", _RANKS_CURE)
-    addresses = [address for group in table.groups.values() for address in group.addresses]
+        text = f"DP groups {absent[:16]} have not registered all their ranks"
+        yield problem("ranks", f"{text}: {table.missing}" if table.missing else text, _RANKS_CURE)
+    groups = [(dp_rank, stage) for dp_rank, group in sorted(table.groups.items()) for stage in group.stages]
+    addresses = [address for _, group in groups for address in group.addresses]
     with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
         obstacles = dict(zip(addresses, pool.map(_knock, addresses), strict=True))
-    for dp_rank, group in sorted(table.groups.items()):
+    for dp_rank, group in groups:
+        stage = "" if group.pp_rank is None else f"stage {group.pp_rank} of "
         for rank, address in enumerate(group.addresses):
-            name = f"rank {rank} of DP group {dp_rank} at {format_addr(address)}"
+            name = f"rank {rank} of {stage}DP group {dp_rank} at {format_addr(address)}"
             if obstacles[address]:
                 cure = "check that it runs, that this machine reaches its advertise_host, and the firewall"
                 yield problem("ranks", f"{name} does not answer: {obstacles[address]}", cure)
@@ -84,7 +87,15 @@ def _knock(address: Address) -> str:
 
 
 def _check_layouts(table: RouteTable) -> Iterator[Finding]:
-    layouts = [(dp_rank, group.layout) for dp_rank, group in sorted(table.groups.items()) if group.layout]
+    for dp_rank, group in sorted(table.groups.items()):
+        held = [stage.layout for stage in group.stages if stage.layout]
+        if overlap := stages.overlap("sender", held):
+            yield problem("layout", f"in DP group {dp_rank}, {overlap}", "check each stage's first_layer")
+        for stage, layout in enumerate(held if group.later_stages else ()):
+            lines = _describe(layout)
+            yield from (ok("layout", f"stage {stage} of DP group {dp_rank}: {line}") for line in lines)
+    whole = sorted((dp_rank, group) for dp_rank, group in table.groups.items() if not group.later_stages)
+    layouts = [(dp_rank, group.layout) for dp_rank, group in whole if group.layout]
     for first, reference in layouts[:1]:
         yield from (ok("layout", line) for line in _describe(reference))
         for dp_rank, layout in layouts[1:]:

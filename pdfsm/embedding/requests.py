@@ -17,7 +17,7 @@ from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
 from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.source import RecvSession
-from pdfsm.protocol.send.destination import SendSession
+from pdfsm.protocol.send.claimant import SendSession
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.protocol.send.request import Chunk, SendRequest
 from pdfsm.wire.messages import Segment
@@ -42,6 +42,10 @@ class Wanted:
     deepstack: torch.Tensor | None
 
 
+def _size_bytes(shape: Shape) -> int:
+    return shape.shard(0, 1).span * sum(each.unit_bytes for each in shape.mappings)
+
+
 class EmbeddingSendRequest(SendRequest):
     __slots__ = ("shape",)
 
@@ -55,6 +59,10 @@ class EmbeddingSendRequest(SendRequest):
 
     def mappings_for(self, session: SendSession) -> Sequence[ShardMapping]:
         return self.shape.mappings if self.shape else ()
+
+    def size_bytes(self, fact: object) -> int:
+        shape = fact.shape if isinstance(fact, Tensors) else self.shape
+        return _size_bytes(shape) if shape else 0
 
     def objection(self, session: SendSession, segment: Segment) -> str | None:
         shard = session.claim.shard
@@ -123,6 +131,9 @@ class EmbeddingRecvRequest(RecvRequest):
     def release(self) -> None:
         super().release()
         self.wanted = ()  # A transfer that waits for the fence keeps its request, but not the tensors.
+
+    def size_bytes(self, fact: object) -> int:
+        return sum(map(_size_bytes, self.shapes.values()))
 
     def mappings_for(self, session: RecvSession) -> Sequence[ShardMapping]:
         """Where several encoder ranks hold the item, the first one sends it."""

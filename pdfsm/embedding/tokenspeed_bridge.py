@@ -22,7 +22,7 @@ from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.source import SenderPeer
-from pdfsm.protocol.send.destination import ReceiverPeer
+from pdfsm.protocol.send.claimant import ReceiverPeer
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.wire import messages as wire
 from pdfsm.wire.embedding_frames import (
@@ -177,7 +177,8 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
                 self._conclude(link, claim_id)
 
     def _ask(self, link: _PrefillLink, claim_id: int) -> None:
-        claim, request = link.claims[claim_id], self.rooms.request_in(link.claims[claim_id].frame.room)
+        claim, peer = link.claims[claim_id], self.peers.get(link.number)
+        request = peer.sessions[claim_id].room.request if peer and claim_id in peer.sessions else None
         shape, frame = request.shape if isinstance(request, EmbeddingSendRequest) else None, claim.frame
         claim.failed |= shape is None
         for index, mapping in enumerate(shape.mappings if shape else ()):

@@ -38,7 +38,9 @@ class Driver:
         size: int = 1,
         observer: Observer | None = None,
     ) -> None:
-        self.machines, self.timeouts, self.rank = machines, timeouts, rank
+        own = {name: each for machine in machines.values() for name, each in machine.spec.timeouts.items()}
+        self.machines, self.rank = machines, rank
+        self.timeouts: Mapping[str, float] = {**timeouts, **own}
         self.observer = observer or Observer()
         self.now = 0.0
         self.events: list[Any] = []
@@ -49,7 +51,7 @@ class Driver:
         self.voters: dict[bytes, Record] = {}
         # All clocks of one timeout run equally long, so the order of starting is the order of expiry.
         self.clocks: dict[str, OrderedDict[tuple[Record, str], float]] = {
-            name: OrderedDict() for name in timeouts
+            name: OrderedDict() for name in self.timeouts
         }
         self._queue: deque[tuple[Record, str, object]] = deque()
         self._firing = False
@@ -168,8 +170,8 @@ class Driver:
                 for clock in firing.taken.restart:
                     if clock in record.running:
                         self._stop(machine, record, clock)
-            if firing.event is not None:
-                self.events.append(firing.event)
+            if firing.events:
+                self.events += firing.events
         self._review(machine, record)
 
     def _review(self, machine: Machine, record: Record) -> None:

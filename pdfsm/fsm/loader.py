@@ -6,9 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pdfsm.fsm import spec_file, validation
+from pdfsm.fsm.functions import Functions
 from pdfsm.fsm.merging import Merged
 from pdfsm.fsm.record import Record
-from pdfsm.fsm.spec import VERSION, Spec, SpecError
+from pdfsm.fsm.spec import VERSION, Spec, SpecError, unknown
 
 
 def shipped_specs() -> Path:
@@ -39,9 +40,9 @@ def merge(path: Path, folder: Path) -> Merged:
         child = files[0].path
         base = find(name, shipped_specs() if name == child.stem else folder)
         if not base.exists():
-            raise SpecError(
-                child, "extends", f"there is no {name}.toml in {folder} or among the shipped specs"
-            )
+            known = {path.stem for each in (folder, shipped_specs()) for path in each.glob("*.toml")}
+            problem = f"there is no {name}.toml in {folder} or among the shipped specs"
+            raise SpecError(child, "extends", f"{problem}: {unknown('spec', name, known)}")
         if any(base.samefile(file.path) for file in files):
             names = [*(file.path.stem for file in reversed(files)), name]
             raise SpecError(child, "extends", f"goes in a circle: {' extends '.join(names)}")
@@ -51,9 +52,11 @@ def merge(path: Path, folder: Path) -> Merged:
     return Merged(files)
 
 
-def validate(merged: Merged, record: type[Record], timeouts: Collection[str]) -> Spec:
-    spec = merged.spec()
-    for key, problem in validation.problems(spec, record, timeouts):
+def validate(
+    merged: Merged, record: type[Record], timeouts: Collection[str], functions: Functions | None = None
+) -> Spec:
+    spec, functions = merged.spec(), functions or Functions(merged.path.parent)
+    for key, problem in validation.problems(spec, record, timeouts, functions):
         path, place = merged.locate(key)
         own = [file.path for file in merged.files if file.path.parent != shipped_specs()]
         # The shipped specs are valid by themselves, so what breaks one is the user's file.

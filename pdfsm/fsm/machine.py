@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import transitions
 
+from pdfsm.fsm.functions import UserFunction
 from pdfsm.fsm.record import Record, vocabulary
 from pdfsm.fsm.spec import Spec, Transition
 
@@ -17,25 +18,34 @@ def _with_fact(method: Callable[..., Any]) -> _Callback:
     return method if method.__code__.co_argcount > 1 else lambda record, _fact: method(record)
 
 
+def _calling(function: UserFunction, name: str) -> Callable[..., bool]:
+    return lambda record, fact=None: record.call_user(function, name, fact)
+
+
+def _emitting(name: str) -> _Callback:
+    return lambda record, _fact: record.user_event(name)
+
+
 class Firing:
     """The argument that `transitions` hands to guards and callbacks."""
 
-    __slots__ = ("event", "fact", "record", "taken")
+    __slots__ = ("events", "fact", "record", "taken")
 
     def __init__(self, record: Record, fact: object) -> None:
         self.record, self.fact = record, fact
         self.taken: Transition | None = None
-        self.event: object = None
+        self.events: list[object] | None = None
 
 
 class Machine:
     """One per spec, shared by all its records."""
 
-    def __init__(self, spec: Spec, record: type[Record]) -> None:
-        self.spec = spec
-        self._guards = vocabulary(record, "guard")
-        self._actions = vocabulary(record, "action")
-        self._events = vocabulary(record, "event")
+    def __init__(self, spec: Spec, record: type[Record], functions: Mapping[str, UserFunction] = {}) -> None:
+        self.spec, self.record, self.functions = spec, record, functions
+        users = {name: _calling(function, name) for name, function in functions.items()}
+        self._guards = vocabulary(record, "guard") | users
+        self._actions = vocabulary(record, "action") | users
+        self._events = vocabulary(record, "event") | {name: _emitting(name) for name in spec.events}
         # Records are never added as models: `add_model` searches a list, and cannot serve slotted classes.
         self._machine = transitions.Machine(
             model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
@@ -78,13 +88,15 @@ class Machine:
 
     def _effect(self, transition: Transition) -> Callable[[Firing], None]:
         actions = [_with_fact(self._actions[name]) for name in transition.do]
-        emit = _with_fact(self._events[transition.emit]) if transition.emit else None
+        if (text := transition.fail) is not None:
+            actions.insert(0, lambda record, _fact: record.fail_by_policy(text))
+        emits = [_with_fact(self._events[name]) for name in transition.events]
 
         def effect(firing: Firing) -> None:
             firing.taken = transition
             for act in actions:
                 act(firing.record, firing.fact)
-            if emit:
-                firing.event = emit(firing.record, firing.fact)
+            if emits:
+                firing.events = [emit(firing.record, firing.fact) for emit in emits]
 
         return effect

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from pdfsm.fsm.spec import Spec, SpecError, Transition
+from pdfsm.fsm.spec import Hook, Spec, SpecError, Transition, unknown
 from pdfsm.fsm.spec_file import SpecFile
 
 
@@ -21,6 +21,8 @@ class Row(NamedTuple):
     transition: Transition
     path: Path
     key: str
+    hooks: Mapping[str, tuple[Path, str]] = {}
+    """Where the hook stands that added each `.do=name` or `.emit=name`."""
 
     @property
     def case(self) -> tuple[str, str, frozenset[str], frozenset[str]]:
@@ -32,7 +34,7 @@ class Merged:
     def __init__(self, files: Sequence[SpecFile]) -> None:
         """`files` begins with the base that extends nothing."""
         self.files, self.path = files, files[-1].path
-        self.table: dict[str, Any] = {"sets": {}, "signals": {}, "states": {}}
+        self.table: dict[str, Any] = {"sets": {}, "signals": {}, "states": {}, "timeouts": {}, "events": []}
         self.rows: list[Row] = []
         self.origins: dict[str, Path] = {}
         # Sets come first, so that a child's set also applies to the transitions of its base.
@@ -63,17 +65,58 @@ class Merged:
         plain = key.partition("=")[0]
         if found := re.fullmatch(r"transitions\[(\d+)\](.*)", plain):
             row = self._grouped()[int(found[1])][0]
+            if hook := row.hooks.get(key.partition("]")[2]):
+                return hook
             return row.path, row.key + found[2]
         candidates = (key, plain, plain.rpartition(".")[0])
         return next((self.origins[each] for each in candidates if each in self.origins), self.path), plain
 
     def _grouped(self) -> list[list[Row]]:
-        return [list(rows) for _, rows in itertools.groupby(self.rows, lambda row: row[1:])]
+        return [list(rows) for _, rows in itertools.groupby(self._hooked_rows(), lambda row: row[1:])]
+
+    def _hooked_rows(self) -> list[Row]:
+        """Hooks come last, so that they also reach what a later file adds or replaces."""
+        rows = list(self.rows)
+        for path, table in self.files:
+            for number, hook in enumerate(msgspec.convert(table.get("hooks", []), list[Hook])):
+                key = f"hooks[{number}]"
+                for index in self._matches(hook, path, key):
+                    each = (row := rows[index]).transition
+                    # The request's final event must be its last.
+                    emit = each.emit if hook.emit is None else (hook.emit, *each.events)
+                    added = {f".do={name}": (path, f"{key}.do") for name in hook.do}
+                    rows[index] = row._replace(
+                        transition=msgspec.structs.replace(each, do=each.do + hook.do, emit=emit),
+                        hooks={**row.hooks, **added, f".emit={hook.emit}": (path, f"{key}.emit")},
+                    )
+        return rows
+
+    def _matches(self, hook: Hook, path: Path, key: str) -> list[int]:
+        sources = [source for name in hook.sources for source in self.table["sets"].get(name, [name])]
+        for field, kind, names in (
+            ("from", "state", sources),
+            ("to", "state", [hook.to]),
+            ("on", "signal", [hook.on]),
+        ):
+            for name in names:
+                if name is not None and name not in self.table[f"{kind}s"]:
+                    raise SpecError(path, f"{key}.{field}", unknown(kind, name, self.table[f"{kind}s"]))
+        found = [
+            index
+            for index, row in enumerate(self.rows)
+            if row.source in (sources or [row.source])
+            and hook.on in (None, row.transition.on)
+            and hook.to in (None, row.transition.to)
+        ]
+        if not found:
+            raise SpecError(path, key, f"matches no transition of {self.table['name']}")
+        return found
 
     def _replace(self, path: Path, table: dict[str, Any]) -> None:
         for key in table.keys() & {"version", "name", "about", "initial"}:
             self.table[key], self.origins[key] = table[key], path
-        for section in ("sets", "signals"):
+        self.table["events"] += table.get("events", [])
+        for section in ("sets", "signals", "timeouts"):
             for name, entry in table.get(section, {}).items():
                 self.table[section][name], self.origins[f"{section}.{name}"] = entry, path
 
@@ -107,7 +150,8 @@ class Merged:
                 state["ignore"] = [name for name in state["ignore"] if name != row.transition.on]
 
     def _add_states(self, path: Path, table: dict[str, Any]) -> None:
-        for name, entry in table.get("states", {}).items():
+        given, sets = table.get("states", {}), self.table["sets"]
+        for name, entry in [(each, given[key]) for key in given for each in sets.get(key, [key])]:
             state, key = self.table["states"].setdefault(name, {}), f"states.{name}"
             if key not in self.origins or entry.get("final", state.get("final")):
                 self.origins[key] = path

@@ -43,6 +43,17 @@ class Record:
     def release(self) -> None:
         """Once ended, drops whatever refers back to it: a host may run without the cycle collector."""
 
+    # For a user's additions to a request's lifecycle.
+
+    def call_user(self, function: Callable[[Any], object], name: str, fact: object) -> bool:
+        raise NotImplementedError
+
+    def user_event(self, name: str) -> object:
+        raise NotImplementedError
+
+    def fail_by_policy(self, text: str) -> None:
+        raise NotImplementedError
+
     @guard
     def lacks_a_rank(self) -> bool:
         return not self.assembled

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import difflib
+from collections.abc import Collection
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
 VERSION = 2
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -45,11 +48,27 @@ class Transition(_Table, frozen=True, kw_only=True):
     to: str | None = None
     do: tuple[str, ...] = ()
     restart: tuple[str, ...] = ()
-    emit: str | None = None
+    emit: str | tuple[str, ...] | None = None
+    fail: str | None = None
+    """Stops the request on this rank, with this text as the cause."""
+
+    @property
+    def events(self) -> tuple[str, ...]:
+        return (self.emit,) if isinstance(self.emit, str) else self.emit or ()
 
     @property
     def guarded(self) -> bool:
         return bool(self.if_ or self.unless)
+
+
+class Hook(_Table, frozen=True, kw_only=True):
+    """Adds to every transition that has this `from`, `on` and `to`, as far as they are given."""
+
+    sources: tuple[str, ...] = msgspec.field(default=(), name="from")
+    on: str | None = None
+    to: str | None = None
+    do: tuple[str, ...] = ()
+    emit: str | None = None
 
 
 class Spec(_Table, frozen=True, kw_only=True):
@@ -61,6 +80,9 @@ class Spec(_Table, frozen=True, kw_only=True):
     transitions: tuple[Transition, ...]
     sets: dict[str, tuple[str, ...]] = {}
     """Names for several states at once. The loader writes them out in each `from`."""
+    timeouts: dict[str, Seconds] = {}
+    events: tuple[str, ...] = ()
+    """These two are the spec's own, beside those of the code."""
 
     @property
     def agreed(self) -> bool:
@@ -69,6 +91,17 @@ class Spec(_Table, frozen=True, kw_only=True):
 
     def leaving(self, state: str, signal: str) -> list[Transition]:
         return [each for each in self.transitions if each.on == signal and state in each.sources]
+
+
+def is_python(name: str) -> bool:
+    """Whether a guard or an action is a user's `module.function`."""
+    return "." in name
+
+
+def unknown(kind: str, name: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, 1, 0.0)
+    hint = f" (the nearest is {nearest[0]!r}); known are {', '.join(sorted(known))}" if nearest else ""
+    return f"unknown {kind} {name!r}{hint}"
 
 
 class SpecError(ValueError):

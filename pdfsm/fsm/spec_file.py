@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from pdfsm.fsm.spec import VERSION, Signal, SpecError, State, Transition
+from pdfsm.fsm.spec import VERSION, Hook, Seconds, Signal, SpecError, State, Transition, unknown
 
 MAX_SPEC_BYTES = 1 << 20
-_T = TypeVar("_T")
 
 
 class _Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -26,6 +26,9 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     signals: dict[str, Any] = {}
     states: dict[str, Any] = {}
     transitions: tuple[Transition, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    timeouts: dict[str, Any] = {}
+    events: tuple[str, ...] = ()
 
 
 class SpecFile(NamedTuple):
@@ -48,7 +51,7 @@ def read(path: Path) -> SpecFile:
         raise SpecError(
             path, "version", f"is {table.get('version')!r}, and this release reads 1 and {VERSION}"
         )
-    fields = _convert(path, "", table, _Fields)
+    fields: _Fields = _convert(path, "", table, _Fields)
     if fields.extends and fields.version == 1:
         raise SpecError(path, "extends", f"needs `version = {VERSION}`")
     # msgspec does not name the keys of a mapping in its errors, so those are converted one by one.
@@ -56,12 +59,17 @@ def read(path: Path) -> SpecFile:
         _convert(path, f"signals.{name}", entry, Signal)
     for name, entry in fields.states.items():
         _convert(path, f"states.{name}", entry, State)
+    for name, entry in fields.timeouts.items():
+        _convert(path, f"timeouts.{name}", entry, Seconds)
     return SpecFile(path, table)
 
 
-def _convert(path: Path, key: str, value: Any, kind: type[_T]) -> _T:
+def _convert(path: Path, key: str, value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$")
+        if found := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+            table = {".tran": Transition, ".hook": Hook}.get(where[:5], kind)
+            problem = unknown("field", found[1], table.__struct_encode_fields__)
         raise SpecError(path, (key + where.rstrip("`")).lstrip(".") or "top level", problem) from None

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
+from pdfsm.fsm.functions import Functions
 from pdfsm.fsm.record import Record, vocabulary
-from pdfsm.fsm.spec import Spec, Transition
+from pdfsm.fsm.spec import Spec, Transition, is_python, unknown
 
 _Problems = Iterator[tuple[str, str]]
 
 
-def problems(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
+def problems(spec: Spec, record: type[Record], timeouts: Collection[str], functions: Functions) -> _Problems:
     """Pairs of key and text. A key ends in `=name` where one name is at fault. Only the first is reliable."""
     yield from _names(spec, record, timeouts)
+    yield from _additions(spec, record, timeouts, functions)
     yield from _signals(spec)
     yield from _transitions(spec)
     yield from _states(spec)
@@ -20,8 +22,8 @@ def problems(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Pr
 
 def _unknown(key: str, kind: str, names: Iterable[str | None], known: Collection[str]) -> _Problems:
     for name in names:
-        if name is not None and name not in known:
-            yield f"{key}={name}", f"unknown {kind} {name!r}; known are {', '.join(sorted(known))}"
+        if name is not None and name not in known and not (kind in ("guard", "action") and is_python(name)):
+            yield f"{key}={name}", unknown(kind, name, known)
 
 
 def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
@@ -37,7 +39,7 @@ def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Prob
         key = f"signals.{name}"
         if not signal.after and not signal.when:
             yield from _unknown(key, "signal", [name], record.SIGNALS)
-        yield from _unknown(f"{key}.after", "timeout", [signal.after], timeouts)
+        yield from _unknown(f"{key}.after", "timeout", [signal.after], {*timeouts, *spec.timeouts})
         yield from _unknown(f"{key}.when", "guard", [signal.when], guards)
         yield from _unknown(f"{key}.while", "guard", [signal.while_], guards)
         if signal.carries and not hasattr(record, signal.carries):
@@ -55,7 +57,45 @@ def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Prob
         yield from _unknown(f"{key}.unless", "guard", each.unless, guards)
         yield from _unknown(f"{key}.do", "action", each.do, vocabulary(record, "action"))
         yield from _unknown(f"{key}.restart", "deadline", each.restart, clocks)
-        yield from _unknown(f"{key}.emit", "event", [each.emit], vocabulary(record, "event"))
+        yield from _unknown(f"{key}.emit", "event", each.events, {*vocabulary(record, "event"), *spec.events})
+
+
+def _additions(
+    spec: Spec, record: type[Record], timeouts: Collection[str], functions: Functions
+) -> _Problems:
+    """A user's own timeouts, events, failures and Python."""
+    for name in spec.timeouts.keys() & set(timeouts):
+        yield f"timeouts.{name}", "is set in Config: choose another name"
+    built_in = vocabulary(record, "event")
+    for name in built_in.keys() & set(spec.events):
+        yield "events", f"{name!r} is one of pdfsm's own events: choose another name"
+    for key, name in _python_names(spec):
+        if not spec.agreed:
+            yield key, "only a request's lifecycle may name Python"
+        elif problem := functions.problem(name):
+            yield f"{key}={name}", problem
+    for index, each in enumerate(spec.transitions):
+        key, is_agreed = f"transitions[{index}]", spec.signals[each.on].agree
+        if (each.fail is not None or each.events) and not spec.agreed:
+            yield key, "only a request's lifecycle may fail or emit"
+        if each.fail is not None and each.to:
+            yield f"{key}.fail", "cannot have `to`: the ranks enter Draining together, on `fault`"
+        if any(name in built_in for name in each.events[:-1]):
+            yield f"{key}.emit", "must have pdfsm's own event last"
+        if is_agreed and (guard := next(filter(is_python, each.if_ + each.unless), None)):
+            yield (
+                key,
+                f"{guard} could answer differently on each rank: make it the `when` of an agreed signal",
+            )
+
+
+def _python_names(spec: Spec) -> Iterator[tuple[str, str]]:
+    named = [(f"signals.{name}.when", each.when) for name, each in spec.signals.items()]
+    named += [(f"signals.{name}.while", each.while_) for name, each in spec.signals.items()]
+    for index, each in enumerate(spec.transitions):
+        fields = {"if": each.if_, "unless": each.unless, "do": each.do}
+        named += [(f"transitions[{index}].{field}", name) for field in fields for name in fields[field]]
+    return ((key, name) for key, name in named if name and is_python(name))
 
 
 def _signals(spec: Spec) -> _Problems:
@@ -79,7 +119,8 @@ def _transitions(spec: Spec) -> _Problems:
             if _shadowed(each, spec.leaving(source, each.on)):
                 yield key, f"can never fire in {source}: an earlier transition on {each.on!r} has no guard"
         if spec.agreed and not signal.agree and (each.to or each.emit):
-            yield key, f"changes state or emits on {each.on!r}, which the ranks do not agree on"
+            place = f"{key}.emit={each.events[0]}" if each.events and not each.to else key
+            yield place, f"changes state or emits on {each.on!r}, which the ranks do not agree on"
         if signal.when and not signal.agree and (each.guarded or each.to in (None, *each.sources)):
             yield key, f"must change state without a guard, or the condition {each.on!r} fires for ever"
 

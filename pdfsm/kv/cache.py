@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
@@ -25,7 +26,9 @@ class Buffer:
 
     `axes` names its dimensions: `page` (or `slot`), `token`, `head` (or `channel`, the axis that ranks
     shard), `kv` (K and V fused), and any other names for the rest. `segments` gives the total sizes of
-    several separately sharded stretches of the head axis. With `opaque`, pages move whole.
+    several separately sharded stretches of the head axis. One given as `(size, parts)` is dealt to the
+    ranks in that many whole parts, so that with one part every rank holds all of it.
+    With `opaque`, pages move whole.
     """
 
     name: str
@@ -34,7 +37,7 @@ class Buffer:
     layer: int = attrs.field(default=0, kw_only=True)
     group: str = attrs.field(default=DEFAULT_GROUP, kw_only=True)
     total_heads: int | None = attrs.field(default=None, kw_only=True)
-    segments: Sequence[int] = attrs.field(default=(), kw_only=True)
+    segments: Sequence[int | tuple[int, int]] = attrs.field(default=(), kw_only=True)
     opaque: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
@@ -67,8 +70,8 @@ class Buffer:
                 f"buffer {self.name!r}, of shape {tuple(self.tensor.shape)} and axes {self.axes!r}, {problem}"
             )
         integer("layer", self.layer, 0, _MAX_COUNT)
-        for total in (*self.segments, *([] if self.total_heads is None else [self.total_heads])):
-            integer("total_heads", total, 1, _MAX_COUNT)
+        integer("total_heads", 1 if self.total_heads is None else self.total_heads, 1, _MAX_COUNT)
+        _segments(self)
 
 
 @attrs.frozen(kw_only=True)
@@ -125,9 +128,13 @@ class KVCache:
         *,
         opaque: bool = False,
         group: BufferGroup | None = None,
+        first_layer: int = 0,
     ) -> KVCache:
-        """One tensor per layer. `values` is `None` for MLA, and where `axes` has a `kv` axis."""
-        keys = list(keys)
+        """One tensor per layer. `values` is `None` for MLA, and where `axes` has a `kv` axis.
+
+        `first_layer` is the model's number for the first of them, in a pipeline stage.
+        """
+        keys, first_layer = list(keys), integer("first_layer", first_layer, 0, _MAX_COUNT)
         kinds = {"" if "kv" in str(axes).split() else ".k": keys}
         if values is not None:
             kinds[".v"] = list(values)
@@ -136,7 +143,7 @@ class KVCache:
         buffers = [
             Buffer(f"layer{layer}{kind}", tensor, axes, layer=layer, total_heads=total_heads, opaque=opaque)
             for kind, tensors in kinds.items()
-            for layer, tensor in enumerate(tensors)
+            for layer, tensor in enumerate(tensors, first_layer)
         ]
         return cls(buffers, {DEFAULT_GROUP: group or BufferGroup()})
 
@@ -215,19 +222,35 @@ def _split_segments(buffer: Buffer, ranks: int) -> Iterator[Buffer]:
     if not buffer.segments:
         yield buffer
         return
-    axis = _axis_names(buffer).index("head")
-    sizes = [len(held_heads(total, 0, ranks)) for total in buffer.segments]
+    names, segments = _axis_names(buffer), _segments(buffer)
+    axis = names.index("head")
+    sizes = [len(held_heads(parts, 0, ranks)) * (total // parts) for total, parts in segments]
     if sum(sizes) != buffer.tensor.shape[axis]:
         raise ValueError(
             f"buffer {buffer.name!r} has {buffer.tensor.shape[axis]} channels, but one of {ranks} ranks "
-            f"holds {sum(sizes)} of the segments {tuple(buffer.segments)}"
+            f"holds {sum(sizes)} of the segments {tuple(buffer.segments)}. Give a segment that ranks "
+            "do not split channel by channel as (size, parts)"
         )
-    for index, (total, piece) in enumerate(
-        zip(buffer.segments, torch.split(buffer.tensor, sizes, axis), strict=True)
+    for index, ((total, parts), piece) in enumerate(
+        zip(segments, torch.split(buffer.tensor, sizes, axis), strict=True)
     ):
-        yield attrs.evolve(
-            buffer, name=f"{buffer.name}[{index}]", tensor=piece, total_heads=total, segments=()
-        )
+        axes = buffer.axes
+        if parts < total:
+            piece = torch.unflatten(piece, axis, (-1, total // parts))
+            axes = " ".join([*names[: axis + 1], "channel_in_part", *names[axis + 1 :]])
+        name = f"{buffer.name}[{index}]"
+        yield attrs.evolve(buffer, name=name, tensor=piece, axes=axes, total_heads=parts, segments=())
+
+
+def _segments(buffer: Buffer) -> list[tuple[int, int]]:
+    segments = []
+    for each in buffer.segments:
+        total, parts = each if isinstance(each, tuple | list) and len(each) == 2 else (each, each)
+        total = integer("a segment's size", total, 1, _MAX_COUNT)
+        if total % integer("a segment's parts", parts, 1, total):
+            raise ValueError(f"buffer {buffer.name!r}: {total} channels are not {parts} equal parts")
+        segments.append((total, operator.index(parts)))
+    return segments
 
 
 def _buffer_layout(buffer: Buffer, group: int, layer: int, ranks: int) -> BufferLayout:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from pdfsm._config import Config
-from pdfsm._events import LATER, MAX_ROOM, BootstrapInfo, FirstToken, Later, integer
+from pdfsm._events import LATER, MAX_RECEIVERS, MAX_ROOM, BootstrapInfo, FirstToken, Later, integer
 from pdfsm.kernels import ready_event
 from pdfsm.kv.cache import KVCache
+from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.metadata import MetadataBuffers
+from pdfsm.kv.page_owners import PageOwners
 from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.kv.slots import Slot, Slots
 from pdfsm.kv.steps import ForwardStep, StepCounter
-from pdfsm.kv.tables import Pages, SourceTables, destination_tables, masked_groups
+from pdfsm.kv.tables import Pages, SourceTables, destination_tables, masked_groups, prefixes_by_group
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
 from pdfsm.protocol.receive.manager import RecvManager
@@ -90,10 +92,15 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         """Where receivers find this sender's bootstrap server."""
         return self._bootstrap_port()
 
-    def register(self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None) -> None:
+    def register(
+        self, request_id: str, room: int, *, fingerprint: str | bytes | int | None = None, receivers: int = 1
+    ) -> None:
+        """`receivers` is how many requests of receivers will claim the room. Each succeeds or fails alone."""
         self._check_new(request_id)
         room, mark = integer("room", room, 0, MAX_ROOM), format_fingerprint(fingerprint)
-        self._admit(KVSendRequest(self._manager, request_id, room, mark, self._layers))
+        about = self._manager, request_id, room, mark, self._layers
+        receivers = integer("receivers", receivers, 1, MAX_RECEIVERS)
+        self._admit(KVSendRequest(*about) if receivers == 1 else KVFanOutRequest(*about, receivers))
 
     def begin_forward(self, layers: int | None = None) -> ForwardStep:
         """Call once per forward pass that records on `step_counter`, then `record_cache()` after each layer.
@@ -195,17 +202,43 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
             raise ValueError(f"info must be a pdfsm.BootstrapInfo, not {info!r}")
         self._admit(KVRecvRequest(self._manager, request_id, info, format_fingerprint(fingerprint)))
 
-    def receive(self, request_id: str, pages: Pages, num_tokens: int, *, prefix_tokens: int = 0) -> None:
-        """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event."""
+    def receive(
+        self,
+        request_id: str,
+        pages: Pages,
+        num_tokens: int,
+        *,
+        prefix_tokens: int | Mapping[str, int] = 0,
+        at_most: bool = False,
+    ) -> None:
+        """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event.
+
+        With `at_most`, the sender may end before `num_tokens`, and the event says where.
+        """
         if (request := self._live.get(request_id)) is None:
             return
         if request_id in self._handed:
             raise ValueError(f"request {request_id!r} has its pages already: call receive once")
         num_tokens = integer("num_tokens", num_tokens, 0, MAX_TOKENS)
-        prefix_tokens = integer("prefix_tokens", prefix_tokens, 0, num_tokens)
-        memory = Memory(
-            self._bases, destination_tables(self._layout, pages, num_tokens, prefix_tokens), self._cache
-        )
-        wanted = RecvRange(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(self._layout, pages))
+        prefixes = prefixes_by_group(self._layout, prefix_tokens, num_tokens)
+        tables, written = destination_tables(self._layout, pages, num_tokens, prefixes, bool(at_most))
+        memory, masked = Memory(self._bases, tables, self._cache), masked_groups(self._layout, pages)
+        wanted = RecvRange(memory, num_tokens, min(prefixes), num_tokens, masked, prefixes, bool(at_most))
         ready = ready_event.record(self._local.device)
+        self._owners.take(request_id, written)
         self._hand_over(request, "receive", DstPages(wanted, ready), last=True)
+
+    def _describe(self, rank: int, ranks: int) -> LocalBuffers:
+        local, seen = super()._describe(rank, ranks), dict[tuple[int, int], str]()
+        for buffer, address in zip(self._layout.buffers, self._bases.tolist(), strict=True):
+            if (other := seen.setdefault((buffer.group, address), buffer.name)) != buffer.name:
+                raise ValueError(
+                    f"buffers {other!r} and {buffer.name!r} are one tensor, so one would overwrite "
+                    "the other: list it once, on both sides"
+                )
+        self._owners = PageOwners(self._layout)
+        return local
+
+    def _forget(self, request_id: str) -> None:
+        super()._forget(request_id)
+        self._owners.release(request_id)

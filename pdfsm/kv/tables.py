@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
+from pdfsm._events import integer
 from pdfsm.layout.buffers import GroupLayout, Layout
 from pdfsm.layout.plan import Indices, extended
 from pdfsm.layout.planner import UNOWNED
@@ -58,25 +59,46 @@ class SourceTables:
         return tuple(self._tables)
 
 
+def prefixes_by_group(layout: Layout, given: int | Mapping[str, int], num_tokens: int) -> tuple[int, ...]:
+    """A group that a mapping leaves out has no prefix."""
+    if not isinstance(given, Mapping):
+        return (integer("prefix_tokens", given, 0, num_tokens),) * len(layout.groups)
+    names = [group.name for group in layout.groups]
+    if unknown := given.keys() - set(names):
+        raise ValueError(f"prefix_tokens names the group {unknown.pop()!r}, but the cache has {names}")
+    return tuple(integer(f"prefix_tokens[{name!r}]", given.get(name, 0), 0, num_tokens) for name in names)
+
+
 def destination_tables(
-    layout: Layout, pages: Pages, num_tokens: int, prefix_tokens: int
-) -> tuple[Indices, ...]:
-    tables = []
-    whole_pages = {buffer.group for buffer in layout.buffers if buffer.token_stride_bytes is None}
+    layout: Layout, pages: Pages, num_tokens: int, prefixes: Sequence[int], at_most: bool = False
+) -> tuple[tuple[Indices, ...], list[Indices]]:
+    """Each group's table, and those of its pages that will be written."""
+    tables, written = [], []
     for index, (group, given) in enumerate(zip(layout.groups, _by_group(layout, pages), strict=True)):
-        if index in whole_pages and prefix_tokens % group.page_size and prefix_tokens < num_tokens:
+        prefix = prefixes[index]
+        if prefix % group.page_size and prefix < num_tokens and _moves_whole_pages(layout, index):
             raise ValueError(
-                f"prefix_tokens={prefix_tokens} ends inside a page of {group.page_size} tokens, "
+                f"prefix_tokens={prefix} ends inside a page of {group.page_size} tokens, "
                 f"and the pages of group {group.name!r} move whole"
             )
-        table = _table(group, given, num_tokens)
-        first = 0 if group.slots else group.page_range(prefix_tokens, num_tokens).start
-        written = np.sort(table[first:])
-        repeated = written[1:][(written[1:] == written[:-1]) & (written[1:] != UNOWNED)]
+        # Where a window will lie is not known until the length is.
+        table = _table(group, given, num_tokens, first_token=prefix if at_most and group.window else None)
+        first = 0 if group.slots else group.page_range(prefix, num_tokens).start
+        own = np.sort(table[first:])
+        own = own[own.searchsorted(0) :]
+        repeated = own[1:][own[1:] == own[:-1]]
+        if first and len(own) and not len(repeated):
+            kept = table[:first]
+            repeated = kept[own.take(own.searchsorted(kept), mode="clip") == kept]
         if len(repeated):
             raise ValueError(f"page {repeated[0]} stands twice in the destination of group {group.name!r}")
         tables.append(table)
-    return tuple(tables)
+        written.append(own)
+    return tuple(tables), written
+
+
+def _moves_whole_pages(layout: Layout, group: int) -> bool:
+    return any(each.group == group and each.token_stride_bytes is None for each in layout.buffers)
 
 
 def masked_groups(layout: Layout, pages: Pages) -> frozenset[int]:
@@ -97,12 +119,19 @@ def _by_group(layout: Layout, pages: Pages) -> list[Any]:
 
 
 def _table(
-    group: GroupLayout, given: Any, num_tokens: int, start: int = 0, owned_before: int = 0, last: bool = True
+    group: GroupLayout,
+    given: Any,
+    num_tokens: int,
+    start: int = 0,
+    owned_before: int = 0,
+    last: bool = True,
+    first_token: int | None = None,
 ) -> Indices:
     """The entries from `start` on that hold tokens. Those before a window are never read."""
     if given is None:
         raise ValueError(f"pages has no table for group {group.name!r}")
-    used = None if group.slots else group.page_range(group.first_token(num_tokens, 0), num_tokens)
+    first_token = group.first_token(num_tokens, 0) if first_token is None else first_token
+    used = None if group.slots else group.page_range(first_token, num_tokens)
     if used and used.stop > MAX_PAGES:
         raise ValueError(
             f"{used.stop} pages of group {group.name!r} exceed the limit of {MAX_PAGES} for a request"

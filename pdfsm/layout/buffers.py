@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 import msgspec
@@ -97,6 +98,18 @@ class Layout(_Record, frozen=True):
     @property
     def num_layers(self) -> int:
         return 1 + max(buffer.layer for buffer in self.buffers)
+
+    def size_bytes(self, ranks: int, num_tokens: int, prefixes: Sequence[int] = ()) -> int:
+        """A rank's share of a request. State counts as one slot."""
+        total = 0
+        for buffer in self.buffers:
+            group = self.groups[buffer.group]
+            first = group.first_token(num_tokens, prefixes[buffer.group] if prefixes else 0)
+            units = group.rows_below(num_tokens) - group.rows_below(first)
+            if buffer.token_stride_bytes is None:
+                units = 1 if group.slots else len(group.page_range(first, num_tokens))
+            total += units * buffer.head_bytes * len(held_heads(buffer.total_heads, 0, ranks))
+        return total
 
 
 def held_heads(total_heads: int, rank: int, ranks: int) -> range:

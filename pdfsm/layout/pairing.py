@@ -66,22 +66,29 @@ class ShardMapping:
         return side.first_head_bytes + (pool.pages - 1) * side.page_stride_bytes + in_page + self.item_bytes
 
 
-def mismatch(src: Layout, dst: Layout) -> str | None:
+def mismatch(src: Layout, dst: Layout, in_stages: bool = False) -> str | None:
     """Why the sender's cache cannot be mapped onto the receiver's, if it cannot."""
     sent = {buffer.name: buffer for buffer in src.buffers}
     wanted = {buffer.name: buffer for buffer in dst.buffers}
-    if sent.keys() != wanted.keys():
+    if sent.keys() != wanted.keys() and not in_stages:
         name = min(sent.keys() ^ wanted.keys())
         return (
             f"the sender has {len(sent)} buffers in {src.num_layers} layers and the receiver {len(wanted)} "
             f"in {dst.num_layers}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
         )
     for name, theirs in wanted.items():
-        facts = zip(_facts(src, sent[name]), _facts(dst, theirs), strict=False)
+        facts = zip(_facts(src, sent[name]), _facts(dst, theirs), strict=False) if name in sent else ()
         for (what, ours), (_, other) in facts:
             if ours != other:
                 return f"buffer {name!r} has {what} {ours} on the sender and {other} on the receiver"
     return None
+
+
+def common(src: Layout, dst: Layout) -> Layout | None:
+    """The sender's buffers that the receiver holds too."""
+    wanted = {buffer.name for buffer in dst.buffers}
+    buffers = tuple(buffer for buffer in src.buffers if buffer.name in wanted)
+    return Layout(src.groups, buffers) if buffers else None
 
 
 def _facts(layout: Layout, buffer: BufferLayout) -> Iterator[tuple[str, object]]:
@@ -144,10 +151,9 @@ def mappings(src: Ranked, dst: Ranked) -> tuple[ShardMapping, ...]:
     wanted = {buffer.name: index for index, buffer in enumerate(dst.layout.buffers)}
     batches: dict[tuple[object, ...], list[tuple[int, int]]] = {}
     for index, ours in sorted(enumerate(src.layout.buffers), key=lambda each: each[1].layer):
-        theirs = dst.layout.buffers[wanted[ours.name]]
-        heads = _common_heads(ours.total_heads, src, dst)
-        if not heads:
+        if ours.name not in wanted or not (heads := _common_heads(ours.total_heads, src, dst)):
             continue
+        theirs = dst.layout.buffers[wanted[ours.name]]
         spread = src.layout.groups[ours.group].spread
         suppliers = _suppliers(ours.total_heads, heads[0], src.ranks, dst.rank, dst.ranks, spread)
         if src.rank in suppliers and (spread or suppliers[index % len(suppliers)] == src.rank):

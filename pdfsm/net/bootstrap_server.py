@@ -64,7 +64,7 @@ class _Routes:
     def __init__(self, secret: bytes | None, metrics: Callable[[], Reply] | None) -> None:
         self.secret, self.metrics, self.registry, self.lock = secret, metrics, Registry(), threading.Lock()
         self._epoch = secrets.token_hex(16)
-        self._last_put_ns: dict[int, int] = {}
+        self._last_put_ns: dict[tuple[int, int, int], int] = {}
 
     def handle(self, request: Request) -> None:
         (status, body), headers = self._answer(request), {}
@@ -90,14 +90,14 @@ class _Routes:
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             return 400, str(error).encode(errors="replace")
         with self.lock:
-            if self.secret is not None and issued_ns <= self._last_put_ns.get(registration.engine_rank, 0):
+            if self.secret is not None and issued_ns <= self._last_put_ns.get(registration.place, 0):
                 return 401, b"this registration is older than the last one for its rank"
             try:
                 self.registry.put(registration, time.monotonic())
             except ValueError as error:
                 return 409, str(error).encode()
             if self.secret is not None:
-                self._last_put_ns[registration.engine_rank] = issued_ns
+                self._last_put_ns[registration.place] = issued_ns
         return 200, b"OK"
 
     def route(self, query: str) -> Reply:

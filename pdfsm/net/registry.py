@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 import attrs
+import msgspec
 
 from pdfsm.wire.messages import WIRE_VERSION, Address
 from pdfsm.wire.routes import ROUTES_VERSION, Payload, Registration, RouteTable, SenderGroup
 
 REFRESH_INTERVAL_S = 2.0
 MAX_REGISTRATIONS = 65536
+_LISTED_STAGES = 16
 _STALE_AFTER_S = 3 * REFRESH_INTERVAL_S
 
 
@@ -30,23 +33,22 @@ class _Entry:
         return self.registration.pdfsm is not None and now - self.time_s > _STALE_AFTER_S
 
 
-def _deployment(registration: Registration) -> tuple[Payload, int, int]:
+def _deployment(registration: Registration) -> tuple[Payload, int, int, int]:
     listing = registration.pdfsm
-    return (
-        listing.payload if listing else "embedding",
-        listing.protocol if listing else ROUTES_VERSION,
-        registration.dp_size,
-    )
+    if listing is None:
+        return "embedding", ROUTES_VERSION, registration.dp_size, 1
+    return listing.payload, listing.protocol, registration.dp_size, listing.pp_size
 
 
 class Registry:
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, int], _Entry] = {}
+        self._entries: dict[tuple[int, int, int], _Entry] = {}
+        """By DP rank, pipeline stage and rank."""
         self.latest: Registration | None = None
 
     def put(self, registration: Registration, now: float) -> None:
         """Raises `ValueError` if it contradicts ranks that are still alive."""
-        place, listing = divmod(registration.engine_rank, registration.ranks), registration.pdfsm
+        place, listing = registration.place, registration.pdfsm
         if listing is not None and listing.leaving:
             known = self._entries.get(place)
             if known and known.registration.pdfsm and known.registration.pdfsm.epoch == listing.epoch:
@@ -55,7 +57,7 @@ class Registry:
         if self.latest is not None and _deployment(self.latest) != _deployment(registration):
             if any(not entry.is_stale(now) for other, entry in self._entries.items() if other != place):
                 raise ValueError(
-                    f"(payload, protocol, dp_size) is {_deployment(registration)}, but "
+                    f"(payload, protocol, dp_size, pp_size) is {_deployment(registration)}, but "
                     f"{_deployment(self.latest)} for the ranks that have registered"
                 )
             self._entries.clear()
@@ -64,44 +66,54 @@ class Registry:
         self._entries[place], self.latest = _Entry(registration, now), registration
 
     def address(self, dp_rank: int, rank: int) -> Address | None:
-        entry = self._entries.get((dp_rank, rank))
+        entry = self._entries.get((dp_rank, 0, rank))
         return None if entry is None else (entry.registration.rank_ip, entry.registration.rank_port)
 
     def table(self) -> RouteTable | None:
         if self.latest is None:
             return None
-        payload, protocol, dp_size = _deployment(self.latest)
-        groups = {dp_rank: self._group(dp_rank) for dp_rank, rank in self._entries if rank == 0}
-        return RouteTable(
-            protocol, payload, dp_size, {dp_rank: group for dp_rank, group in groups.items() if group}
-        )
+        payload, protocol, dp_size, pp_size = _deployment(self.latest)
+        groups, missing = {}, list[str]()
+        for dp_rank in dict.fromkeys(place[0] for place in self._entries):
+            stages = [self._group(dp_rank, stage, pp_size) for stage in range(pp_size)]
+            if len(found := list(filter(None, stages))) == pp_size:
+                groups[dp_rank] = msgspec.structs.replace(found[0], later_stages=tuple(found[1:]))
+            elif pp_size > 1:
+                missing += [_name(dp_rank, stage, pp_size) for stage in range(pp_size) if not stages[stage]]
+        return RouteTable(protocol, payload, dp_size, groups, ", ".join(missing[:_LISTED_STAGES]))
 
     def errors(self, now: float) -> list[str]:
         if self.latest is None:
             return ["no rank has registered"]
-        problems = []
-        for dp_rank in range(self.latest.dp_size):
-            first = self._entries.get((dp_rank, 0))
+        *_, dp_size, pp_size = _deployment(self.latest)
+        problems: list[str] = []
+        for dp_rank, stage in itertools.product(range(dp_size), range(pp_size)):
+            first = self._entries.get((dp_rank, stage, 0))
             for rank in range(first.registration.ranks if first else 1):
-                entry = self._entries.get((dp_rank, rank))
+                entry = self._entries.get((dp_rank, stage, rank))
+                who = f"rank {rank} of {_name(dp_rank, stage, pp_size)}"
                 if entry is None or entry.is_stale(now):
-                    problems.append(
-                        f"rank {rank} of DP group {dp_rank} "
-                        f"{'has gone silent' if entry else 'is not registered'}"
-                    )
+                    problems.append(f"{who} {'has gone silent' if entry else 'is not registered'}")
                 elif entry.registration.pdfsm and entry.registration.pdfsm.error:
-                    problems.append(f"rank {rank} of DP group {dp_rank}: {entry.registration.pdfsm.error}")
+                    problems.append(f"{who}: {entry.registration.pdfsm.error}")
+            if len(problems) >= MAX_REGISTRATIONS:
+                break
         return problems
 
-    def _group(self, dp_rank: int) -> SenderGroup | None:
-        first = self._entries[dp_rank, 0].registration
-        entries = [self._entries.get((dp_rank, rank)) for rank in range(first.ranks)]
+    def _group(self, dp_rank: int, stage: int, pp_size: int) -> SenderGroup | None:
+        if (dp_rank, stage, 0) not in self._entries:
+            return None
+        first = self._entries[dp_rank, stage, 0].registration
+        entries = [self._entries.get((dp_rank, stage, rank)) for rank in range(first.ranks)]
         members = [entry.registration for entry in entries if entry is not None]
         if len(members) < first.ranks or len({each.pdfsm and each.pdfsm.epoch for each in members}) > 1:
             return None
-        addresses = tuple((each.rank_ip, each.rank_port) for each in members)
-        return (
-            SenderGroup(first.pdfsm.epoch, addresses, first.pdfsm.layout, wire=first.pdfsm.wire)
-            if first.pdfsm
-            else foreign_group(addresses)
-        )
+        addresses, listing = tuple((each.rank_ip, each.rank_port) for each in members), first.pdfsm
+        if listing is None:
+            return foreign_group(addresses)
+        pp_rank = stage if pp_size > 1 else None
+        return SenderGroup(listing.epoch, addresses, listing.layout, wire=listing.wire, pp_rank=pp_rank)
+
+
+def _name(dp_rank: int, stage: int, pp_size: int) -> str:
+    return f"{f'stage {stage} of ' * (pp_size > 1)}DP group {dp_rank}"

@@ -90,6 +90,10 @@ class Journal(Observer):
             if len(self._recent) > MAX_RECENT_REQUESTS:
                 self._recent.popitem(last=False)
 
+    def last_state(self, request_id: str) -> str | None:
+        account = self._recent.get(request_id)
+        return None if account is None else account.state
+
     def story(self, request_id: str) -> Story | None:
         request = self._live.get(request_id)
         account = self._recent.get(request_id) if request is None else self.accounts[request]

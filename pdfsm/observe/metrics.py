@@ -67,15 +67,21 @@ class Source:
 
     def labels(self, name: str) -> dict[str, str]:
         place = {"dp_rank": str(self.manager.ctx.config.dp_rank), "rank": str(self.manager.ctx.info.rank)}
+        if self.manager.ctx.info.pp_size > 1:
+            place["pp_rank"] = str(self.manager.ctx.info.pp_rank)
         return {"role": self.spec, "endpoint": name, **place}
 
     def samples(self) -> list[_Sample]:
         # A poll may wait for this lock, so only copy under it.
         with self.lock:
-            started, transitions = self.counts.started[self.spec], Counter(self.counts.transitions)
+            started = sum(count for name, count in self.counts.started.items() if self._is_request(name))
+            transitions = Counter(self.counts.transitions)
             durations = {key: list(each) for key, each in self.counts.durations.items()}
             samples = [*self._levels(), *_links(self.manager), *_rings(self.manager)]
         return [*samples, *self._lifecycles(started, transitions), *_histograms(durations)]
+
+    def _is_request(self, spec: str) -> bool:
+        return bool(self.manager.driver.machines[spec].agreed)
 
     def _levels(self) -> Iterator[_Sample]:
         oldest = next(iter(self.journal.accounts.values()), None)
@@ -93,7 +99,7 @@ class Source:
         population, losses, fences = Counter({spec.initial: started}), Counter[str](), 0
         for (name, source, signal, dest), count in sorted(transitions.items()):
             yield "transitions", {"spec": name, "source": source, "signal": signal, "dest": dest}, count
-            if name == spec.name:
+            if self._is_request(name):
                 population.update({source: -count, dest: count})
             elif (name, source) == ("peer", "Connected"):
                 losses[signal] += count

@@ -36,7 +36,8 @@ class Monitor(Observer):
         self._server: StatusServer | None = None
         with contextlib.ExitStack() as self._resources:
             if config.metrics_port is not None:
-                port = config.metrics_port and config.metrics_port + config.dp_rank * ranks + rank
+                group = config.dp_rank * config.pp_size + config.pp_rank
+                port = config.metrics_port and config.metrics_port + group * ranks + rank
                 self._server = StatusServer(ip, port, {"/metrics": self.scrape, "/health": self._health})
                 self._resources.callback(self._server.close)
             if config.trace_dir is not None:
@@ -53,11 +54,14 @@ class Monitor(Observer):
         manager: Manager[Peer],
         lock: contextlib.AbstractContextManager[object],
         error: Callable[[], str],
+        spec_digest: str,
     ) -> None:
+        manager.ctx.on_user_error = _log_user_error
         trace = None if self._tracer is None else self._tracer.file
         self._source = metrics.Source(self._spec, manager, lock, error, self._counts, self.journal, trace)
         if self._tracer is not None:
-            self._tracer.begin(manager.ctx.info)
+            specs = {name: machine.spec for name, machine in manager.driver.machines.items()}
+            self._tracer.begin(manager.ctx.info, specs, spec_digest)
 
     def register_metrics(self, registry: CollectorRegistry | None, name: str | None) -> None:
         if self._source is None:
@@ -115,6 +119,10 @@ class Monitor(Observer):
             return 200, b"OK"
         # This route needs no secret, so with one it tells a stranger nothing more.
         return 503, b"not healthy" if self._config.secret else escaped(problem).encode()
+
+
+def _log_user_error(name: str, error: Exception) -> None:
+    _log.error("%s, which a spec names, raised, so its request fails", escaped(name), exc_info=error)
 
 
 def _log_peer(peer: Peer, signal: str, source: str) -> None:

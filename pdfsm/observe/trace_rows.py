@@ -7,6 +7,8 @@ from typing import Annotated, Literal, TypeAlias, get_args
 import msgspec
 from msgspec import Meta
 
+from pdfsm.fsm.spec import Spec
+
 TRACE_VERSION = 2
 
 Phase: TypeAlias = Literal["queue", "transfer", "poll"]
@@ -30,6 +32,10 @@ class Header(_Row):
     rank: _Count
     ranks: _Count
     address: str
+    pp_rank: _Count = 0
+    spec_digest: str = ""
+    specs: dict[str, Spec] = {}
+    """The lifecycles that ran, merged. Version 1 has none."""
 
 
 class Start(_Row):

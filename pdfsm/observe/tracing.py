@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from pdfsm.fsm.record import Record
+from pdfsm.fsm.spec import Spec
 from pdfsm.observe import trace_rows as rows
 from pdfsm.observe.journal import Account
 from pdfsm.protocol.link.request import Request
@@ -126,9 +127,13 @@ class Tracer:
             problem = f"cannot write a trace in {os.fspath(directory)!r}: {error.strerror}"
             raise OSError(error.errno, f"{problem}. Set trace_dir to a folder this user may write") from None
 
-    def begin(self, info: PeerInfo) -> None:
+    def begin(self, info: PeerInfo, specs: dict[str, Spec], spec_digest: str) -> None:
         place = f"{info.epoch:x}", self._dp_rank, info.rank, info.ranks, format_addr(info.address)
-        self.file.begin(rows.Header(0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place))
+        self.file.begin(
+            rows.Header(
+                0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place, info.pp_rank, spec_digest, specs
+            )
+        )
 
     def close(self) -> None:
         self.file.close(self._since_start(time.monotonic()))

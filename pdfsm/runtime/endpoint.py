@@ -18,7 +18,7 @@ import attrs
 from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
-from pdfsm._events import Bootstrapped, Event, FailureReason
+from pdfsm._events import FINAL_EVENTS, Event, FailureReason, seconds
 from pdfsm.fsm.agreement import Vote
 from pdfsm.net.group import Group, GroupError
 from pdfsm.observe.story import Story
@@ -123,9 +123,15 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         events, self._events = self._events, []
         return events
 
+    def status(self, request_id: str) -> str | None:
+        """The state of a live or recent request as of the last poll. It joins no collective."""
+        if (request := self._live.get(request_id)) is None:
+            return self._monitor.journal.last_state(request_id)
+        return request.state or self._driver.machines[request.SPEC].spec.initial
+
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        deadline = time.monotonic() + seconds("timeout_s", timeout_s)
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._waiter.alarms.add(alarm)
@@ -140,16 +146,17 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
         """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
+        timeout_s = seconds("timeout_s", timeout_s)
         self.refuse_new()
         events: list[Event] = []
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline = time.monotonic() + timeout_s
         try:
             while self._live and not self._closed:
-                if deadline is not None and time.monotonic() >= deadline:
-                    deadline = None
+                if time.monotonic() >= deadline:
+                    deadline = math.inf
                     for request_id in self._live:
                         self.abort(request_id, f"it did not end within {timeout_s:g} s of drain")
-                self.wait(None if deadline is None else deadline - time.monotonic())
+                self.wait(deadline - time.monotonic())
                 events += self.poll()
         finally:
             self._events[:0] = events  # An interrupted drain leaves them to the next call.
@@ -346,7 +353,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             events, self._driver.events = self._driver.events, []
             self._events += events
             for event in events:
-                if type(event) is not Bootstrapped:
+                if type(event) in FINAL_EVENTS:
                     self._forget(event.request_id)
             self._after_events()
 

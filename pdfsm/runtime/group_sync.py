@@ -15,10 +15,10 @@ from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, SharedDoorbell, SocketD
 from pdfsm.net.group import Group, GroupError
 from pdfsm.transport.base import TransportError
 from pdfsm.transport.memory import SharedFile, machine, map_shared
-from pdfsm.wire.messages import Address, Failure, Receipt
+from pdfsm.wire.messages import Address, Failure, Receipt, Served
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_votes = msgspec.msgpack.Decoder(list[tuple[bytes, str, Failure | Receipt | None]]).decode
+_decode_votes = msgspec.msgpack.Decoder(list[tuple[bytes, str, Failure | Receipt | Served | None]]).decode
 
 
 class _Member(msgspec.Struct, frozen=True):
@@ -30,6 +30,7 @@ class _Member(msgspec.Struct, frozen=True):
     machine: str = ""
     process: int = 0
     doorbell: str = ""
+    specs: str = ""
 
 
 def report_failed_start(group: Group, error: BaseException) -> None:
@@ -40,7 +41,13 @@ def report_failed_start(group: Group, error: BaseException) -> None:
 
 class GroupSync:
     def __init__(
-        self, group: Group, address: Address, bootstrap: Address | None, common: object, timeout_s: float
+        self,
+        group: Group,
+        address: Address,
+        bootstrap: Address | None,
+        common: object,
+        specs: str,
+        timeout_s: float,
     ) -> None:
         """`common` is whatever must be the same on all ranks."""
         self.group, self.polls, self._nudged = group, 0, 0
@@ -56,6 +63,7 @@ class GroupSync:
             machine(),
             os.getpid(),
             shared.name if shared else "",
+            specs,
         )
         try:
             members = [msgspec.msgpack.decode(each, type=_Member) for each in group.gather(_encode(ours))]
@@ -68,7 +76,13 @@ class GroupSync:
         for rank, member in enumerate(members):
             if member.config_hash != members[0].config_hash:
                 raise ValueError(
-                    f"ranks 0 and {rank} of the group differ in their role, cache shape, secret or DP rank"
+                    f"ranks 0 and {rank} of the group differ in their role, cache shape, secret or DP rank, "
+                    "or in their pipeline stage"
+                )
+            if member.specs != members[0].specs:
+                raise ValueError(
+                    f"ranks 0 and {rank} of the group run different specs ({members[0].specs} and "
+                    f"{member.specs}): give all ranks the same files in spec_dir"
                 )
         self.epoch, self.bootstrap = members[0].epoch, members[0].bootstrap
         self._siblings = [member.address for rank, member in enumerate(members) if rank != group.rank]

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from pdfsm._config import Config, secret_key
-from pdfsm._lifecycles import shipped_machines
+from pdfsm._lifecycles import load_lifecycles
 from pdfsm.kernels import cuda_driver
 from pdfsm.layout.buffers import Layout
 from pdfsm.layout.pairing import shape_only
@@ -73,6 +73,7 @@ def start(
     try:
         local, ip = describe(group.rank, group.size), resolve(config.host)
         host = config.advertise_host or ip
+        lifecycles = load_lifecycles(config.spec_dir)
         monitor = Monitor(config, ip, spec, group.rank, group.size)
         resources.callback(monitor.close)
         bootstrap = config.bootstrap if kind.IS_SENDER else None
@@ -97,18 +98,19 @@ def start(
         report_failed_start(group, error)
         raise
     shape, address = local.layout and shape_only(local.layout), (host, network.channel.port)
-    common = spec, shape, local.options, config.dp_rank, config.dp_size, secret
-    sync = GroupSync(group, address, bootstrap, common, config.group_timeout_s)
+    stage = (config.pp_rank, config.pp_size) if payload == "kv" else (0, 1)
+    common = spec, shape, local.options, config.dp_rank, config.dp_size, stage, secret
+    sync = GroupSync(group, address, bootstrap, common, lifecycles.digest, config.group_timeout_s)
     readable = {path: each.descriptor for path, each in registry.registrations.items() if kind.IS_SENDER}
     info = PeerInfo(
         sync.epoch, group.rank, group.size, address, tuple(registry.paths), config.staging_bytes,
-        bool(config.verify), local.layout, readable,
+        bool(config.verify), local.layout, readable, pp_rank=stage[0], pp_size=stage[1],
     )  # fmt: skip
-    manager = kind(info, config, shipped_machines(), secrets.randbits(62), monitor)
+    manager = kind(info, config, lifecycles.machines, secrets.randbits(62), monitor)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
-    monitor.watch(manager, progress.lock, lambda: progress.error)
+    monitor.watch(manager, progress.lock, lambda: progress.error, lifecycles.digest)
     resources.callback(progress.stop)
     threads.start("progress", progress.run)
     if sync.bootstrap is not None:
@@ -137,7 +139,15 @@ def _stay_listed(
 ) -> None:
     info, config = progress.manager.ctx.info, progress.manager.ctx.config
     layout = None if info.rank else info.layout
-    listing = Listing(ROUTES_VERSION, payload, info.epoch, layout=layout, wire=WIRE_VERSION)
+    listing = Listing(
+        ROUTES_VERSION,
+        payload,
+        info.epoch,
+        layout=layout,
+        wire=WIRE_VERSION,
+        pp_rank=info.pp_rank,
+        pp_size=info.pp_size,
+    )
     world_size, engine_rank = info.ranks * config.dp_size, config.dp_rank * info.ranks + info.rank
     registration = Registration(world_size, config.dp_size, *info.address, engine_rank, pdfsm=listing)
     client = BootstrapClient(server, secret_key(config))

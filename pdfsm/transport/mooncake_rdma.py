@@ -53,6 +53,9 @@ class RdmaWriter:
             self._abandoned |= batches
         while self._free_abandoned() & batches and time.monotonic() < deadline:
             time.sleep(_CLOSING_POLL_INTERVAL_S)
+        with self._lock:
+            if not self._is_closed:
+                relay.retire_queue_pairs(self.engine.name)
 
     def outcome(self, batch: int) -> Status:
         """Once it is not pending, the batch is freed."""

@@ -46,6 +46,16 @@ class Relay:
         self.alias = format_addr((f"::ffff:{ip}" if "MC_USE_IPV6" in os.environ else ip, number))
         """What the engine calls the peer."""
         self._is_first = True
+        self._handshakes: dict[tuple[str, str], tuple[int, dict[str, object]]] = {}
+        """The engine's first request for each pair of cards."""
+
+    def retire_queue_pairs(self, engine_name: str) -> None:
+        """No call frees them. But the engine drops them when the peer seems to come back with others."""
+        host, _, port = engine_name.rpartition(":")
+        for (ours, theirs), (kind, request) in list(self._handshakes.items()):
+            reverse = request | {"local_nic_path": theirs, "peer_nic_path": ours, "qp_num": []}
+            with contextlib.suppress(OSError, ValueError):
+                _ask((host.strip("[]"), int(port)), kind, json.dumps(reverse).encode(), HANDSHAKE_TIMEOUT_S)
 
     def answer(self, engine: socket.socket) -> None:
         """Without a reply, the engine fails the writes that needed it."""
@@ -64,7 +74,10 @@ class Relay:
                 self._is_first = False
                 return json.dumps(self._metadata | {"name": self.alias, "rdma_server_name": ""}).encode()
             name = str(self._metadata.get("rdma_server_name") or self._metadata["name"])
-            reply = self._ask(kind, _renamed(request, self.alias, name), HANDSHAKE_TIMEOUT_S)
+            match json.loads(request):
+                case {"local_nic_path": str(ours), "peer_nic_path": str(theirs)} as fields:
+                    self._handshakes.setdefault((ours, theirs), (kind, dict(fields)))
+            reply = _ask(self._address, kind, _renamed(request, self.alias, name), HANDSHAKE_TIMEOUT_S)
             self._fetch_metadata(HANDSHAKE_TIMEOUT_S)  # If it is still there, then it gave that reply.
             return _renamed(reply, name, self.alias)
         except (OSError, ValueError) as error:
@@ -72,17 +85,12 @@ class Relay:
             return None
 
     def _fetch_metadata(self, timeout_s: float) -> dict[str, object]:
-        match json.loads(self._ask(_METADATA, b"{}", timeout_s)):
+        match json.loads(_ask(self._address, _METADATA, b"{}", timeout_s)):
             case {"protocol": "rdma", "name": str(), "buffers": buffers} as metadata:
                 if self._token and self._token not in str(buffers):
                     raise ValueError("another engine has taken its port")
                 return dict(metadata)
         raise ValueError("it does not use RDMA, as this side does")
-
-    def _ask(self, kind: int, request: bytes, timeout_s: float) -> bytes:
-        with socket.create_connection(self._address, timeout_s) as peer:
-            _send(peer, kind, request)
-            return _receive(peer)[1]
 
 
 class RelayServer:
@@ -138,6 +146,12 @@ def _random_loopback() -> bytes:
 def _renamed(message: bytes, old: str, new: str) -> bytes:
     """A handshake names each card as `host:port@card`."""
     return message.replace(f'"{old}@'.encode(), f'"{new}@'.encode())
+
+
+def _ask(address: tuple[str, int], kind: int, request: bytes, timeout_s: float) -> bytes:
+    with socket.create_connection(address, timeout_s) as peer:
+        _send(peer, kind, request)
+        return _receive(peer)[1]
 
 
 def _send(connection: socket.socket, kind: int, message: bytes) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from pdfsm._config import MAX_STAGES
 from pdfsm._events import MAX_ROOM, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
 from pdfsm.layout.buffers import MAX_BUFFERS, MAX_RANKS, MAX_TOKENS, Layout, Name
 from pdfsm.layout.slices import MAX_SLICES, Slice
@@ -20,6 +21,7 @@ Number = Annotated[int, Meta(ge=0, le=MAX_ROOM)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_ROOM)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+Stages = Annotated[int, Meta(ge=1, le=MAX_STAGES)]
 Text = Annotated[str, Meta(max_length=MAX_DETAIL)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Pointer = Annotated[int, Meta(ge=0, lt=1 << 62)]
@@ -65,6 +67,14 @@ class Receipt(_Record, frozen=True, tag="Receipt"):
 
     origins: tuple[tuple[bytes, ...], ...]
     token: Token | None
+    num_tokens: Tokens = 0
+
+
+class Served(_Record, frozen=True, tag="Served"):
+    """A sending rank's account, for its group, of which receivers got all, and why one did not."""
+
+    receivers: tuple[bytes, ...]
+    loss: Failure | None
 
 
 class Caps(_Record, frozen=True):
@@ -115,9 +125,11 @@ class PeerInfo(_Record, frozen=True):
     foreign: bool = False
     """A TokenSpeed peer, for which a bridge speaks."""
     wire: int = WIRE_VERSION
+    pp_rank: Number = 0
+    pp_size: Stages = 1
 
     def __post_init__(self) -> None:
-        if self.rank >= self.ranks and not self.foreign:
+        if (self.rank >= self.ranks and not self.foreign) or self.pp_rank >= self.pp_size:
             raise ValueError("the rank lies outside its group")
 
 
@@ -225,9 +237,17 @@ class Claim(_Record, frozen=True, tag="Claim"):
     claim_id: Number
     room: Number
     fanout: Ranks
-    """How many receiver ranks claim this room from this sender rank."""
+    """How many ranks of this receiver stage claim this room from this sender rank."""
     fingerprint: Name | None = None
     shard: Shard | None = None
+    request: Annotated[bytes, Meta(max_length=32)] = b""
+    """Names the receiver's request, alike on all its ranks and stages."""
+    shared: bool = False
+    """Another live request of this rank has the same room."""
+    buffers: Number = 0
+    """From a receiver in stages: how many buffers all of the sender's stages hold."""
+    superseded: bool = False
+    """It ended before first contact, and another request took its room. It counts only among several."""
 
 
 class Accept(_Record, frozen=True, tag="Accept"):

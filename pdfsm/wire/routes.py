@@ -7,8 +7,9 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from pdfsm._config import MAX_STAGES
 from pdfsm.layout.buffers import MAX_RANKS, Layout, Name
-from pdfsm.wire.messages import Address, Number, Port, Ranks, Text
+from pdfsm.wire.messages import Address, Number, Port, Ranks, Stages, Text
 
 ROUTES_VERSION = 1
 """Of these records. Ranks of every wire version find each other through them."""
@@ -27,6 +28,12 @@ class Listing(msgspec.Struct, frozen=True):
     leaving: bool = False
     layout: Layout | None = None
     wire: int = 1
+    pp_rank: Number = 0
+    pp_size: Stages = 1
+
+    def __post_init__(self) -> None:
+        if self.pp_rank >= self.pp_size:
+            raise ValueError("pp_rank and pp_size do not fit together")
 
 
 class Registration(msgspec.Struct, frozen=True):
@@ -48,6 +55,12 @@ class Registration(msgspec.Struct, frozen=True):
     def ranks(self) -> Ranks:
         return self.world_size // self.dp_size
 
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """Its DP rank, pipeline stage and rank."""
+        dp_rank, rank = divmod(self.engine_rank, self.ranks)
+        return dp_rank, self.pdfsm.pp_rank if self.pdfsm else 0, rank
+
 
 class SenderGroup(msgspec.Struct, frozen=True):
     epoch: Number
@@ -55,15 +68,24 @@ class SenderGroup(msgspec.Struct, frozen=True):
     layout: Layout | None = None
     foreign: bool = False
     wire: int = 1
+    pp_rank: int | None = None
+    """None without pipeline stages."""
+    later_stages: Annotated[tuple[SenderGroup, ...], Meta(max_length=MAX_STAGES)] = ()
+
+    @property
+    def stages(self) -> tuple[SenderGroup, ...]:
+        return self, *self.later_stages
 
 
 class RouteTable(msgspec.Struct, frozen=True):
-    """Lists a DP group once all its ranks have registered under one epoch."""
+    """Lists a DP group by its first stage, once each stage's ranks have all registered under one epoch."""
 
     protocol: int
     payload: Payload = msgspec.field(name="cargo")
     dp_size: _DpSize
     groups: dict[int, SenderGroup]
+    missing: Text = ""
+    """Some of the pipeline stages that keep a group from being listed."""
 
 
 class NoRoute(msgspec.Struct, frozen=True):

@@ -169,7 +169,7 @@ class ManagerPair:
         self._start_ranks((SendManager, RecvManager), path, layout, (ours.tolist(), theirs.tolist()))
         sent = KVSendRequest(self.sender, "r", INFO.room, None, layout.num_layers)
         wanted, tables = KVRecvRequest(self.receiver, "r", INFO, None), SourceTables(layout)
-        memory = Memory(theirs, destination_tables(layout, destination, TOKENS, 0))
+        memory = Memory(theirs, destination_tables(layout, destination, TOKENS, (0,) * len(layout.groups))[0])
         pages = DstPages(RecvRange(memory, TOKENS, 0, TOKENS, masked_groups(layout, destination)))
 
         def send(stop, token):

@@ -4,11 +4,15 @@ from pdfsm._lifecycles import load_machines, shipped_machines
 from pdfsm.check.properties import Property
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
+from pdfsm.kv.fan_out import KVFanOutRequest
+from pdfsm.kv.requests import KVSendRequest
 from pdfsm.protocol.link.commands import PublishStops
 from pdfsm.protocol.receive import request as receive_request
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.transport.staging import _StagedWrite
+from pdfsm.wire.messages import Token
+from pdfsm.wire.routes import SenderGroup
 from tests.check import specs
 
 
@@ -101,3 +105,19 @@ def test_a_rank_that_counts_only_its_own_ballot(monkeypatch):
         Driver, "count", lambda self, ballots: count(self, [ballots[self.rank]] * len(ballots))
     )
     assert broken_property("two-receivers", "") is Property.RANKS_AGREE
+
+
+def test_an_earlier_stage_whose_token_counts(monkeypatch):
+    monkeypatch.setattr(KVSendRequest, "seal", lambda self: (True, Token.of(self.token)))
+    assert broken_property("sender-stages", "") is Property.DONE_MEANS_RIGHT
+
+
+def test_a_receiver_that_is_done_with_its_first_stage(monkeypatch):
+    monkeypatch.setattr(SenderGroup, "stages", property(lambda self: (self,)))
+    assert broken_property("sender-stages", "") is not None
+
+
+def test_a_dropped_receiver_that_goes_on_reading(monkeypatch):
+    monkeypatch.setattr(KVFanOutRequest, "publish_stop", lambda self: None)
+    assert broken_property("fan-out-read", "") is None
+    assert broken_property("fan-out-read", "silence") is Property.DONE_MEANS_RIGHT

@@ -152,6 +152,32 @@ def test_two_safeguards_keep_a_reused_source_from_being_confirmed(tmp_path, edit
     assert broken_property(load_machines(specs), "direct", "abort") is broken
 
 
+@pytest.mark.parametrize(
+    ("spec", "edit", "scenario", "faults"),
+    [
+        (
+            "room",
+            (
+                '"is_rival", "is_next_use"], unless = ["is_shared"]',
+                '"is_next_use"], unless = ["is_next_use"]',
+            ),
+            "retraction",
+            "",
+        ),
+        (
+            "kv_fan_out",
+            ('do = ["drop_destination"]', 'do = ["drop_destination", "fail_last", "stop"]'),
+            "fan-out",
+            "abort",
+        ),
+    ],
+    ids=["a room's next use is a collision", "one receiver's abort fails all"],
+)
+def test_a_needless_failure_in_a_shared_room_is_caught(tmp_path, spec, edit, scenario, faults):
+    machines = load_machines(edited_specs(tmp_path, spec, edit))
+    assert broken_property(machines, scenario, faults) is Property.NO_NEEDLESS_FAILURE
+
+
 def test_an_endless_search_for_the_sender_is_caught(tmp_path):
     specs = edited_specs(tmp_path, "receive", does_nothing("unreached", '["fail_unreached", "stop"]'))
     found = check(

@@ -83,6 +83,20 @@ def test_smollm2_from_three_ranks_to_one():
     assert "Paris" in report["requests"][0]["text"]
 
 
+@pytest.mark.hub
+def test_smollm2_from_four_stages_to_two():
+    report = matching_report(demo("--prefill-pp=4", "--decode-pp=2", "--max-new-tokens=12", "--json"))
+    assert [len(each) for each in report["prefill_layers"] + report["decode_layers"]] == [7, 8, 7, 8, 15, 15]
+    assert report["bytes_moved"] == prompt_tokens(report) * SMOLLM2_TOKEN_BYTES
+
+
+def test_stages_with_ranks_of_their_own_send_layer_by_layer():
+    flags = "--prefill-pp=3", "--prefill-tp=2", "--decode-pp=2", "--decode-tp=3", "--layerwise"
+    report = matching_report(demo("--model=tiny", "--max-new-tokens=12", "--json", *flags))
+    assert (report["prefill_layers"], report["decode_layers"]) == ([[0], [1], [2, 3]], [[0, 1], [2, 3]])
+    assert report["bytes_moved"] == prompt_tokens(report) * TINY_TOKEN_BYTES
+
+
 def test_without_a_hub_an_image_goes_through_three_stages_of_the_tiny_model(tmp_path):
     Image.radial_gradient("L").save(tmp_path / "picture.png")
     result = demo(

@@ -138,7 +138,7 @@ def test_an_idle_poll_may_be_interrupted_at_any_opcode_and_repeated(ranks):
 
     def serve(host):
         group = Group(host.group, 10)
-        sync, heard, hits = GroupSync(group, ("127.0.0.1", 1), None, None, 10), [], 0
+        sync, heard, hits = GroupSync(group, ("127.0.0.1", 1), None, None, "", 10), [], 0
 
         def poll(news):
             heard.append((sync.polls, sync.has_news()))

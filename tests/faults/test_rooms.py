@@ -198,3 +198,36 @@ def test_both_sides_abort_and_every_acknowledgement_is_lost(cluster, path):
         side.run(lambda host: host.stop_losing())
     receiver.snapshot()
     transfer(sender, receiver, "after", 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_retracted_request_comes_again_before_prefill_has_polled(cluster, path, ranks):
+    sender, receiver = cluster.sender(SHAPE, ranks, **path), cluster.receiver(SHAPE, 2, **path)
+    begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
+    assert isinstance(endings("r", receiver)[0], pdfsm.RemotePrefillDone)
+    receiver.events = []
+    receiver.register("r", sender.info(1))
+    receiver.receive("r", DESTINATION[16:], 20)
+    until(lambda: receiver.events, receiver)
+    assert endings("r", sender) == [pdfsm.Succeeded("r")]
+    sender.events = []
+    sender.fill(SOURCE, 20, 2)
+    receiver.expect(DESTINATION[16:], 20, 2)
+    sender.register("r", 1)
+    sender.send("r", SOURCE, 20)
+    succeed("r", sender, receiver)
+    await_idle(sender, receiver)
+
+
+@pytest.mark.parametrize("withdrawn", [False, True])
+def test_two_claims_that_wait_in_one_room_fail_once_the_sender_expects_one(cluster, withdrawn):
+    sender, first, second = cluster.sender(SHAPE), cluster.receiver(SHAPE), cluster.receiver(SHAPE)
+    for receiver in (first, second):
+        receiver.register("r", sender.info(1))
+        until(lambda receiver=receiver: receiver.events, receiver)
+    if withdrawn:  # The sender's request may well be the one that it wanted.
+        first.abort("r")
+        transfer(sender, first, "after", 2)
+    sender.register("r", 1)
+    for ending in endings("r", sender, second):
+        assert ending.reason is Reason.ROOM_COLLISION

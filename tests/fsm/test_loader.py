@@ -30,7 +30,7 @@ ABORT = '{ from = ["live"], on = "abort", do = ["fail_abort", "stop"] },'
         ('"claim_timeout_s"', '"claim_s"', "signals.unclaimed.after: unknown timeout 'claim_s'"),
         ("\nabort = {", "\nabort2 = {", "signals.abort: is raised by the code"),
         ('agree = "absent"', 'agree = "most"', "signals.rank_missing.agree: .*'most'"),
-        ("[states.Success]", "[states.Success]\ncolour = 1", "states.Success: .*unknown field `colour`"),
+        ("[states.Success]", "[states.Success]\ncolour = 1", "states.Success: .*unknown field 'colour'"),
         (
             "[states.Success]",
             "[states.Limbo]\nfinal = true\n[states.Success]",
@@ -79,7 +79,8 @@ def test_a_folder_needs_only_what_differs(tmp_path):
         for name, spec in loaded(load_machines(tmp_path)).items()
         if spec != shipped[name]
     }
-    assert changed == {"kv_send": ["unclaimed", "stalled"], "embedding_send": ["stalled"]}
+    both = ["unclaimed", "stalled"]
+    assert changed == {"kv_send": both, "kv_fan_out": both, "embedding_send": ["stalled"]}
 
 
 def test_a_file_that_breaks_its_shipped_base_is_named(tmp_path):

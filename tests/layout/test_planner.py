@@ -156,7 +156,9 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
             tables_of(wanted, rng, rng.integers(0, 3), rng.random(PAGES) < 0.6),
         )
         layout, bases, _ = pool.cache._describe(rank, receivers)
-        memory = planner.Memory(bases, destination_tables(layout, tables, num_tokens, prefix_tokens))
+        memory = planner.Memory(
+            bases, destination_tables(layout, tables, num_tokens, (prefix_tokens,) * len(layout.groups))[0]
+        )
         recv_range = RecvRange(memory, num_tokens, prefix_tokens, num_tokens, masked_groups(layout, tables))
         written = [np.empty(0, np.int64)]
         fanouts.append(pairing.partners(sources[0][0], senders, rank, receivers))

@@ -173,9 +173,12 @@ def test_a_receiver_that_freezes_just_before_its_queues_are_joined_fails_alone(c
     victim = frozen.ranks[0].process.pid
     sender.run(stop_it_after_first_contact)
     begin(sender, frozen, "a", 1, SOURCE, DESTINATION, 32)
-    assert "handshake" in (detail := endings("a", sender)[0].detail) and "timed out" in detail
+    until(lambda: any(step.signal == "written" for step in sender.story("a")[0].steps))
     begin(sender, healthy, "b", 2, SOURCE[8:], DESTINATION, 32)
     succeed("b", sender, healthy)
+    frozen.thaw()
+    for ending in endings("a", sender, frozen):
+        assert "handshake" in ending.detail and "timed out" in ending.detail
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -12,13 +12,14 @@ from pdfsm.protocol.link.commands import EventWatch, Job, Range
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.source import RecvSession, Source
 from pdfsm.protocol.receive.transfer import RecvSegment, Transfer
-from pdfsm.protocol.send.destination import Destination, SendSession
+from pdfsm.protocol.send.claimant import Claimant, SendSession
+from pdfsm.protocol.send.destination import Destination
 from pdfsm.protocol.send.request import RequestedSegment
 from pdfsm.protocol.send.room import Room
 
 PER_REQUEST = (
     Request, Source, RecvSession, Transfer, RecvSegment, Destination, SendSession, RequestedSegment, Room,
-    Job, Range, EventWatch,
+    Claimant, Job, Range, EventWatch,
 )  # fmt: skip
 CONTAINERS = (list, tuple, dict, set, deque)
 

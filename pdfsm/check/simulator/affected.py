@@ -28,10 +28,17 @@ class Affected:
         self.instances, self.pairs, self.rooms, self.by_any_fault = set(), set(), set(), False
 
     def has_a_side_of(self, request: RoutedRequest) -> bool:
-        return not self.instances.isdisjoint([request.receiver, *(item.sender for item in request.items)])
+        receivers = [stage for each in request.receivers for stage in each.stages]
+        return not self.instances.isdisjoint([*receivers, *(item.sender for item in request.items)])
 
     def has(self, request: RoutedRequest) -> bool:
-        return self.has_a_side_of(request) or any(
-            item.room in self.rooms or frozenset((item.sender, request.receiver)) in self.pairs
+        return any(self.has_the_way_to(request, each) for each in request.receivers)
+
+    def has_the_way_to(self, request: RoutedRequest, receiver: Instance) -> bool:
+        return any(
+            item.room in self.rooms
+            or not self.instances.isdisjoint((item.sender, stage))
+            or frozenset((item.sender, stage)) in self.pairs
             for item in request.items
+            for stage in receiver.stages
         )

@@ -36,16 +36,27 @@ _is_walked: dict[type, bool] = dict.fromkeys((dict, list, tuple, set, deque, Ord
 
 def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
     """For a request that no fault has touched: it fails only through a flaw of its own, and says which."""
+    flawed = [side for side in sides if side.flaw]
     for rank in (rank for side in sides for rank in side.ranks):
         event, flaw = rank.ending, routed.flaw or ""
+        is_concerned = any(
+            each.host.instance.is_sender or each.sample == rank.group.sample for each in flawed
+        )
         if isinstance(event, Failed):
             if event.reason not in _CAUSES.get(flaw, ()) or (
                 flaw == "abort" and ABORT_DETAIL not in event.detail
             ):
                 problem = f"{rank.where}, whose flaw is {routed.flaw}, got {event}"
                 raise Violation(Property.NO_NEEDLESS_FAILURE, problem)
-        elif event is not None and not rank.process.instance.is_sender and flaw in _HOPELESS:
+        elif event is not None and not rank.process.instance.is_sender and flaw in _HOPELESS and is_concerned:
             raise Violation(Property.DONE_MEANS_RIGHT, f"{rank.where} succeeded despite the flaw {flaw}")
+
+
+def check_success(sides: Sequence[GroupRequest]) -> None:
+    for rank in (rank for side in sides for rank in side.ranks):
+        if isinstance(rank.ending, Failed):
+            problem = f"another receiver's trouble gave {rank.where} {rank.ending}"
+            raise Violation(Property.NO_NEEDLESS_FAILURE, problem)
 
 
 def check_that_news_came(receiver: GroupRequest) -> None:

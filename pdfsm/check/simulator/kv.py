@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pdfsm._events import LATER, FirstToken, RemotePrefillDone
 from pdfsm.check.simulator.requests import LAYER_S, GroupRequest, RankRequest, StreamEvent
+from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.layout.planner import Memory
 from pdfsm.protocol.receive.recv_range import RecvRange
@@ -22,19 +23,26 @@ class _KVRequest(GroupRequest):
     def page_count(self) -> int:
         return -(-self.tokens // self.host.instance.page_size)
 
+    @property
+    def layers(self) -> int:
+        return len(self.host.instance.layers or range(self.scenario.layers))
+
     def memory(self, rank: RankRequest, tokens: int) -> Memory:
         assert rank.process.pool is not None
         return rank.process.pool.memory(self.pages, tokens)
 
     def cells(self, rank: RankRequest, tokens: range, layers: range | None = None) -> dict[int, int]:
         assert rank.process.pool is not None
-        return rank.process.pool.cells(self.pages, tokens, layers or range(self.scenario.layers))
+        return rank.process.pool.cells(self.pages, tokens, layers or range(self.layers))
 
 
 class KVSend(_KVRequest):
     def create(self, rank: RankRequest) -> KVSendRequest:
-        manager, layers = rank.process.manager, self.scenario.layers
-        return KVSendRequest(manager, self.id, self.item.room, self.routed.fingerprint, layers, rank)
+        about = rank.process.manager, self.id, self.item.room, self.routed.fingerprint, self.layers
+        receivers = len(self.routed.receivers)
+        request = KVFanOutRequest(*about, receivers) if receivers > 1 else KVSendRequest(*about)
+        request.slot = rank
+        return request
 
     def hand_over(self) -> None:
         clock, start, delay_s = self.clock, 0, 0.0
@@ -50,7 +58,7 @@ class KVSend(_KVRequest):
     def _send(
         self, rank: RankRequest, tokens: range, is_last: bool, is_layerwise: bool, is_late: bool
     ) -> None:
-        event, layers = StreamEvent(), range(self.scenario.layers)
+        event, layers = StreamEvent(), range(self.layers)
 
         def compute(some: range) -> None:
             cells = self.cells(rank, tokens, some)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 import attrs
+import msgspec
 
 from pdfsm._config import secret_key
 from pdfsm.check.simulator.clock import Clock
@@ -50,15 +51,16 @@ class Network:
         self.processes: dict[str, Process] = {}
         """By name: all that ever started."""
         self._sockets: dict[tuple[Process, int], _Socket] = {}
-        self._listings: dict[Address, dict[int, Sequence[Process]]] = {}
-        """By server and DP rank: the group that registered last."""
+        self._listings: dict[Address, dict[int, dict[int, Sequence[Process]]]] = {}
+        """By server, DP rank and stage: the group that registered last."""
         self._delayed_until_s = 0.0
 
     def add(self, group: Sequence[Process]) -> None:
         self.listeners.update({each.address: each for each in group})
         self.processes.update({each.name: each for each in group})
         if (instance := group[0].instance).is_sender:
-            self._listings.setdefault(instance.server, {})[instance.config.dp_rank] = group
+            stages = self._listings.setdefault(instance.server, {}).setdefault(instance.config.dp_rank, {})
+            stages[instance.config.pp_rank] = group
 
     def send(self, source: Process, post: Post) -> None:
         clock, socket, envelope = self._clock, self._sockets.get((source, post.link)), post.message
@@ -82,20 +84,13 @@ class Network:
     def look_up(self, server: Address) -> tuple[RouteTable | NoRoute, float]:
         """The answer, and how long it takes. The first rank of the first DP group serves it."""
         groups = self._listings.get(server, {})
-        if 0 not in groups or not groups[0][0].is_listening or groups[0][0].is_frozen:
+        if 0 not in groups or not (first := groups[0][0][0]).is_listening or first.is_frozen:
             return NoRoute("no answer"), 0.25
-        listed = {
-            dp_rank: SenderGroup(
-                group[0].rank.info.epoch,
-                tuple(each.address for each in group),
-                group[0].rank.info.layout,
-                wire=WIRE_VERSION,
-            )
-            for dp_rank, group in groups.items()
-        }
-        table = RouteTable(
-            ROUTES_VERSION, self._scenario.payload, groups[0][0].instance.config.dp_size, listed
-        )
+        listed = {}
+        for dp_rank, stages in groups.items():
+            head, *rest = map(_listed, stages.values())
+            listed[dp_rank] = msgspec.structs.replace(head, later_stages=tuple(rest))
+        table = RouteTable(ROUTES_VERSION, self._scenario.payload, first.instance.config.dp_size, listed)
         return table, self._clock.jitter(_LATENCY_S)
 
     def disturb(self, kind: str, ours: Sequence[Process], theirs: Sequence[Process]) -> None:
@@ -159,6 +154,12 @@ class Network:
         clock.counts["fault", kind] += 1
         if target.is_listening:
             target.receive(packet)
+
+
+def _listed(group: Sequence[Process]) -> SenderGroup:
+    info, addresses = group[0].rank.info, tuple(each.address for each in group)
+    pp_rank = info.pp_rank if info.pp_size > 1 else None
+    return SenderGroup(info.epoch, addresses, info.layout, wire=WIRE_VERSION, pp_rank=pp_rank)
 
 
 def _describe(message: Message) -> str:

@@ -37,15 +37,27 @@ class Pool:
             for head in range(held)
             for cell in range(scenario.width)
         ]
+        self.layers = instance.layers or range(scenario.layers)
+        self._first = 2 * self.layers.start
         self.bases = [
-            _FIRST_ADDRESS + index * instance.pages * self._page_bytes for index in range(2 * scenario.layers)
+            _FIRST_ADDRESS + index * instance.pages * self._page_bytes
+            for index in range(2 * len(self.layers))
         ]
         inner = (Axis("dim", head_bytes // ITEM_BYTES, ITEM_BYTES),)
         strides = self._page_bytes, self._token_bytes, head_stride_bytes
         self.layout = Layout(
             (GroupLayout("kv", self.page_size, instance.pages),),
             tuple(
-                BufferLayout(f"b{index}", 0, index // 2, "int32", ITEM_BYTES, scenario.heads, *strides, inner)
+                BufferLayout(
+                    f"b{self._first + index}",
+                    0,
+                    index // 2,
+                    "int32",
+                    ITEM_BYTES,
+                    scenario.heads,
+                    *strides,
+                    inner,
+                )
                 for index in range(len(self.bases))
             ),
         )
@@ -55,13 +67,17 @@ class Pool:
         return Memory(np.array(self.bases, np.int64), (table,))
 
     def cells(self, pages: Sequence[int], tokens: range, layers: range) -> dict[int, int]:
-        """By address: the position in the whole request, which is the same on every rank of both sides."""
+        """By address: the position in the whole request, which is the same on every rank of both sides.
+
+        `layers` counts within this stage.
+        """
         cells, per_token = {}, self._scenario.heads * self._scenario.width
         for token in tokens:
             entry, row = divmod(token, self.page_size)
             row_start = pages[entry] * self._page_bytes + row * self._token_bytes
             for buffer in range(2 * layers.start, 2 * layers.stop):
-                start, first = self.bases[buffer] + row_start, (token * len(self.bases) + buffer) * per_token
+                start = self.bases[buffer] + row_start
+                first = (token * 2 * self._scenario.layers + self._first + buffer) * per_token
                 for offset, position in self._in_token:
                     cells[start + offset] = first + position
         return cells

@@ -39,7 +39,16 @@ class Process:
         self.pool = pool = Pool(scenario, instance, index) if scenario.payload == "kv" else None
         layout, bases = (pool.layout, pool.bases) if pool else (None, [])
         info = PeerInfo(
-            epoch, index, instance.ranks, address, (), config.staging_bytes, config.verify, layout
+            epoch,
+            index,
+            instance.ranks,
+            address,
+            (),
+            config.staging_bytes,
+            config.verify,
+            layout,
+            pp_rank=config.pp_rank,
+            pp_size=config.pp_size,
         )
         self.log, seed = StateLog(clock, name), (epoch + index) * _NUMBERS_PER_RANK
         self.rank = rank = Rank(

@@ -128,16 +128,23 @@ class GroupRequest:
     """One side of a routed request. Each call reaches each rank at a time of its own, and in order."""
 
     def __init__(
-        self, router: Router, routed: RoutedRequest, host: Host, item: Item | None, flaw: str | None
+        self,
+        router: Router,
+        routed: RoutedRequest,
+        host: Host,
+        item: Item | None,
+        flaw: str | None,
+        sample: int = 0,
     ) -> None:
-        """A sender has one `item`, and a receiver all."""
+        """A sender has one `item`, and a receiver all. `sample` tells the receivers of one room apart."""
         self.router, self.routed, self.host, self.flaw = router, routed, host, flaw
         self.clock, self.scenario, self.item = host.clock, router.scenario, item or routed.items[0]
-        is_one_of_many = item is not None and len(routed.items) > 1
+        is_one_of_many = item is not None and len(routed.items) > 1 and self.scenario.payload != "kv"
         self.id = f"{routed.name}/{routed.items.index(self.item)}" if is_one_of_many else routed.name
+        self.id, self.sample = self.id + f"+{sample}" * bool(sample), sample
         self.ranks = [RankRequest(self, each) for each in host.schedulers]
         self.pages: list[int] = []
-        self.created_s, self.is_over = host.clock.now, False
+        self.created_s, self.ended_s, self.is_over = host.clock.now, 0.0, False
         self._contents: dict[Item, int] = {}
         self._is_bootstrapped = self._has_begun = False
 
@@ -183,7 +190,7 @@ class GroupRequest:
 
     def note_retired(self) -> None:
         if all(each.is_over for each in self.ranks):
-            self.is_over = True
+            self.is_over, self.ended_s = True, self.clock.now
             if not self.host.is_doomed:
                 self.host.free_pages += self.pages
                 self.host.deal_pages()

@@ -31,7 +31,7 @@ class Router:
         self.clock, self.scenario, self.hosts, self.affected = clock, scenario, hosts, affected
         self.unended = 0
         self._sides: dict[RoutedRequest, list[GroupRequest]] = {}
-        """Of each request that has not ended: its senders, and then its receiver."""
+        """Of each request that has not ended: its senders, and then its receivers."""
         self._followers: dict[RoutedRequest, RoutedRequest] = {}
         self._hasty: set[RoutedRequest] = set()
         """The requests that reuse a room while news of its last use may still be about."""
@@ -59,7 +59,9 @@ class Router:
         for rank in self.live_ranks():
             if rank.request is request:
                 sides = self._sides[rank.group.routed]
-                self.clock.random.choice(sides[:-1] if at_sender else sides).abort()
+                self.clock.random.choice(
+                    sides[: len(rank.group.routed.items)] if at_sender else sides
+                ).abort()
 
     def rivals(self, routed: RoutedRequest, item: Item) -> Sequence[Item]:
         if routed.flaw != "collision" and self._is_sound(routed):
@@ -77,6 +79,8 @@ class Router:
             checks.check_endings(routed, sides)
         elif routed.flaw is None and routed not in self._hasty and not self.affected.has_a_side_of(routed):
             checks.check_that_news_came(sides[-1])
+        if routed.more_receivers and routed not in self._hasty and routed.flaw != "collision":
+            self._check_each_receiver(routed, sides)
         ending = next((rank.ending for rank in sides[-1].ranks if rank.ending), None)
         outcome = ending.reason.value if isinstance(ending, Failed) else "done" if ending else "receiver_gone"
         self.clock.counts["outcome", outcome] += 1
@@ -100,12 +104,16 @@ class Router:
 
     def _start(self, routed: RoutedRequest) -> None:
         clock, (send, receive) = self.clock, _SIDES[self.scenario.payload]
-        parts: list[tuple[type[GroupRequest], Host, Item | None]]
-        parts = [(send, self.hosts[item.sender], item) for item in routed.items]
-        suspects = parts = [*parts, (receive, self.hosts[routed.receiver], None)]
+        parts: list[tuple[type[GroupRequest], Host, Item | None, int]]
+        parts = [(send, self.hosts[item.sender], item, 0) for item in routed.items]
+        for sample, receiver in enumerate(routed.receivers):
+            parts += [(receive, self.hosts[stage], None, sample) for stage in receiver.stages]
+        suspects = parts
         if routed.flaw in ("absent_rank", "late_rank"):
             suspects = [part for part in parts if part[1].instance.ranks > 1]
             routed.flaw = routed.flaw if suspects else None
+        if routed.flaw == "stuck" and self.scenario.payload == "kv":  # No earlier stage's token is awaited.
+            suspects = parts[len(routed.items) - 1 :]
         culprit = clock.random.choice(suspects or parts)
         clock.counts["requests"] += 1
         if routed.flaw:
@@ -115,8 +123,23 @@ class Router:
         for part in parts:
             is_guilty = part is culprit or (routed.flaw == "abort" and clock.chance(0.2))
             flaw = (routed.flaw or ("queue" if routed.queue_s else None)) if is_guilty else None
-            sides.append(part[0](self, routed, part[1], part[2], flaw))
+            sides.append(part[0](self, routed, part[1], part[2], flaw, part[3]))
             clock.after(clock.jitter(0.1 if clock.chance(0.1) else 0.01), sides[-1].start)
+
+    def _check_each_receiver(self, routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
+        """Whatever became of the others, one whose own way was clear succeeds, and does not wait for them."""
+        senders, receivers = sides[: len(routed.items)], sides[len(routed.items) :]
+        for sample, receiver in enumerate(routed.receivers):
+            own = [*senders, *(each for each in receivers if each.sample == sample)]
+            if not (self.affected.has_the_way_to(routed, receiver) or any(each.flaw for each in own)):
+                checks.check_success(own)
+                is_quiet = (
+                    self.is_timed and not self.scenario.operation_fault_rate + self.scenario.call_fault_rate
+                )
+                done_s = max(each.ended_s for each in own[len(senders) :])
+                if is_quiet and (waited_s := self._waited_s(own) - (self.clock.now - done_s)) > 3 * _QUIET_S:
+                    problem = f"{own[-1].id} waited {waited_s:.2f} s for another receiver"
+                    raise Violation(Property.SERVED_AT_ONCE, problem)
 
     def _is_sound(self, routed: RoutedRequest) -> bool:
         room = routed.items[0].room

@@ -58,7 +58,7 @@ class Run:
             self.clock.say("", f"{scenario.payload}: {shape} of {scenario.cell_bytes} bytes")
             for path in scenario.paths:
                 self.clock.say("", str(path))
-        for instance in (*scenario.senders, *scenario.receivers):
+        for instance in scenario.instances:
             self._start(instance, instance.name, instance.name)
         for fault in scenario.faults:
             if not fault.at_transfer:
@@ -183,7 +183,10 @@ class Run:
         self.affected.add(instance)
         if instance.is_sender and instance.config.dp_rank == 0:  # It serves their routes.
             self.affected.instances.update(
-                each for each in self.scenario.senders if each.server == instance.server
+                stage
+                for each in self.scenario.senders
+                if each.server == instance.server
+                for stage in each.stages
             )
 
     def _note_transfer(self) -> None:
@@ -197,9 +200,14 @@ class Run:
 
     def _strike(self, fault: Fault) -> None:
         self._faults_due -= 1
-        clock, hosts = self.clock, (self.hosts[fault.sender], self.hosts[fault.receiver])
+        clock = self.clock
+        ends = [
+            clock.random.choice(each.stages) if each.later_stages else each
+            for each in (fault.sender, fault.receiver)
+        ]
+        hosts = self.hosts[ends[0]], self.hosts[ends[1]]
         if fault.kind in LINK_FAULTS:
-            self.affected.add(fault.sender, fault.receiver)
+            self.affected.add(*ends)
             self._network.disturb(fault.kind, hosts[0].processes, hosts[1].processes)
             return
         host = clock.random.choice(hosts)

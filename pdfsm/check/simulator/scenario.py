@@ -28,6 +28,13 @@ class Instance:
     server: Address = ("", 0)
     defect: str | None = None
     """What happens to each write to it: `frozen_receiver` or `unwritable_receiver`."""
+    layers: range | None = None
+    later_stages: list[Instance] = attrs.field(factory=list, repr=False)
+    """The first stage of a pipeline stands for all."""
+
+    @property
+    def stages(self) -> list[Instance]:
+        return [self, *self.later_stages]
 
 
 @attrs.define(eq=False)
@@ -54,6 +61,11 @@ class RoutedRequest:
     after: RoutedRequest | None = None
     queue_s: float = 0.0
     """How long a host sits on it once both sides have registered."""
+    more_receivers: list[Instance] = attrs.Factory(list)
+
+    @property
+    def receivers(self) -> list[Instance]:
+        return [self.receiver, *self.more_receivers]
 
 
 @attrs.frozen
@@ -90,6 +102,10 @@ class Scenario:
     _contents: int = 0
 
     @property
+    def instances(self) -> list[Instance]:
+        return [stage for each in (*self.senders, *self.receivers) for stage in each.stages]
+
+    @property
     def unit_bytes(self) -> int:
         """The most that must move at once."""
         return self.cell_bytes * self.width * (self.heads if self.payload == "kv" else 1)
@@ -106,6 +122,7 @@ class Scenario:
             self._item(sender, dice.randint(1, self.max_size), dice.random() < 0.3)
             for sender in senders or dice.choices(self.senders, k=count)
         ]
+        items += [attrs.evolve(items[0], sender=stage) for stage in items[0].sender.later_stages]
         name, receiver = f"r{len(self.requests)}", receiver or dice.choice(self.receivers)
         self.requests.append(RoutedRequest(name, receiver, items, start_s, dice.choice((name, None))))
         return self.requests[-1]
@@ -114,6 +131,8 @@ class Scenario:
         """Another request of the same shape in the same rooms, so that only its values tell it apart."""
         twin = self.add_request(dice, start_s)
         twin.items = [self._item(each.sender, each.size, each.deepstack, each.room) for each in first.items]
+        for item in twin.items[1:] if self.payload == "kv" else ():
+            item.content = twin.items[0].content
         twin.fingerprint = first.fingerprint and twin.name
         return twin
 

@@ -14,7 +14,7 @@ from pdfsm.wire.routes import Payload
 FLAWS = ("abort",) * 6 + ("collision",) * 2 + ("mismatch", "lonely", "absent_rank", "late_rank", "stuck")
 LINK_FAULTS = ("reset", "black_hole", "lost_message", "long_delay")
 PROCESS_FAULTS = ("crash", "freeze", "close")
-LARGE_EVERY, CROWDED_EVERY, BURST_EVERY = 1000, 200, 4
+LARGE_EVERY, CROWDED_EVERY, BURST_EVERY, TOPOLOGY_EVERY = 1000, 200, 4, 8
 _SMALLEST_RING_BYTES = 4096
 _EMBEDDING_PATHS = (("staged",), ("staged",), ("shared",), ("shared", "staged"))
 _KV_PATHS = (
@@ -29,7 +29,9 @@ def draw(seed: int) -> Scenario:
         return _draw_crowded(dice)
     if seed % BURST_EVERY == 1:
         return _draw_burst(dice)
+    has_topology = seed % TOPOLOGY_EVERY == 2
     payload: Payload = dice.choice(("kv", "kv", "embedding"))
+    payload = "kv" if has_topology else payload
     scenario = Scenario(
         payload,
         _draw_paths(dice, payload),
@@ -42,9 +44,13 @@ def draw(seed: int) -> Scenario:
     trouble = dice.choice(("none", "flaws", "flaws", "faults", "faults", "faults", "both"))
     has_faults = trouble in ("faults", "both")
     _deploy(dice, scenario, large, has_faults)
+    if has_topology:
+        _split_into_stages(dice, scenario)
     for _ in range(30 if large else dice.choice((1, 1, 1, 2, 2, 3))):
         request = scenario.add_request(dice, dice.uniform(0, 1 if large else 0.15))
         _vary(dice, scenario, request, flawed=trouble in ("flaws", "both") and dice.random() < 0.6)
+        if has_topology and request.flaw != "collision" and dice.random() < 0.6:
+            request.more_receivers = dice.choices(scenario.receivers, k=dice.choice((1, 1, 2)))
     kinds = ["pause"] * (dice.random() < 0.15)
     if has_faults:
         scenario.operation_fault_rate = dice.choice((0, 0, 0.2, 0.5)) / (4 if large else 1)
@@ -56,7 +62,7 @@ def draw(seed: int) -> Scenario:
         request = dice.choice([each for each in scenario.requests if each.after is None])
         time_s = request.start_s + dice.uniform(0, 0.2) + (dice.uniform(0, 3) if dice.random() < 0.1 else 0)
         at_transfer = dice.choice((0, 0, 0, 1, 1, 1, 2, 3)) * (10 if large else 1)
-        sender = dice.choice(request.items).sender
+        sender = dice.choice(request.items[:1] if has_topology else request.items).sender
         scenario.faults.append(Fault(kind, time_s, sender, request.receiver, at_transfer))
     return scenario
 
@@ -126,6 +132,28 @@ def _deploy(dice: random.Random, scenario: Scenario, large: bool, has_faults: bo
                     server=("S0" if shares_server else f"S{index}", 8998),
                 )
             )
+
+
+def _split_into_stages(dice: random.Random, scenario: Scenario) -> None:
+    """Stages that take pages in different orders could starve each other, so each has enough for all."""
+    scenario.layers, scenario.max_size, scenario.cell_bytes = dice.choice((2, 3, 4)), 4, 8
+    for instances in (scenario.senders, scenario.receivers):
+        count = dice.randint(1, min(3, scenario.layers))
+        for first in instances:
+            first.pages = 24 * -(-scenario.max_size // first.page_size)
+            cuts = [0, *sorted(dice.sample(range(1, scenario.layers), count - 1)), scenario.layers]
+            stages = [
+                attrs.evolve(
+                    first,
+                    name=f"{first.name}p{stage}",
+                    ranks=dice.choice((1, 1, 2)),
+                    config=attrs.evolve(first.config, pp_rank=stage, pp_size=count),
+                    layers=range(*cuts[stage : stage + 2]),
+                    later_stages=[],
+                )
+                for stage in range(count)
+            ]
+            first.config, first.layers, first.later_stages = stages[0].config, stages[0].layers, stages[1:]
 
 
 def _draw_crowded(dice: random.Random) -> Scenario:

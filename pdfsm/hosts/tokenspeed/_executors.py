@@ -121,6 +121,8 @@ class _Executor(Link[EndpointT]):
         if isinstance(event, events.Bootstrapped):
             self._notes[request_id].announced = True
             return [self._pd.BootstrappedEvent(request_id)]
+        if isinstance(event, events.UserEvent):  # TokenSpeed has no word for it.
+            return []
         notes = self._notes.pop(request_id)
         if isinstance(event, events.RemotePrefillDone):
             return self._done(request_id, notes, event.first_token)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pdfsm import _events as events
 from pdfsm._config import Config
+from pdfsm.hosts.status import StatusHandles
 from pdfsm.hosts.tokenspeed._link import NO_TOKEN, Link
 from pdfsm.hosts.tokenspeed._records import (
     DisaggregationMode,
@@ -52,19 +53,14 @@ class KVManager(Link[Any]):
         if disaggregation_mode not in ("prefill", "decode"):
             raise ValueError(f"a KV manager's mode is prefill or decode, not {disaggregation_mode}")
         self.disaggregation_mode = DisaggregationMode(disaggregation_mode)
-        self._handles: dict[str, _Handle] = {}
         self._numbers = itertools.count()
         kind = KVSender if disaggregation_mode == "prefill" else KVReceiver
         group = _neighbours(args) if gloo_group is None else gloo_group
         super().__init__(kind, args, kv_args, group, kv_args.page_size, config, metadata)
+        self._handles = StatusHandles(self.endpoint)
 
     def close(self) -> None:
-        self._deal(self.endpoint.close())
-
-    def _deal(self, polled: list[events.Event]) -> None:
-        for event in polled:
-            is_final = not isinstance(event, events.Bootstrapped)
-            (self._handles.pop if is_final else self._handles.__getitem__)(event.request_id)._hear(event)
+        self._handles.deal(self.endpoint.close())
 
 
 class KVManagerPrefill(KVManager):
@@ -98,12 +94,11 @@ class _Handle:
         self._id = f"{bootstrap_room}#{next(mgr._numbers)}"
         self._status, self._reason = TransferPoll.Bootstrapping, "another rank reported a failure"
         self._set_up()
-        mgr._handles[self._id] = self
+        self._handle = mgr._handles.add(self._id, self._hear)
 
     def poll(self) -> TransferPoll:
         """The pages are pdfsm's until this gives `Success` or `Failed`."""
-        if self._id in self.kv_mgr._handles:
-            self.kv_mgr._deal(self.kv_mgr.endpoint.poll())
+        self._handle.poll()
         return self._status
 
     def clear(self) -> None:
@@ -120,7 +115,7 @@ class _Handle:
     def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.Failed):
             self._status, self._reason = TransferPoll.Failed, event.detail
-        else:
+        elif not isinstance(event, events.UserEvent):
             is_final = not isinstance(event, events.Bootstrapped)
             self._status = TransferPoll.Success if is_final else TransferPoll.Bootstrapped
 

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from pdfsm._config import Config
-from pdfsm._events import Bootstrapped, Event, Failed, FailureReason
+from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
 from pdfsm.hosts.vllm._orders import Orders
 from pdfsm.kv.cache import KVCache
 from pdfsm.kv.endpoints import KVReceiver, KVSender
@@ -104,5 +104,5 @@ def _endings(endpoint: KVSender | KVReceiver | None) -> Iterator[Event]:
         if isinstance(event, Failed):
             level = logging.DEBUG if event.reason in _ROUTINE else logging.WARNING
             _log.log(level, "pdfsm: %r failed (%s): %s", event.request_id, event.reason.value, event.detail)
-        if not isinstance(event, Bootstrapped):
+        if isinstance(event, FINAL_EVENTS):
             yield event

@@ -16,14 +16,16 @@ _ALONE = ("closed", "group_failed")
 def violations(
     traces: Sequence[Trace], transfers: Sequence[Transfer], specs: Mapping[int, Mapping[str, Spec]]
 ) -> list[str]:
-    """`specs` has the lifecycles of each trace version."""
+    """`specs` has lifecycles by trace version, to use in place of a trace's own."""
     found = []
     for trace in traces:
         found += [f"{trace.path}:{line}: the record has not started, or has ended" for line in trace.strays]
         for life in trace.lives:
             start = life.start
             name = start.spec if start.request_id is None else f"request {start.request_id!r}"
-            for line, problem in _replay(life, specs[trace.header.version].get(start.spec)):
+            for line, problem in _replay(
+                life, specs.get(trace.header.version, trace.header.specs).get(start.spec)
+            ):
                 found.append(f"{trace.path}:{line}: {name} {problem}")
                 break
     return found + [

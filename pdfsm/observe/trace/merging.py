@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -20,7 +20,7 @@ class Side:
 
     @property
     def spec(self) -> str:
-        return self.lives[0].start.spec
+        return self.lives[0].trace.header.spec
 
     @property
     def request_id(self) -> str:
@@ -78,15 +78,16 @@ class Transfer:
 def merge(traces: Sequence[Trace]) -> list[Transfer]:
     sides = sorted(_sides(traces), key=lambda side: side.start_s)
     senders: defaultdict[tuple[str, int], list[Side]] = defaultdict(list)
-    transfers = []
+    transfers, met = [], dict[Side, None]()
     for side in sides:
         if side.spec.endswith("_send") and side.rooms:
             senders[side.spec.removesuffix("_send"), side.rooms[0]].append(side)
     for side in sides:
         if not (side.spec.endswith("_send") and side.rooms):
             rivals = (senders[side.spec.removesuffix("_receive"), room] for room in side.rooms)
-            transfers.append(Transfer([*filter(None, (_take_partner(side, each) for each in rivals)), side]))
-    transfers += [Transfer([side]) for unmatched in senders.values() for side in unmatched]
+            partners = [partner for each in rivals for partner in _take_partners(side, each, met)]
+            transfers.append(Transfer([*partners, side]))
+    transfers += [Transfer([side]) for unmatched in senders.values() for side in unmatched if side not in met]
     return sorted(transfers, key=lambda transfer: transfer.start_s)
 
 
@@ -103,11 +104,23 @@ def _sides(traces: Sequence[Trace]) -> list[Side]:
     return [Side(lives) for lives in sides.values()]
 
 
-def _take_partner(receiver: Side, senders: list[Side]) -> Side | None:
-    """Of the senders with this room that the receiver was linked to, the nearest in time."""
+def _take_partners(receiver: Side, senders: list[Side], met: dict[Side, None]) -> Iterator[Side]:
+    """One for each sender stage. A sender stays in the list while it has other receivers to meet."""
     peers = {address for end in receiver.ends for address in end.peers}
     if receiver.ends and not peers:
-        return None
+        return
+    while partner := _nearest(receiver, senders, peers):
+        met[partner] = None
+        theirs = {address for end in partner.ends for address in end.peers}
+        if theirs <= {life.trace.header.address for life in receiver.lives}:
+            senders.remove(partner)
+        yield partner
+        if not (peers := peers - {life.trace.header.address for life in partner.lives}):
+            return
+
+
+def _nearest(receiver: Side, senders: list[Side], peers: set[str]) -> Side | None:
+    """Of the senders with this room that the receiver was linked to, the nearest in time."""
 
     def fits(sender: Side) -> bool:
         return not peers or any(life.trace.header.address in peers for life in sender.lives)
@@ -120,7 +133,4 @@ def _take_partner(receiver: Side, senders: list[Side]) -> Side | None:
         next((senders[index] for index in indices if fits(senders[index])), None)
         for indices in (range(split - 1, -1, -1), range(split, len(senders)))
     ]
-    partner = min(filter(None, nearest), key=distance_s, default=None)
-    if partner is not None:
-        senders.remove(partner)
-    return partner
+    return min(filter(None, nearest), key=distance_s, default=None)

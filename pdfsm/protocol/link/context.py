@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, FailureReason
@@ -13,6 +15,10 @@ from pdfsm.protocol.link.commands import Command
 from pdfsm.wire.messages import Failure, PeerInfo, printable
 
 
+def _ignore(_name: str, _error: Exception) -> None:
+    pass
+
+
 class Context:
     def __init__(self, info: PeerInfo, config: Config, is_sender: bool, driver: Driver, seed: int) -> None:
         self.info, self.config, self.is_sender, self.driver = info, config, is_sender, driver
@@ -20,6 +26,9 @@ class Context:
         self.closed = False
         self.moved_bytes = 0
         self.dropped: Counter[str] = Counter()
+        self.shared: dict[str, Any] = {}
+        """For the Python in users' specs. `on_user_error` hears what that raises."""
+        self.on_user_error: Callable[[str, Exception], None] = _ignore
         self._seed = seed
 
     @property

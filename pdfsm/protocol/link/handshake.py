@@ -47,7 +47,8 @@ class Terms:
 
 def name(info: PeerInfo, sender: bool) -> str:
     side = "sender" if sender else "receiver"
-    who = f"TokenSpeed {side}" if info.foreign else f"{side} rank {info.rank}"
+    stage = f" stage {info.pp_rank}" * (info.pp_size > 1)
+    who = f"TokenSpeed {side}" if info.foreign else f"{side}{stage} rank {info.rank}"
     return f"{who} at {format_addr(info.address)}"
 
 
@@ -62,7 +63,7 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         return refuse(FailureReason.LAYOUT_MISMATCH, "differ: one moves KV cache, and the other embeddings")
     mappings: tuple[ShardMapping, ...] = ()
     if sender.layout is not None and receiver.layout is not None:
-        if problem := pairing.mismatch(sender.layout, receiver.layout):
+        if problem := pairing.mismatch(sender.layout, receiver.layout, sender.pp_size + receiver.pp_size > 2):
             cure = "Load the same model and cache type on both sides."
             return refuse(FailureReason.LAYOUT_MISMATCH, f"cannot map their caches: {problem}. {cure}")
         ours = Ranked(sender.layout, sender.rank, sender.ranks)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
 
-from pdfsm._events import Bootstrapped, Failed, FailureReason
+from pdfsm._events import Bootstrapped, Failed, FailureReason, UserEvent
+from pdfsm._request_view import RequestView
 from pdfsm.fsm.record import Record, action, event, guard
 from pdfsm.protocol.link.commands import EventWatch, ReadyEvent
 from pdfsm.protocol.link.context import Context
@@ -50,6 +52,11 @@ class Request(Record):
         """Why this rank stopped. The group's choice among those is the `verdict`."""
         self.verdict: Failure | None = None
 
+    @property
+    def digest(self) -> bytes:
+        """Names the request to the other side."""
+        return hashlib.blake2b(self.key, digest_size=12).digest()
+
     def release(self) -> None:
         self.watch = None
 
@@ -68,7 +75,35 @@ class Request(Record):
         self.moved_bytes += size_bytes
         self.ctx.moved_bytes += size_bytes
 
-    # What a side adds.
+    def call_user(self, function: Callable[[RequestView], object], name: str, fact: object) -> bool:
+        """What it raises fails this request, and no other."""
+        ctx, has_failed = self.ctx, self.failure is not None
+        sizes = self.size_bytes(fact), self.moved_bytes
+        try:
+            return bool(
+                function(RequestView(self.id, self.state, ctx.info.rank, *sizes, has_failed, ctx.shared))
+            )
+        except Exception as error:
+            ctx.on_user_error(name, error)
+            if not has_failed:
+                self.fail(FailureReason.POLICY, f"{name}, which a spec names, raised {error!r}")
+                ctx.signal(self, "broken", self.failure)
+            return False
+
+    def user_event(self, name: str) -> UserEvent:
+        return UserEvent(self.id, name)
+
+    def fail_by_policy(self, text: str) -> None:
+        self.fail(FailureReason.POLICY, text)
+        self.stop()
+
+    # What a side or a payload adds.
+
+    def size_bytes(self, fact: object) -> int:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        raise NotImplementedError
 
     def waiting_for(self) -> str:
         """What keeps this rank from voting for the next state, or nothing."""

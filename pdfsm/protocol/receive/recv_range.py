@@ -30,6 +30,10 @@ class RecvRange:
     stop: int
     masked: frozenset[int] = frozenset()
     """The groups whose tables have pages that this rank does not own."""
+    prefixes: tuple[int, ...] = ()
+    """By group, in place of `first`."""
+    at_most: bool = False
+    """Whether the sender's last chunk may still lower `total`."""
     _suppliers: dict[tuple[int, ...], tuple[ShardMapping, npt.NDArray[np.int32]]] = attrs.Factory(dict)
     """Where several senders may hold a unit: who gives it."""
 
@@ -40,9 +44,10 @@ class RecvRange:
         before: ChunkReady,
         chunk: ChunkReady,
     ) -> str | None:
-        if chunk.stop > self.total or (chunk.last and chunk.stop != self.total):
+        least = max(self.prefixes, default=self.first) if self.at_most else self.total
+        if chunk.stop > self.total or (chunk.last and chunk.stop < least):
             count = chunk.stop if chunk.last else f"at least {chunk.stop}"
-            return f"sends {count} tokens, and {self.total} are expected here"
+            return f"sends {count} tokens, and {f'{least} to ' * self.at_most}{self.total} are expected here"
         same_chunk = (chunk.start, chunk.stop) == (
             before.start,
             before.stop,
@@ -65,6 +70,10 @@ class RecvRange:
                     group = mapping.dst.layout.name
                     return f"sends {held} slots of group {group!r}, and {wanted} are expected here"
         return None
+
+    def settle(self, total: int) -> None:
+        if self.at_most:
+            self.total, self.stop, self.at_most = total, total, False
 
     def slices(
         self,
@@ -117,7 +126,8 @@ class RecvRange:
         group, table = mapping.dst.layout, self.memory.tables[mapping.dst.group]
         if group.slots:
             return range(len(table))
-        first, stop = group.first_token(self.total, self.first), min(stop, self.stop)
+        prefix = self.prefixes[mapping.dst.group] if self.prefixes else self.first
+        first, stop = group.first_token(self.total, prefix), min(stop, self.stop)
         if first >= stop:
             return range(0)
         units: Units

@@ -86,7 +86,7 @@ class RecvRequest(Request):
             writing = [each for each in self.sessions if each.transfers]
             return f"writes from {senders(writing)} to end" if self.in_flight.page_holds else ""
         for source in self.sources:
-            if not source.sessions:
+            if not source.is_routed:
                 route = self.routes.searches.get(source.server)
                 problem = f": {route.problem}" if route else ""
                 return f"the bootstrap server at {format_addr(source.server)}{problem}"
@@ -104,9 +104,8 @@ class RecvRequest(Request):
     @property
     def receipt(self) -> Receipt:
         origins = [tuple(sorted({each.origin or b"" for each in source.sessions})) for source in self.sources]
-        return Receipt(
-            tuple(origins), next((each.chunk.token for each in self.sessions if each.chunk.token), None)
-        )
+        token = next((each.chunk.token for each in self.sessions if each.chunk.token), None)
+        return Receipt(tuple(origins), token, self.sessions[0].chunk.stop if self.sessions else 0)
 
     @property
     def unsafe(self) -> Failure | None:
@@ -163,13 +162,12 @@ class RecvRequest(Request):
     def was_never_accepted(self, session: RecvSession) -> bool:
         """Then the sender may just have restarted, and nothing of this request was lost with it."""
         lost = session.failure is not None and session.failure.reason is FailureReason.PEER_LOST
-        return lost and not any(each.accepted for each in session.source.sessions)
+        return lost and not any(each.accepted for each in _same_stage(session))
 
     @guard
     def was_forgotten(self, session: RecvSession) -> bool:
         """The sender did not restart after all, so it may have ended its request over the lost link."""
-        lost = session.source.lost
-        return lost is not None and session.origin is None and session.peer.epoch == lost.peer.epoch
+        return session.origin is None and session.peer.epoch in session.source.lost_epochs
 
     @guard
     def is_withdrawn(self, session: RecvSession) -> bool:
@@ -190,27 +188,28 @@ class RecvRequest(Request):
     @action
     def find_senders(self) -> None:
         for source in self.sources:
-            self.routes.rooms[source.info] = self
+            self.routes.rooms.setdefault(source.info, {})[self] = None
             self.routes.find(source)
 
     @action
     def claim_room(self, source: Source) -> None:
         for session in self.routes.claim(source):
-            self.unrouted -= not source.sessions
+            self.unrouted, source.is_routed = self.unrouted - (not source.is_routed), True
             self.unaccepted, self.unfinished = self.unaccepted + 1, self.unfinished + 1
             source.sessions.append(session)
             self.sessions.append(session)
 
     @action
     def find_sender_again(self, session: RecvSession) -> None:
-        source = session.source
-        if session.peer.info is not None or len(source.sessions) > 1:
-            source.lost = session
-        source.close(source.sessions, session.failure)
-        self.sessions = [each for each in self.sessions if each.source is not source]
-        count, source.sessions = len(source.sessions), []
-        self.unrouted += 1
-        self.unaccepted, self.unfinished = self.unaccepted - count, self.unfinished - count
+        source, lost = session.source, _same_stage(session)
+        if session.peer.info is not None or len(lost) > 1:
+            source.lost, source.lost_epochs = session, source.lost_epochs | {session.peer.epoch}
+        source.close(lost, session.failure)
+        self.sessions = [each for each in self.sessions if each not in lost]
+        source.sessions = [each for each in source.sessions if each not in lost]
+        source.claimed_stages -= {session.peer.pp_rank}
+        self.unrouted, source.is_routed = self.unrouted + source.is_routed, False
+        self.unaccepted, self.unfinished = self.unaccepted - len(lost), self.unfinished - len(lost)
         self.routes.find(source)
 
     @action
@@ -232,7 +231,9 @@ class RecvRequest(Request):
     def queue_slices(self, fact: tuple[RecvSession, ChunkReady]) -> None:
         (session, chunk), source = fact, fact[0].source
         assert source.range is not None
-        supplier = source.sessions.index(session)
+        supplier = session.peer.rank
+        if chunk.last:
+            source.range.settle(chunk.stop)
         session.want(source.range.slices(supplier, session.mappings, session.tables, session.chunk, chunk))
         session.chunk, self.started = chunk, True
         if all(each.chunk.sealed for each in source.sessions) and (gap := source.range.gap()):
@@ -283,7 +284,8 @@ class RecvRequest(Request):
     @action
     def fail_mixed_origins(self) -> None:
         detail = (
-            "the sender's ranks filled one room from different requests. Give each request a room of its own."
+            "the sender's ranks filled one room from different requests. "
+            "Give each request a room of its own, and one id on all ranks and stages."
         )
         self.adopt_failure([Failure(FailureReason.ROOM_COLLISION.value, detail, by_sender=False)])
 
@@ -316,4 +318,8 @@ class RecvRequest(Request):
 
     def _rivals(self) -> list[tuple[BootstrapInfo, Request]]:
         rooms = self.routes.rooms
-        return [(source.info, rooms[source.info]) for source in self.sources if source.info in rooms]
+        return [(source.info, rival) for source in self.sources for rival in rooms.get(source.info, ())]
+
+
+def _same_stage(session: RecvSession) -> list[RecvSession]:
+    return [each for each in session.source.sessions if each.peer.epoch == session.peer.epoch]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
-from pdfsm._events import BootstrapInfo, FailureReason
+from pdfsm._events import MAX_RECEIVERS, BootstrapInfo, FailureReason
 from pdfsm.fsm.record import Record, action, guard
-from pdfsm.layout import pairing
+from pdfsm.layout import pairing, stages
 from pdfsm.protocol.link.commands import LookUp
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.peer import PeerOwner
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.source import RecvSession, SenderPeer, Source
-from pdfsm.wire.messages import Address, Claim, format_addr
+from pdfsm.wire.messages import Address, Claim, Failure, format_addr
 from pdfsm.wire.routes import NoRoute, RouteTable, SenderGroup
 
 
@@ -23,11 +23,13 @@ class Routes:
         self, ctx: Context, owner: PeerOwner, peers: dict[int, SenderPeer], backlog: dict[SenderPeer, None]
     ) -> None:
         self.ctx, self._owner, self._peers, self._backlog = ctx, owner, peers, backlog
-        self.rooms: dict[BootstrapInfo, Request] = {}
+        self.rooms: dict[BootstrapInfo, dict[Request, None]] = {}
         self.searches: dict[Address, Route] = {}
         self.tables: dict[Address, RouteTable] = {}
         self._partners: dict[int, list[tuple[SenderPeer, int]]] = {}
         """By a sender group's epoch: this rank's peers in it, each with its fan-out."""
+        self._misfits: dict[tuple[int, ...], Failure | None] = {}
+        """By the epochs of a sender's stages."""
 
     def find(self, source: Source) -> None:
         if self.can_route(source):
@@ -42,8 +44,10 @@ class Routes:
             self.ctx.start(route, "wanted")
 
     def leave(self, source: Source) -> None:
-        if self.rooms.get(source.info) is source.request:
-            del self.rooms[source.info]
+        requests = self.rooms.get(source.info, {})
+        requests.pop(source.request, None)
+        if not requests:
+            self.rooms.pop(source.info, None)
         route = self.searches.get(source.server)
         if route is not None and source in route.waiting:
             route.keep_ending(source)
@@ -63,18 +67,30 @@ class Routes:
             )
             self.ctx.signal(request, "broken", self.ctx.failure(FailureReason.REQUEST_MISMATCH, problem))
             return []
-        partners = self._partners.get(group.epoch) or self.dial(group)
-        if not partners:
+        wanted = [stage for stage in group.stages if stage.pp_rank not in source.claimed_stages]
+        partners = [self._partners.get(stage.epoch) or self.dial(stage) for stage in wanted]
+        if not all(partners):
             self._refuse_peer(source)
-        sessions = [RecvSession(source, peer, self.ctx.draw(), fanout) for peer, fanout in partners]
+            return []
+        source.claimed_stages, buffers = frozenset([stage.pp_rank for stage in group.stages]), 0
+        if group.later_stages or self.ctx.info.pp_size > 1:
+            buffers = sum([len(stage.layout.buffers) for stage in group.stages if stage.layout])
+            if misfit := self._misfit(group):  # The claims still go out, to carry the cause.
+                self.ctx.signal(request, "broken", misfit)
+        about = request.fingerprint, source.shard, source.name, len(self.rooms.get(info, ())) > 1, buffers
+        sessions = [
+            RecvSession(source, peer, self.ctx.draw(), fanout) for stage in partners for peer, fanout in stage
+        ]
         for each in sessions:
             each.peer.sessions[each.claim_id] = each
-            each.peer.send(Claim(each.claim_id, info.room, each.fanout, request.fingerprint, source.shard))
+            each.peer.send(Claim(each.claim_id, info.room, each.fanout, *about, source.is_superseded))
         return sessions
 
     def dial(self, group: SenderGroup) -> list[tuple[SenderPeer, int]]:
-        ours, theirs = self.ctx.info, group.layout
-        usable = theirs if ours.layout and theirs and pairing.mismatch(theirs, ours.layout) is None else None
+        """A stage without common layers is dialled too. It carries the request's ending, and the token."""
+        ours, theirs, usable = self.ctx.info, group.layout, None
+        if ours.layout and theirs and pairing.mismatch(theirs, ours.layout, in_stages=True) is None:
+            usable = pairing.common(theirs, ours.layout)
         fanouts = pairing.partners(usable, len(group.addresses), ours.rank, ours.ranks)
         known = {peer.address: peer for peer in self._peers.values() if peer.epoch == group.epoch}
         if len(self._peers) + len(fanouts) - len(known) > self.ctx.config.max_peers:
@@ -91,9 +107,23 @@ class Routes:
 
     def forget(self, epoch: int) -> None:
         self._partners.pop(epoch, None)
+        self._misfits.clear()
         for server, table in list(self.tables.items()):
-            if any(group.epoch == epoch for group in table.groups.values()):
+            if any(stage.epoch == epoch for group in table.groups.values() for stage in group.stages):
                 del self.tables[server]
+
+    def _misfit(self, group: SenderGroup) -> Failure | None:
+        """What this stage can tell. Gaps and overlaps among its fellow stages are the sender's to find."""
+        key, ours = tuple([stage.epoch for stage in group.stages]), self.ctx.info.layout
+        if key not in self._misfits and ours is not None:
+            theirs = [stage.layout for stage in group.stages if stage.layout]
+            problems = [stages.overlap("sender", theirs), stages.gap("sender", theirs, ours)]
+            if self.ctx.info.pp_size == 1:
+                problems += [stages.gap("receiver", [ours], each) for each in theirs]
+            problem = next(filter(None, problems), None)
+            reason = FailureReason.LAYOUT_MISMATCH
+            self._misfits[key] = self.ctx.failure(reason, stages.explained(problem)) if problem else None
+        return self._misfits.get(key)
 
     def _refuse_peer(self, source: Source) -> None:
         limit = f"max_peers={self.ctx.config.max_peers}"
@@ -116,16 +146,22 @@ class Route(Record):
         self.ctx, self.routes, self.server = routes.ctx, routes, server
         self.problem = "it has not answered yet"
         self.waiting: dict[Source, None] = {}
-        self.ended: OrderedDict[int, tuple[Source, float]] = OrderedDict()
+        self.ended: OrderedDict[int, tuple[list[Source], float]] = OrderedDict()
         """By room: sources that ended before the sender heard of them, and until when it is to be told."""
 
     def add(self, source: Source) -> None:
         self.waiting[source] = None
-        self.ended.pop(source.info.room, None)
+        if source.info.room in self.ended:
+            earlier, _ = self.ended[source.info.room]
+            earlier[:] = [each for each in earlier if each.name != source.name]
+            for each in earlier:
+                each.is_superseded = True
 
     def keep_ending(self, source: Source) -> None:
         del self.waiting[source]
-        self.ended[source.info.room] = source, self.ctx.now + self.ctx.config.bootstrap_timeout_s
+        earlier, _ = self.ended.pop(source.info.room, ([], 0.0))
+        sources = [*earlier[-MAX_RECEIVERS:], source]
+        self.ended[source.info.room] = sources, self.ctx.now + self.ctx.config.bootstrap_timeout_s
         if len(self.ended) > self.ctx.config.max_unclaimed_rooms:
             self.ended.popitem(last=False)
 
@@ -150,12 +186,15 @@ class Route(Record):
         routes = self.routes
         routes.tables[self.server] = table
         self.problem = (
-            f"of its {table.dp_size} DP groups only {sorted(table.groups)} have registered all ranks"
+            f"it lacks ranks of {table.missing}"
+            if table.missing
+            else f"of its {table.dp_size} DP groups only {sorted(table.groups)} have registered all ranks"
         )
-        for room, (source, _) in list(self.ended.items()):
-            if routes.can_route(source):
+        for room, (sources, _) in list(self.ended.items()):
+            if all(map(routes.can_route, sources)):
                 del self.ended[room]
-                source.close(routes.claim(source))
+                for source in sources:
+                    source.close(routes.claim(source))
         for source in [each for each in self.waiting if routes.can_route(each)]:
             del self.waiting[source]
             self.ctx.signal(source.request, "routed", source)

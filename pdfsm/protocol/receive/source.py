@@ -1,4 +1,4 @@
-"""Where a request comes from: a source per sender group, and a session per rank of it."""
+"""Where a request comes from: a source per room, and a session per rank of it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,16 @@ from pdfsm.wire.messages import (
     Failure,
     PathRejected,
     Shard,
+    format_addr,
     printable,
 )
 from pdfsm.wire.routes import SenderGroup
 
 
 class SenderPeer(Peer):
-    __slots__ = ("backlog", "buffer", "foreign", "rank", "sessions", "staged_bytes", "transfers", "waiting")
+    __slots__ = (
+        "backlog", "buffer", "foreign", "pp_rank", "rank", "sessions", "staged_bytes", "transfers", "waiting",
+    )  # fmt: skip
 
     def __init__(
         self, ctx: Context, owner: PeerOwner, group: SenderGroup, rank: int, backlog: dict[SenderPeer, None]
@@ -39,6 +42,7 @@ class SenderPeer(Peer):
         """`backlog` lists the peers that have waiting sessions, in the order of their turns."""
         super().__init__(ctx, owner, group.epoch, group.addresses[rank], group.wire)
         self.link, self.backlog, self.rank, self.foreign = ctx.draw(), backlog, rank, group.foreign
+        self.pp_rank = group.pp_rank
         self.sessions: dict[int, RecvSession] = {}
         self.waiting: dict[RecvSession, None] = {}
         self.transfers: dict[int, Record] = {}
@@ -46,6 +50,12 @@ class SenderPeer(Peer):
         self.staged_bytes = 0
         self.buffer: BufferInfo | None = None
         """Our memory, as last named to it."""
+
+    @property
+    def name(self) -> str:
+        if self.info is None and self.pp_rank is not None:
+            return f"sender stage {self.pp_rank} at {format_addr(self.address)}"
+        return super().name
 
     def fall_back(self, path: str, why: str) -> None:
         if self.terms.reject(path, why):
@@ -64,16 +74,22 @@ class InFlight:
 
 @attrs.define(eq=False)
 class Source:
-    """One room that a request claims."""
+    """One room that a request claims, from every stage of its sender."""
 
     request: Request
     in_flight: InFlight
     info: BootstrapInfo
     shard: Shard | None = None
+    name: bytes = b""
+    """Tells the request from others in the same room."""
     range: RecvRange | None = None
     sessions: list[RecvSession] = attrs.Factory(list)
     lost: RecvSession | None = None
     """An earlier claim that was lost with its link, and that the sender may have heard of."""
+    lost_epochs: frozenset[int] = frozenset()
+    claimed_stages: frozenset[int | None] = frozenset()
+    is_routed: bool = False
+    is_superseded: bool = False
 
     @property
     def server(self) -> Address:

@@ -6,7 +6,7 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.record import Record
 from pdfsm.protocol.link.commands import Job
 from pdfsm.protocol.link.manager import Manager
-from pdfsm.protocol.send.destination import ReceiverPeer, SendSession
+from pdfsm.protocol.send.claimant import ReceiverPeer, SendSession
 from pdfsm.protocol.send.room import Rooms
 from pdfsm.protocol.send.writes import Writes
 from pdfsm.wire import tables
@@ -30,7 +30,7 @@ class SendManager(Manager[ReceiverPeer]):
 
     def _set_up(self) -> None:
         self.rooms = Rooms(self.ctx)
-        self.writes = Writes(self.rooms)
+        self.writes = Writes(self.ctx)
 
     def completed(self, job: Job) -> None:
         self.writes.completed(job)
@@ -81,7 +81,7 @@ class SendManager(Manager[ReceiverPeer]):
         self.rooms.enter(claim.room, "claimed", session)
 
     def _hear_of(self, session: SendSession, message: DstReady | Finished | Cancel) -> None:
-        request = self.rooms.request_in(session.claim.room)
+        request = session.room.request
         if isinstance(message, Cancel):
             self._end_claim(session, "cancelled", message.failure)
         elif isinstance(message, DstReady):
@@ -98,4 +98,4 @@ class SendManager(Manager[ReceiverPeer]):
     def _end_claim(self, session: SendSession, signal: str, failure: Failure) -> None:
         session.failure = failure
         session.close(None)
-        self.ctx.signal(self.rooms.by_number[session.claim.room], signal, session)
+        session.room.signal(signal, session)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import attrs
 
@@ -16,9 +15,10 @@ from pdfsm.layout.slices import size_bytes
 from pdfsm.protocol.link.commands import PublishStops, Range, ReadyEvent
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
-from pdfsm.protocol.send.destination import Destination, SendSession
-from pdfsm.protocol.send.room import Rooms
-from pdfsm.wire.messages import Accept, ChunkReady, Segment, TableUpdate, Token
+from pdfsm.protocol.send.claimant import SendSession
+from pdfsm.protocol.send.destination import Destination
+from pdfsm.protocol.send.room import RoomRequest, Rooms
+from pdfsm.wire.messages import Accept, ChunkReady, Failure, Segment, TableUpdate, Token
 
 ENDED = "the request has ended"
 
@@ -47,8 +47,8 @@ class RequestedSegment:
     confirmed: bool = False
 
 
-class SendRequest(Request):
-    __slots__ = ("announced", "chunks", "destination", "layers", "shown", "start", "table", "writes")
+class SendRequest(RoomRequest):
+    __slots__ = ("chunks", "destination", "layers", "start", "table", "writes")
 
     SIGNALS = Request.SIGNALS | {
         "claimed",
@@ -73,29 +73,32 @@ class SendRequest(Request):
         self.table, self.layers, self.destination = rooms, layers, Destination()
         self.chunks: deque[Chunk] = deque()
         """The first is being announced, and begins at token `start`. The last has the newest page tables."""
-        self.start = 0
-        self.announced: tuple[int, int, int, bool, bool] = (0, 0, 0, False, False)
-        self.shown: tuple[int, bool] | None = None
-        """`stop` and `last` of the chunk whose page tables the receivers have."""
-        self.writes: dict[Range, None] = {}
+        self.start, self.receivers, self.room = 0, 1, None
+        self.writes: dict[Range, SendSession] = {}
 
-    # What a payload adds.
+    # What a payload adds, or a request with several receivers.
+
+    def destinations(self) -> Iterable[Destination]:
+        return (self.destination,)
+
+    def destination_of(self, session: SendSession) -> Destination:
+        return self.destination
 
     def seal(self) -> tuple[bool, Token | None]:
         """Whether the last chunk may be announced as final, and the token it carries."""
         return True, None
 
-    def table_updates(self, session: SendSession) -> tuple[TableUpdate, ...]:
+    def table_updates(self, session: SendSession, shown_tokens: int) -> tuple[TableUpdate, ...]:
         return ()
 
     def mappings_for(self, session: SendSession) -> Sequence[ShardMapping]:
         return session.peer.terms.mappings
 
     def objection(self, session: SendSession, segment: Segment) -> str | None:
-        start, stop, layers, last, _ = self.announced
-        mappings = self.mappings_for(session)
-        if not segment.slices or not self.has_announced():
+        announced, mappings = self.destination_of(session).announced, self.mappings_for(session)
+        if not segment.slices or announced is None:
             return "asked for nothing, or before anything was announced"
+        start, stop, layers, last, _ = announced
         for each in segment.slices:
             if each.mapping >= len(mappings) or each.last > len(mappings[each.mapping].layers):
                 return "asked for a buffer that this rank does not owe it"
@@ -114,20 +117,20 @@ class SendRequest(Request):
         return self.rooms
 
     def peers(self) -> list[Peer]:
-        return [session.peer for session in self.destination.sessions]
+        return [session.peer for each in self.destinations() for session in each.sessions]
 
     def is_moving(self) -> bool:
         return bool(self.writes)
 
     def waiting_for(self) -> str:
-        sessions = self.destination.sessions
+        sessions = [session for each in self.destinations() for session in each.sessions]
         if self.failure is not None:
             return f"{len(self.writes)} writes to end" if self.writes else ""
         if self.chunks and self._layers_done < self.layers:
             return f"the forward pass to finish layer {self._layers_done + 1} of {self.layers}"
         if self.chunks and self.chunks[0].last and not self.seal()[0]:
             return "set_first_token"
-        if self.is_unclaimed():
+        if not any(each.is_complete for each in self.destinations()):
             return f"a receiver to register room {self.rooms[0]}; {len(sessions)} of its ranks have"
         if unready := [each.peer.name for each in sessions if not each.ready]:
             return f"the destination from {', '.join(unready)}"
@@ -150,25 +153,24 @@ class SendRequest(Request):
 
     @guard
     def knows_destination(self) -> bool:
-        return self.destination.is_complete and all(each.ready for each in self.destination.sessions)
+        return self.destination.is_ready
 
     @guard
     def has_announced(self) -> bool:
-        return any(self.announced)
+        return self.destination.announced is not None
 
     @guard
     def is_under_way(self) -> bool:
         """Waiting for the host's next chunk, or for the receiver's pages, is mere queueing."""
         if not self.chunks:
             return False
-        if self.writes or self._layers_done < self.layers:
+        if self.is_moving() or self._layers_done < self.layers:
             return True
-        return self.chunks[0].last and not self.announced[4] and not self.seal()[0]
+        return self.chunks[0].last and not self.seal()[0]
 
     @guard
     def is_delivered(self) -> bool:
-        sealed = self.announced[4]
-        return sealed and not self.writes and all(each.finished for each in self.destination.sessions)
+        return not self.writes and self.destination.is_served
 
     @guard
     def is_drained(self) -> bool:
@@ -195,8 +197,8 @@ class SendRequest(Request):
 
     @action
     def accept_claim(self, session: SendSession) -> None:
-        self.destination.add(session)
-        session.peer.send(Accept(session.claim.claim_id, hashlib.blake2b(self.key, digest_size=12).digest()))
+        self.destination_of(session).add(session)
+        session.peer.send(Accept(session.claim.claim_id, self.digest))
 
     @action
     def queue_chunk(self, chunk: Chunk) -> None:
@@ -214,19 +216,22 @@ class SendRequest(Request):
 
     @action
     def announce_chunk(self) -> None:
-        if not self.chunks or not self.knows_destination():
-            return
+        for destination in self.destinations() if self.chunks else ():
+            if destination.is_ready:
+                self._announce(destination)
+
+    def _announce(self, destination: Destination) -> None:
         chunk, newest, done = self.chunks[0], (self.chunks[-1].stop, self.chunks[-1].last), self._layers_done
         sealed, token = self.seal() if chunk.last and done == self.layers else (False, None)
-        announced = (self.start, chunk.stop, done, chunk.last, sealed)
-        if announced == self.announced or not (done or self.start):
+        announced, shown = (self.start, chunk.stop, done, chunk.last, sealed), destination.shown
+        if announced == destination.announced or not (done or self.start):
             return
         token_bytes = 16 * (len(token.top_logprobs) + len(token.spec_candidates)) if token else 0
-        for session in self.destination.sessions:
-            tables = () if self.shown == newest else self.table_updates(session)
+        for session in destination.sessions:
+            tables = () if shown == newest else self.table_updates(session, shown[0] if shown else 0)
             message = ChunkReady(session.claim.claim_id, *announced, token, tables, self.table.stops)
             session.peer.send(message, token_bytes + sum([len(each.entries) for each in tables]))
-        self.announced, self.shown = announced, newest
+        destination.announced, destination.shown = announced, newest
 
     @action
     def join_write(self, requested: RequestedSegment) -> None:
@@ -234,7 +239,7 @@ class SendRequest(Request):
         remote = session.tables if requested.remote is None else requested.remote
         mappings, memory = self.mappings_for(session), self.chunks[-1].memory
         requested.range = Range(requested.index, mappings, segment.slices, segment.size_bytes, memory, remote)
-        self.writes[requested.range] = None
+        self.writes[requested.range] = session
 
     @action
     def confirm_write(self, requested: RequestedSegment) -> None:
@@ -258,20 +263,26 @@ class SendRequest(Request):
             write.error = write.error or ENDED
         if self.watch is not None:
             self.watch.revoked = True
-        is_read = any(caps.mode == "read" for peer in self.peers() for caps in peer.terms.agreed)
-        if is_read and self.chunks and self.has_announced():
-            self.table.stops += 1
-            self.ctx.command(PublishStops(self.table.stops))
+        if self.chunks and any(each.may_be_reading for each in self.destinations()):
+            self.publish_stop()
         self.leave_room()
+
+    def publish_stop(self) -> None:
+        self.table.stops += 1
+        self.ctx.command(PublishStops(self.table.stops))
 
     @action
     def leave_room(self) -> None:
-        self.table.leave(self.rooms[0], self)
+        if self.room is not None and self.room.request is self:
+            self.room.signal("left", self.failure)
         self.chunks.clear()
 
     @action
     def fail_fingerprint(self, session: SendSession) -> None:
-        self.fail(
+        self.note_failure(self.fingerprint_failure(session))
+
+    def fingerprint_failure(self, session: SendSession) -> Failure:
+        return self.ctx.failure(
             FailureReason.REQUEST_MISMATCH,
             f"room {self.rooms[0]} has the fingerprint {self.fingerprint!r} here and "
             f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired different requests.",
@@ -279,17 +290,25 @@ class SendRequest(Request):
 
     @action
     def fail_bounds(self, requested: RequestedSegment) -> None:
+        self.note_failure(self.bounds_failure(requested))
+
+    def bounds_failure(self, requested: RequestedSegment) -> Failure:
         problem = self.objection(requested.session, requested.segment) or requested.objection
-        self.fail(FailureReason.REQUEST_MISMATCH, f"{requested.session.peer.name} {problem}")
+        return self.ctx.failure(FailureReason.REQUEST_MISMATCH, f"{requested.session.peer.name} {problem}")
 
     @action
     def fail_no_claim(self) -> None:
         self.fail(
             FailureReason.CLAIM_TIMEOUT,
-            f"no receiver registered room {self.rooms[0]} on all its ranks "
+            f"no receiver registered room {self.rooms[0]} on all its ranks{self._missing_stages()} "
             f"within {self.limit('claim_timeout_s')}. "
             "Check that the router gives both sides the same room and DP rank.",
         )
+
+    def _missing_stages(self) -> str:
+        claimants = [each.sessions[0].claimant for each in self.destinations() if each.sessions]
+        missing = [stage for each in claimants for stage in range(each.pp_size) if stage not in each.stages]
+        return f" (its stage {missing[0]} has not)" if missing else ""
 
     @event
     def succeeded(self) -> Succeeded:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import attrs
 
 from pdfsm.protocol.link.commands import Checksum, Job, Write
+from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.request import Request
-from pdfsm.protocol.send.destination import ReceiverPeer
+from pdfsm.protocol.send.claimant import ReceiverPeer
 from pdfsm.protocol.send.request import ENDED, RequestedSegment
-from pdfsm.protocol.send.room import Rooms
 from pdfsm.wire.messages import Descriptor, TransferDone, TransferFailed, TransferRequest, printable
 
 
@@ -22,8 +22,8 @@ class _Batch:
 
 
 class Writes:
-    def __init__(self, rooms: Rooms) -> None:
-        self._ctx, self._rooms = rooms.ctx, rooms
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
         self.batches: dict[Job, _Batch] = {}
 
     def serve(self, peer: ReceiverPeer, message: TransferRequest) -> None:
@@ -32,7 +32,7 @@ class Writes:
         objection, offset = _objection(peer, message, mode), message.offset
         for index, segment in enumerate(message.segments):
             session = peer.sessions.get(segment.claim_id)
-            request = self._rooms.request_in(session.claim.room) if session else None
+            request = session.room.request if session else None
             if session is not None and request is not None:
                 requested = RequestedSegment(
                     session, segment, index, offset if mode == "staged" else None, objection
