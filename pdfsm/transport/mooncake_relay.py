@@ -46,16 +46,23 @@ class Relay:
         self.alias = format_addr((f"::ffff:{ip}" if "MC_USE_IPV6" in os.environ else ip, number))
         """What the engine calls the peer."""
         self._is_first = True
-        self._handshakes: dict[tuple[str, str], tuple[int, dict[str, object]]] = {}
-        """The engine's first request for each pair of cards."""
+        self._replies: dict[tuple[str, str], tuple[int, dict[str, object]]] = {}
+        """The peer's answer to the last handshake of each pair of cards."""
 
-    def retire_queue_pairs(self, engine_name: str) -> None:
-        """No call frees them. But the engine drops them when the peer seems to come back with others."""
+    def retire_queue_pairs(self, engine_name: str, is_idle: bool) -> None:
+        """No call frees them, but the engine drops connected ones on a handshake that contradicts them.
+
+        That handshake would create those that a failure has dropped. So the peer's own goes first, which
+        connects them, unless a write could still use them.
+        """
         host, _, port = engine_name.rpartition(":")
-        for (ours, theirs), (kind, request) in list(self._handshakes.items()):
-            reverse = request | {"local_nic_path": theirs, "peer_nic_path": ours, "qp_num": []}
-            with contextlib.suppress(OSError, ValueError):
-                _ask((host.strip("[]"), int(port)), kind, json.dumps(reverse).encode(), HANDSHAKE_TIMEOUT_S)
+        for (_, ours), (kind, reply) in list(self._replies.items()):
+            wrong = reply | {"peer_nic_path": f"retired@{ours.rpartition('@')[2]}", "qp_num": []}
+            for message in (reply, wrong) if is_idle else (wrong,):
+                with contextlib.suppress(OSError, ValueError):
+                    _ask(
+                        (host.strip("[]"), int(port)), kind, json.dumps(message).encode(), HANDSHAKE_TIMEOUT_S
+                    )
 
     def answer(self, engine: socket.socket) -> None:
         """Without a reply, the engine fails the writes that needed it."""
@@ -74,12 +81,13 @@ class Relay:
                 self._is_first = False
                 return json.dumps(self._metadata | {"name": self.alias, "rdma_server_name": ""}).encode()
             name = str(self._metadata.get("rdma_server_name") or self._metadata["name"])
-            match json.loads(request):
-                case {"local_nic_path": str(ours), "peer_nic_path": str(theirs)} as fields:
-                    self._handshakes.setdefault((ours, theirs), (kind, dict(fields)))
             reply = _ask(self._address, kind, _renamed(request, self.alias, name), HANDSHAKE_TIMEOUT_S)
             self._fetch_metadata(HANDSHAKE_TIMEOUT_S)  # If it is still there, then it gave that reply.
-            return _renamed(reply, name, self.alias)
+            reply = _renamed(reply, name, self.alias)
+            match json.loads(reply):
+                case {"local_nic_path": str(theirs), "peer_nic_path": str(ours), "qp_num": [_, *_]} as fields:
+                    self._replies[theirs, ours] = kind, dict(fields)
+            return reply
         except (OSError, ValueError) as error:
             self.error = f"Mooncake's handshake with {self._name} failed: {error}"
             return None

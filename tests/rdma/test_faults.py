@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -191,3 +192,24 @@ def test_a_cut_cable_fails_the_request_and_the_next_one_works(cluster, path):
         }
     receiver.snapshot()
     transfer(sender, receiver, "b", 2)
+
+
+@pytest.mark.parametrize("cable", ["whole", "cut"])
+def test_the_queue_pairs_of_a_receiver_that_left_are_freed(cluster, cable):
+    def queue_pairs():
+        listing = subprocess.run(
+            ["rdma", "resource", "show", "qp"], capture_output=True, text=True, check=True
+        )
+        return listing.stdout.count(f" pid {sender.ranks[0].process.pid} ")
+
+    sender, staying = connected_pair(cluster, "direct")
+    before, leaving = queue_pairs(), start_receiver(cluster.side())
+    transfer(sender, leaving, "a", 1)
+    assert queue_pairs() > before > 0
+    if cable == "cut":
+        with packets_held(then="lost"):
+            begin(sender, leaving, "b", 2, SOURCE, DESTINATION, 32)
+            endings("b", sender)
+    leaving.kill()
+    until(lambda: sender.stats()[0].peers == 1 and queue_pairs() == before, sender)
+    transfer(sender, staying, "c", 3)
