@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_ROOM = 2**63 - 1
 MAX_RECEIVERS = 256
 MAX_SPEC_CANDIDATES = 4096
+MAX_EXTRA_BYTES = 1 << 20
 
 
 class FailureReason(enum.Enum):
@@ -105,15 +106,27 @@ def _ranked(pairs: Iterable[tuple[SupportsIndex, SupportsFloat]] | None) -> tupl
         raise ValueError(f"top_logprobs must be (token id, logprob) pairs: {error}") from None
 
 
+def _extra(value: bytes | bytearray | memoryview) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise ValueError(f"extra must be bytes, not {type(value).__name__}")
+    if len(extra := bytes(value)) > MAX_EXTRA_BYTES:
+        raise ValueError(f"{len(extra)} extra bytes exceed the limit of {MAX_EXTRA_BYTES}")
+    return extra
+
+
 @attrs.frozen
 class FirstToken:
-    """The token that prefill sampled. `top_logprobs` holds (token id, logprob) pairs."""
+    """The token that prefill sampled. `top_logprobs` holds (token id, logprob) pairs.
+
+    `extra` is whatever else the host sends with it, such as a hidden state.
+    """
 
     id: int = attrs.field(converter=_token_id)
     logprob: float | None = attrs.field(default=None, converter=_logprob, kw_only=True)
     top_logprobs: tuple[tuple[int, float], ...] = attrs.field(default=(), converter=_ranked, kw_only=True)
     spec_candidates: tuple[int, ...] = attrs.field(default=(), converter=_token_ids, kw_only=True)
     cached_tokens: int = attrs.field(default=0, converter=_token_count, kw_only=True)
+    extra: bytes = attrs.field(default=b"", converter=_extra, kw_only=True, repr=False)
 
 
 class Later(enum.Enum):

@@ -108,6 +108,11 @@ class Host:
                 elif value.layer - self.pool.layers.start < layers:
                     self.memory.values[address] = value
 
+    def overwrite(self, request_id: str) -> None:
+        """Another request gets the pages."""
+        for address in self._cells(self.scripts[request_id]):
+            self.memory.values.pop(address, None)
+
     def shards(self) -> Cells:
         """This rank's rows of the requests that wait for the others'."""
         shard = self.pool.shape.shard(self.pool.rank, self.pool.ranks)

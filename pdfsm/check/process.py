@@ -100,6 +100,8 @@ class Process:
 
     def abort(self, request_id: str) -> None:
         self.driver.signal(self.host.scripts[request_id].request, "abort", "")
+        if self.manager.IS_SENDER:  # As after `release`, which is harder to survive than a plain abort.
+            self.host.overwrite(request_id)
 
     def invert(self, guard: str) -> None:
         self.manager.ctx.shared[user_code.INVERTED] = guard

@@ -158,6 +158,14 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         for request_id, token in zip(slots, tokens, strict=True):
             self.set_first_token(request_id, token)
 
+    def release(self, request_id: str, detail: str = "") -> None:
+        """Like `abort`, but this rank's pages may be reused at once: nothing read from now on counts."""
+        with DeferredSignals():
+            self.abort(request_id, detail)
+            self._progress.turn_inline()  # Even with an empty inbox: another thread may be in mid-turn.
+            while self._progress.inbox:
+                self._progress.turn_inline()
+
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         local = super()._describe(rank, ranks)
         self.step_counter = self._own_counter or StepCounter(local.device)

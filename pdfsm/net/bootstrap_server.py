@@ -9,9 +9,10 @@ import threading
 import time
 import urllib.parse
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
+import attrs
 import msgspec
 
 from pdfsm._config import Config, secret_key
@@ -36,17 +37,32 @@ def warn_if_exposed(ip: str, config: Config) -> None:
         )
 
 
+@attrs.frozen
+class HostRoute:
+    """A route that an engine's router or decode side expects on the bootstrap port."""
+
+    answer: Callable[[bytes], Reply]
+    """Takes the request's body."""
+    is_signed: bool = True
+
+
 class BootstrapServer:
     """Serves `/route` and `/health` at the config's `host` and `port`.
 
     A sender's first rank starts one itself. To keep it apart, name your own in `Config.bootstrap`.
     """
 
-    def __init__(self, config: Config, *, _metrics: Callable[[], Reply] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        _metrics: Callable[[], Reply] | None = None,
+        _host_routes: Mapping[str, HostRoute] | None = None,
+    ) -> None:
         ip = resolve(config.host)
         warn_if_exposed(ip, config)
         cure = "Choose another port, or join the server that has it with Config(bootstrap=(host, port))"
-        routes = _Routes(secret_key(config), _metrics)
+        routes = _Routes(secret_key(config), _metrics, _host_routes or {})
         self._server = HttpServer("bootstrap", ip, config.port, routes.handle, _MAX_CONNECTIONS, cure)
         self.port: int = self._server.port
 
@@ -61,9 +77,11 @@ class BootstrapServer:
 
 
 class _Routes:
-    def __init__(self, secret: bytes | None, metrics: Callable[[], Reply] | None) -> None:
+    def __init__(
+        self, secret: bytes | None, metrics: Callable[[], Reply] | None, host_routes: Mapping[str, HostRoute]
+    ) -> None:
         self.secret, self.metrics, self.registry, self.lock = secret, metrics, Registry(), threading.Lock()
-        self._epoch = secrets.token_hex(16)
+        self._host_routes, self._epoch = host_routes, secrets.token_hex(16)
         self._last_put_ns: dict[tuple[int, int, int], int] = {}
 
     def handle(self, request: Request) -> None:
@@ -137,12 +155,18 @@ class _Routes:
             if self._authenticate(request, b"") is None:
                 return 401, b"with a secret, metrics are served only at Config.metrics_port"
             return self.metrics()
-        if path != "/route":
+        host_route = self._host_routes.get(path)
+        if host_route is None and (path != "/route" or request.command == "POST"):
             return 404, b"there are /route and /health"
         if not (length.isascii() and length.isdecimal()) or len(length) > 10 or int(length) > MAX_BODY_BYTES:
             return 413, b"the limit is %d bytes" % MAX_BODY_BYTES
         body = request.rfile.read(int(length))
         issued_ns = self._authenticate(request, body)
+        if host_route is not None and (issued_ns is not None or not host_route.is_signed):
+            try:
+                return host_route.answer(body)
+            except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+                return 400, str(error).encode(errors="replace")
         if issued_ns is None:
             return 401, b"the secret is missing or differs: set the same Config.secret on both sides"
         return self.put(body, issued_ns) if request.command == "PUT" else self.route(query)

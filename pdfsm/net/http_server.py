@@ -23,7 +23,7 @@ class Request(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         self.server.handle(self)
 
-    do_PUT = do_GET
+    do_POST = do_PUT = do_GET
 
     def reply(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
         self.send_response(status)

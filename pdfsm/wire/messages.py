@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pdfsm._config import MAX_STAGES
-from pdfsm._events import MAX_ROOM, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
+from pdfsm._events import MAX_EXTRA_BYTES, MAX_ROOM, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
 from pdfsm.layout.buffers import MAX_BUFFERS, MAX_RANKS, MAX_TOKENS, Layout, Name
 from pdfsm.layout.slices import MAX_SLICES, Slice
 
@@ -53,10 +53,15 @@ class Token(_Record, frozen=True):
         tuple[Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)], ...], Meta(max_length=MAX_SPEC_CANDIDATES)
     ]
     cached_tokens: _TokenId
+    extra: Annotated[bytes, Meta(max_length=MAX_EXTRA_BYTES)] = b""
 
     @classmethod
     def of(cls, token: FirstToken) -> Token:
-        return cls(token.id, token.logprob, token.top_logprobs, token.spec_candidates, token.cached_tokens)
+        return cls(*[getattr(token, name) for name in cls.__struct_fields__])
+
+    @property
+    def size_bytes(self) -> int:
+        return 16 * (len(self.top_logprobs) + len(self.spec_candidates)) + len(self.extra)
 
     def public(self) -> FirstToken:
         return FirstToken(**msgspec.structs.asdict(self))

@@ -234,6 +234,10 @@ class GroupRequest:
     def _abort(self, rank: RankRequest) -> None:
         if rank.request is not None:
             rank.signal("abort", ABORT_DETAIL)
+            if self.host.instance.is_sender and self.page_count and self.clock.chance(0.5):
+                rank.process.turn()  # As `release` does. Then another request gets the pages.
+                for address in rank.addresses:
+                    rank.memory.values.pop(address, None)
 
     def _begin(self) -> None:
         if not self._has_begun:

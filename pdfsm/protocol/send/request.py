@@ -226,7 +226,7 @@ class SendRequest(RoomRequest):
         announced, shown = (self.start, chunk.stop, done, chunk.last, sealed), destination.shown
         if announced == destination.announced or not (done or self.start):
             return
-        token_bytes = 16 * (len(token.top_logprobs) + len(token.spec_candidates)) if token else 0
+        token_bytes = token.size_bytes if token else 0
         for session in destination.sessions:
             tables = () if shown == newest else self.table_updates(session, shown[0] if shown else 0)
             message = ChunkReady(session.claim.claim_id, *announced, token, tables, self.table.stops)
