@@ -11,7 +11,12 @@ from tests.pools import attention
 
 SHAPE = attention()
 TOKEN = pdfsm.FirstToken(
-    7, logprob=-0.1, top_logprobs=[(7, -0.1), (9, -2.5)], spec_candidates=[3, 4], cached_tokens=8
+    7,
+    logprob=-0.1,
+    top_logprobs=[(7, -0.1), (9, -2.5)],
+    spec_candidates=[3, 4],
+    cached_tokens=8,
+    extra=b"\0\xff" * 999,
 )
 
 
