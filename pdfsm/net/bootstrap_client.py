@@ -22,9 +22,9 @@ _MAX_REPLY_BYTES = 256 << 20
 
 
 class BootstrapError(Exception):
-    def __init__(self, why: str, final: bool = False) -> None:
+    def __init__(self, why: str, final: bool = False, status: int | None = None) -> None:
         super().__init__(why)
-        self.final = final
+        self.final, self.status = final, status
 
 
 class _Sizes(msgspec.Struct):
@@ -86,7 +86,7 @@ class BootstrapClient:
             status, reply = self._exchange(method, path, body)  # Now with a fresh challenge.
         if status != 200:
             why = f"it answered {status}: {reply[:1000].decode(errors='replace')}"
-            raise BootstrapError(why, final=status == 401 and self._secret is None)
+            raise BootstrapError(why, final=status == 401 and self._secret is None, status=status)
         return reply
 
     def _route(self, rank: int) -> bytes:

@@ -1,0 +1,156 @@
+"""Describes SGLang's pools to pdfsm, and turns its page lists into tables.
+
+Decode is told no token count, so both sides count whole pages, and their page sizes must be equal.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from pdfsm.kv.cache import DEFAULT_GROUP, Buffer, BufferGroup, KVCache
+from pdfsm.layout.plan import Indices
+
+_WINDOW, _STATE, _INDEX = "swa", "mamba", "dsa"
+_INNER_AXES = ("a", "b", "c", "d")
+
+
+class PoolLayout:
+    """What SGLang's own backends would send must all be known here. Anything else is refused."""
+
+    def __init__(self, queue: Any, kv_args: Any, ranks: int, sends_draft: bool, window: int | None) -> None:
+        self.page_size: int = kv_args.page_size
+        self._kinds: list[str] = [kind.value for kind in kv_args.state_types]
+        for kind in self._kinds:
+            if kind not in (_WINDOW, _STATE, _INDEX) or self._kinds.count(kind) > 1:
+                raise ValueError(f"pdfsm cannot move this model's {kind!r} state. Use another backend")
+        model, draft = queue.scheduler.model_config, queue.draft_token_to_kv_pool
+        pools = _Pools(self.page_size, ranks)
+        known = list(pools.buffers(queue.token_to_kv_pool, model))
+        for each in pools.buffers(draft, None) if draft is not None else ():
+            layer = model.num_hidden_layers + each.layer
+            known.append(attrs.evolve(each, name=f"draft.{each.name}", layer=layer))
+        by_address = {each.tensor.data_ptr(): each for each in reversed(known)}
+        entries = [(DEFAULT_GROUP, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)]
+        entries += zip(
+            self._kinds,
+            kv_args.state_data_ptrs,
+            kv_args.state_data_lens,
+            kv_args.state_item_lens,
+            strict=True,
+        )
+        buffers = {
+            address: _as_registered(by_address.get(address), kind, size_bytes, page_bytes)
+            for kind, *lists in entries
+            for address, size_bytes, page_bytes in zip(*lists, strict=True)
+            if size_bytes and page_bytes
+        }
+        kept = [each for each in buffers.values() if sends_draft or not each.name.startswith("draft.")]
+        groups = {
+            DEFAULT_GROUP: BufferGroup(page_size=self.page_size),
+            # The padding of the last page must not push the window's first page out.
+            _WINDOW: BufferGroup(page_size=self.page_size, window=(window or 0) + self.page_size),
+            _STATE: BufferGroup(slots=True),
+        }
+        self._groups = {each.group: groups[each.group] for each in kept}
+        self.cache = KVCache(kept, self._groups)
+
+    def chunk(self, pages: Indices) -> dict[str, Indices]:
+        """The tables of a chunk that is not the last."""
+        return {DEFAULT_GROUP: pages} if DEFAULT_GROUP in self._groups else {}
+
+    def whole(
+        self, pages: Indices, states: Sequence[Any] | None, prefix_pages: int = 0
+    ) -> tuple[dict[str, Indices], dict[str, int]]:
+        """The tables of a whole request, and each one's prefix in tokens. SGLang lists only what follows it."""
+        total, lists = prefix_pages + len(pages), {DEFAULT_GROUP: pages}
+        for kind, state in zip(self._kinds, states or (), strict=True):
+            lists[kind] = np.asarray(state).reshape(-1)
+        if _INDEX in lists and not np.array_equal(lists[_INDEX], pages):
+            raise ValueError("the sparse index lies in other pages than its KV")
+        tables, prefixes = {}, {}
+        for name in self._groups:
+            skipped = 0 if name == _STATE else total - len(lists[name])
+            tables[name] = np.concatenate([np.zeros(skipped, np.int64), lists[name]])
+            prefixes[name] = skipped * self.page_size
+        return tables, prefixes
+
+
+def _as_registered(buffer: Buffer | None, kind: str, size_bytes: int, page_bytes: int) -> Buffer:
+    if buffer is None or buffer.tensor[0].nbytes != page_bytes:
+        name = "one" if buffer is None else repr(buffer.name)
+        raise ValueError(
+            f"pdfsm does not know the layout of {name} of the {kind!r} buffers. Use another backend"
+        )
+    group = DEFAULT_GROUP if kind == _INDEX else kind
+    # A pool may reserve more addresses than it has memory for.
+    return attrs.evolve(buffer, tensor=buffer.tensor[: size_bytes // page_bytes], group=group)
+
+
+@attrs.frozen
+class _Pools:
+    page_size: int
+    ranks: int
+
+    def buffers(self, pool: Any, model: Any) -> Iterator[Buffer]:
+        """`model` is None for a draft's pool. Classes go by exact name, since subclasses change the layout."""
+        heads = model and model.get_num_kv_heads(1)
+        match type(pool).__name__:
+            case "SWAKVPool":
+                for is_window, part in enumerate((pool.full_kv_pool, pool.swa_kv_pool)):
+                    layers = [layer for layer, (_, kind) in pool.layers_mapping.items() if kind == is_window]
+                    total = model and model.get_swa_num_kv_heads(1) if is_window else heads
+                    yield from self._attention(part, layers, total)
+            case "HybridLinearKVPool":
+                yield from self._attention(pool.full_kv_pool, [*pool.full_attention_layer_id_mapping], heads)
+                yield from self._state(pool.mamba_pool)
+            case _:
+                layers = [*range(pool.start_layer, pool.start_layer + pool.layer_num)]
+                yield from self._attention(pool, layers, heads)
+
+    def _attention(self, pool: Any, layers: list[int], model_heads: int | None) -> Iterator[Buffer]:
+        kind = type(pool).__name__
+        if kind == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd":
+            # Unless the model says that a lone head is a replica, it counts as a head of its own.
+            is_replica = pool.head_num == 1 and model_heads and self.ranks % model_heads == 0
+            total = model_heads if is_replica else pool.head_num * self.ranks
+            for name, tensors in (("k", pool.k_buffer), ("v", pool.v_buffer)):
+                for layer, tensor in zip(layers, tensors, strict=True):
+                    yield self._paged(layer, name, tensor.view(pool.dtype), "head", total)
+        elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
+            for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
+                if len(tensor) >= self.page_size:
+                    yield self._paged(layer, "latent", tensor.view(pool.dtype), "latent", None)
+            indexes = pool.index_key_cache.buffer if kind == "DSATokenToKVPool" else ()
+            for layer, tensor in zip(layers, indexes, strict=False):
+                if tensor.numel():
+                    yield Buffer(f"layer{layer}.index", tensor, "page dim", layer=layer)
+        else:
+            layout = getattr(pool, "kv_cache_layout", "nhd")
+            raise ValueError(f"pdfsm cannot move a {kind} in the layout {layout!r}. Use another backend")
+
+    def _paged(self, layer: int, name: str, rows: torch.Tensor, axis: str, heads: int | None) -> Buffer:
+        pages = torch.unflatten(rows[: len(rows) - len(rows) % self.page_size], 0, (-1, self.page_size))
+        axes = f"page token {axis} dim"
+        return Buffer(f"layer{layer}.{name}", pages, axes, layer=layer, total_heads=heads, opaque=True)
+
+    def _state(self, pool: Any) -> Iterator[Buffer]:
+        counts = collections.Counter[str]()
+        for field, tensor, shard_axis, layer in pool._iter_transfer_state_entries():
+            name, axes, segments = f"layer{layer}.{field}", [*_INNER_AXES[: tensor.dim() - 1]], ()
+            counts[name] += 1
+            if shard_axis is not None and field == "conv":
+                segments = tuple(pool.conv_shard_groups or ())
+                if sum(segments) != tensor.shape[1 + shard_axis] * self.ranks:
+                    # SGLang does not say how its channels are dealt out, so it moves only between equal TP.
+                    tensor, axes, shard_axis, segments = tensor[:, None], ["", *axes], 0, ()
+            if shard_axis is not None:
+                axes[shard_axis] = "channel"
+            yield Buffer(
+                f"{name}{counts[name] - 1}", tensor, " ".join(["slot", *axes]), layer=layer, segments=segments
+            )

@@ -1,0 +1,183 @@
+"""One scheduler's endpoint, and the one place where it is polled."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from sglang.srt.disaggregation.base.conn import BaseKVManager
+from sglang.srt.disaggregation.pp_consensus_store import PPConsensusStore
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
+from sglang.srt.utils.network import get_local_ip_auto
+
+from pdfsm._config import Config, secret_key
+from pdfsm._events import Event, Failed, FailureReason
+from pdfsm.hosts._environment import environment_settings, with_cards
+from pdfsm.hosts.sglang import _plugin
+from pdfsm.hosts.sglang._aux_rows import AuxRows
+from pdfsm.hosts.sglang._directory import Directory, parse_address
+from pdfsm.hosts.sglang._layout import PoolLayout
+from pdfsm.hosts.status import StatusHandles
+from pdfsm.kv.endpoints import KVReceiver, KVSender
+
+_log = logging.getLogger("sglang.pdfsm")
+# As long as SGLang itself tries to reach a new prefill.
+_BOOTSTRAP_TIMEOUT_S = 15.0
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class PdfsmManager(BaseKVManager):  # type: ignore[misc]
+    """SGLang polls requests at irregular times, so the group polls in `ingest_requests`, once an iteration."""
+
+    deferred_bootstrap = None
+
+    def __init__(self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False):
+        self.kv_args, self._sends = args, disaggregation_mode.value == "prefill"
+        self.live: set[str] = set()
+        self.from_threads: collections.deque[Callable[[], None]] = collections.deque()
+        try:
+            self._set_up(_plugin.building[-1])
+        except AttributeError as error:
+            raise _plugin.lacking(f"{type(error.obj).__name__}.{error.name}") from error
+
+    def name_request(self, room: object) -> str:
+        """Every rank builds its requests between the same two polls, so all pick the same name."""
+        names = itertools.chain([str(room)], (f"{room}/{number}" for number in itertools.count(2)))
+        return next(name for name in names if name not in self.live)
+
+    def poll(self) -> None:
+        while self.from_threads:
+            self.from_threads.popleft()()
+        self.handles.poll()
+        if self.group is not None:
+            self.handles.poll()  # The first tells the other ranks that there is news.
+
+    def check_health(self, event: Event) -> None:
+        """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail everyone."""
+        if isinstance(event, Failed):
+            is_unsafe = event.reason is FailureReason.FENCE_FAILED and not self._sends
+            if is_unsafe or not (self._is_released or self.endpoint.stats().healthy):
+                raise RuntimeError(f"pdfsm cannot go on: {event.detail}")
+
+    # What SGLang calls.
+
+    def register_to_bootstrap(self) -> None:
+        """The endpoint keeps itself registered."""
+
+    def should_verify_kv_checksum(self, bootstrap_addr: str) -> bool:
+        """A row holds the checksum of one rank only. `Config.verify` checks every rank in its place."""
+        return False
+
+    def try_ensure_parallel_info(self, bootstrap_addr: str) -> bool:
+        return self.directory.look_up(bootstrap_addr)
+
+    def has_parallel_info(self, bootstrap_addr: str) -> bool:
+        return bootstrap_addr in self.prefill_info_table
+
+    def submit_prefill_recompute(self, kv_receiver: Any, payload: Any) -> None:
+        if self.is_first_rank and not self.config.pp_rank and kv_receiver.route is not None:
+            address = kv_receiver.bootstrap_addr
+            self.directory.recompute(address, kv_receiver.route, payload, kv_receiver.fail_from_thread)
+
+    def deregister_buffer_to_engine(self) -> None:
+        """SGLang is about to unmap the cache."""
+        self._is_released = True
+        self.handles.deal(self.endpoint.close())
+
+    def register_buffer_to_engine(self) -> None:
+        if self._is_released:
+            kind = KVSender if self._sends else KVReceiver
+            self.endpoint: Any = kind(self.layout.cache, self.config, self.group)
+            self.handles, self._is_released = StatusHandles(self.endpoint), False
+
+    def _ensure_prefill_recompute_executor(self) -> Executor:
+        return self.directory.executor
+
+    # Start-up.
+
+    def _set_up(self, queue: Any) -> None:
+        scheduler, parallel = queue.scheduler, get_parallel()
+        _check_supported(scheduler)
+        self.config = _read_config(self.kv_args, self._sends)
+        self.is_first_rank = parallel.attn_tp_rank == 0
+        self.is_last_stage = parallel.pp_rank == parallel.pp_size - 1
+        self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
+        self.layout = PoolLayout(
+            queue, self.kv_args, parallel.attn_tp_size, self.is_last_stage, _window(scheduler)
+        )
+        self.aux = AuxRows(queue.metadata_buffers, self.kv_args)
+        self.directory = Directory(secret_key(self.config), envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
+        self.prefill_info_table = self.directory.prefills
+        self.stage_endings = None
+        if self._sends and parallel.pp_size > 1:
+            self.stage_endings = PPConsensusStore(parallel.pp_size, parallel.pp_rank, parallel.pp_group)
+        self._is_released = True
+        self.register_buffer_to_engine()
+        ingest_requests = scheduler.ingest_requests
+
+        @functools.wraps(ingest_requests)
+        def ingest_and_poll(*args: Any, **kwargs: Any) -> Any:
+            received = ingest_requests(*args, **kwargs)
+            self.poll()
+            return received
+
+        scheduler.ingest_requests = ingest_and_poll
+        _log.info("pdfsm moves the KV cache, with transport=%r", self.config.transport)
+
+
+def _window(scheduler: Any) -> int | None:
+    storage = kv_storage_of(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
+    return max(storage.retained_window_lengths().values(), default=None)
+
+
+def _check_supported(scheduler: Any) -> None:
+    parallel, options = get_parallel(), get_disagg()
+    unsupported = {
+        "attention context parallelism": parallel.attn_cp_size > 1,
+        "decode context parallelism": parallel.attn_dcp_size > 1,
+        "--enable-hisparse": scheduler.enable_hisparse,
+        "--enable-pd-role-switch": options.enable_pd_role_switch,
+        "--disaggregation-decode-allocation-policy prefill_complete": (
+            options.disaggregation_decode_allocation_policy == "prefill_complete"
+        ),
+        "--disaggregation-decode-host-receive-threshold": (
+            options.disaggregation_decode_host_receive_threshold < 1
+        ),
+    }
+    if used := [name for name, is_used in unsupported.items() if is_used]:
+        raise ValueError(f"pdfsm does not support {' or '.join(used)}. Turn it off, or use another backend")
+
+
+def _read_config(kv_args: Any, sends: bool) -> Config:
+    parallel, options, settings = get_parallel(), get_disagg(), environment_settings()
+    defaults = {
+        "host": settings.get("host") or get_local_ip_auto(),
+        "bootstrap_timeout_s": _BOOTSTRAP_TIMEOUT_S,
+        "claim_timeout_s": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
+        "verify": bool(options.disaggregation_enable_kv_checksum),
+        "pp_rank": parallel.pp_rank,
+        "pp_size": parallel.pp_size,
+        "dp_rank": parallel.attn_dp_rank if parallel.dp_size == 1 else kv_args.system_dp_rank or 0,
+        "dp_size": parallel.num_dp_ranks,
+    }
+    if sends:  # The first node's HTTP process runs the server.
+        host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
+        defaults["bootstrap"] = _LOOPBACK_OF.get(host, host), options.disaggregation_bootstrap_port
+    return with_cards(Config(**(defaults | settings)), _cards(kv_args))
+
+
+def _cards(kv_args: Any) -> str | None:
+    """`--disaggregation-ib-device` is a list, or a map by GPU, or a file with one."""
+    if not kv_args.ib_device:
+        return None
+    from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import get_ib_devices_for_gpu
+
+    names: str | None = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
+    return names

@@ -1,0 +1,94 @@
+"""What SGLang's sender and receiver objects share: one request of the endpoint, and its ending."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST
+
+from pdfsm._events import MAX_ROOM, Bootstrapped, Event, Failed, FailureReason, UserEvent, integer
+from pdfsm.hosts.sglang._manager import PdfsmManager
+from pdfsm.hosts.status import StatusHandle
+
+CANCELLED = "SGLang cancelled it"
+_REQUESTED = {FailureReason.ABORTED: ABORT_REASON_REQUEST, FailureReason.PEER_ABORTED: ABORT_REASON_DECODE}
+
+
+class RequestHandle:
+    """A mistake in one request fails that request, and never raises into the scheduler."""
+
+    def __init__(self, mgr: PdfsmManager, bootstrap_room: int) -> None:
+        self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
+        self.conclude_state: int | None = None
+        self._id, self._problem, self._is_bootstrapped = mgr.name_request(bootstrap_room), "", False
+        self._status: StatusHandle | None = None
+        self._ended_s: float | None = None
+        try:
+            # SGLang's decode takes room 0 for a row that has not arrived.
+            integer("bootstrap_room", bootstrap_room, 1, MAX_ROOM)
+            mgr.live.add(self._id)
+        except ValueError as error:
+            self._conclude(str(error))
+
+    def fail_from_thread(self, problem: str) -> None:
+        self.kv_mgr.from_threads.append(functools.partial(self._stop, problem))
+
+    def abort(self) -> None:
+        self._stop(CANCELLED)
+
+    def failed_by_requested_abort(self) -> bool:
+        return self._problem in _REQUESTED.values()
+
+    def failure_exception(self) -> None:
+        """SGLang frees the pages next, also on a rank that has seen no failure."""
+        problem = self._problem
+        self.clear()
+        raise KVTransferError(self.bootstrap_room, problem or "another rank failed it", not problem)
+
+    def clear(self) -> None:
+        raise NotImplementedError
+
+    def _stop(self, problem: str) -> None:
+        raise NotImplementedError
+
+    def _succeed(self, event: Event) -> None:
+        self._conclude(None)
+
+    def _conclude(self, problem: str | None) -> None:
+        if self.conclude_state is None:
+            self.conclude_state = KVPoll.Success if problem is None else KVPoll.Failed
+            self._problem, self._ended_s = problem or "", time.monotonic()
+
+    def _register(self, place: object) -> None:
+        try:
+            self.kv_mgr.endpoint.register(self._id, place)
+            self._status = self.kv_mgr.handles.add(self._id, self._hear)
+        except ValueError as error:
+            self._refuse(str(error))
+
+    def _refuse(self, problem: str) -> None:
+        """For causes that are the same on every rank, in place of `_register`."""
+        self.kv_mgr.live.discard(self._id)
+        self._conclude(problem)
+
+    def _refresh(self) -> None:
+        """A rank that is alone need not wait for the scheduler's next iteration."""
+        if self._status is not None and self.kv_mgr.group is None:
+            self._status.poll()
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Bootstrapped | UserEvent):
+            self._is_bootstrapped |= isinstance(event, Bootstrapped)
+            return
+        self.kv_mgr.live.discard(self._id)
+        self._status = None  # It refers back to this object, and SGLang freezes the cycle collector.
+        self.kv_mgr.check_health(event)
+        if not isinstance(event, Failed):
+            self._succeed(event)
+        elif event.reason in _REQUESTED and event.detail.endswith(CANCELLED):
+            self._conclude(_REQUESTED[event.reason])
+        else:
+            self._conclude(f"{event.reason.name}: {event.detail}")
