@@ -67,7 +67,7 @@ class PoolLayout:
     def whole(
         self, pages: Indices, states: Sequence[Any] | None, prefix_pages: int = 0
     ) -> tuple[dict[str, Indices], dict[str, int]]:
-        """The tables of a whole request, and each one's prefix in tokens. SGLang lists only what follows it."""
+        """A whole request's tables, and each one's prefix in tokens. SGLang lists only what follows it."""
         total, lists = prefix_pages + len(pages), {DEFAULT_GROUP: pages}
         for kind, state in zip(self._kinds, states or (), strict=True):
             lists[kind] = np.asarray(state).reshape(-1)
@@ -98,7 +98,7 @@ class _Pools:
     ranks: int
 
     def buffers(self, pool: Any, model: Any) -> Iterator[Buffer]:
-        """`model` is None for a draft's pool. Classes go by exact name, since subclasses change the layout."""
+        """`model` is None for a draft's pool. Classes go by exact name: subclasses change the layout."""
         heads = model and model.get_num_kv_heads(1)
         match type(pool).__name__:
             case "SWAKVPool":

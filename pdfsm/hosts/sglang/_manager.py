@@ -34,7 +34,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class PdfsmManager(BaseKVManager):  # type: ignore[misc]
-    """SGLang polls requests at irregular times, so the group polls in `ingest_requests`, once an iteration."""
+    """SGLang polls requests at irregular times, so the group polls once an iteration, in its own hook."""
 
     deferred_bootstrap = None
 
@@ -60,7 +60,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             self.handles.poll()  # The first tells the other ranks that there is news.
 
     def check_health(self, event: Event) -> None:
-        """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail everyone."""
+        """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
         if isinstance(event, Failed):
             is_unsafe = event.reason is FailureReason.FENCE_FAILED and not self._sends
             if is_unsafe or not (self._is_released or self.endpoint.stats().healthy):

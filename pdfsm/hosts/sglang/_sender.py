@@ -90,7 +90,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         story = self.kv_mgr.endpoint.story(self._id)
         return KVTransferMetric(
             transfer_latency_s=self._ended_s and self._ended_s - self._sent_s,
-            transfer_total_bytes=story and story.bytes_moved,
+            transfer_total_bytes=story and story.moved_bytes,
         )
 
     def clear(self) -> None:

@@ -16,7 +16,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def from_environment(**given: Any) -> Config:
-    return Config(**({"transport": "mooncake"} | environment_settings() | given))
+    return Config(**{"transport": "mooncake", **environment_settings(), **given})
 
 
 def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs, *, sends: bool) -> Config:

@@ -1,0 +1,53 @@
+"""The models that the engines serve here, and prompts for them."""
+
+import functools
+import random
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+@functools.cache
+def download(name=SMOL):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))
+
+
+def with_random_weights(folder, kind="llama", **settings):
+    """A real architecture whose heads and layers divide evenly, as SmolLM2's do not. It has its tokenizer."""
+    import torch
+    import transformers
+
+    shape = {
+        "vocab_size": 49152,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": False,
+        # Large enough that each token depends on the whole prompt.
+        "initializer_range": 0.1,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **(shape | settings))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    for name in _TOKENIZER_FILES:
+        Path(folder, name).write_bytes((download() / name).read_bytes())
+    return folder
+
+
+@functools.cache
+def _tokenizer():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(download() / "tokenizer.json"))
+
+
+def prompt(seed, length):
+    """Token ids of a text that differs by `seed` from its first page on, and whose sequel depends on it."""
+    cycle = " ".join(map(str, random.Random(seed).sample(range(1000), 5)))
+    return _tokenizer().encode(f"{seed}: " + f"{cycle}, " * length).ids[:length]
