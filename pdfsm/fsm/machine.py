@@ -37,6 +37,23 @@ class Firing:
         self.events: list[object] | None = None
 
 
+class _QuietState(transitions.State):
+    def enter(self, event_data: Any) -> None:
+        """States have no callbacks here."""
+
+    exit = enter
+
+
+class _QuietMachine(transitions.Machine):
+    """The library's own logs every step at INFO, the level at which servers run."""
+
+    state_cls = _QuietState
+
+    def callbacks(self, funcs: Any, event_data: Any) -> None:
+        for each in funcs:
+            each(*event_data.args)
+
+
 class Machine:
     """One per spec, shared by all its records."""
 
@@ -47,7 +64,7 @@ class Machine:
         self._actions = vocabulary(record, "action") | users
         self._events = vocabulary(record, "event") | {name: _emitting(name) for name in spec.events}
         # Records are never added as models: `add_model` searches a list, and cannot serve slotted classes.
-        self._machine = transitions.Machine(
+        self._machine = _QuietMachine(
             model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
         )
         for each in spec.transitions:

@@ -67,9 +67,12 @@ class Server(_Generates):
 
     def is_idle(self):
         """No request is queued or running, and every page is free or merely cached."""
-        loads = json.loads(self.get("v1/loads"))["loads"]
-        counts = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
-        return not any(each[name] for each in loads for name in counts)
+        loads = self.loads()
+        counts = [count for each in loads for name, count in each["disaggregation"].items() if "_reqs" in name]
+        return not any(counts) and not any(each["num_running_reqs"] or each["num_used_tokens"] for each in loads)
+
+    def loads(self):
+        return json.loads(self.get("v1/loads"))["loads"]
 
 
 class Router(_Generates):

@@ -1,4 +1,4 @@
-"""SGLang imports its CUDA kernels even on a CPU. With this folder on PYTHONPATH they import, and raise if used."""
+"""SGLang imports its CUDA kernels even on a CPU. With this on PYTHONPATH they raise only if used."""
 
 import importlib.machinery
 import sys
