@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import os
 import random
 import re
 import signal
@@ -10,11 +11,10 @@ import time
 
 import pytest
 
-from tests.conftest import skip_or_fail
 from tools.engines import models
 from tools.engines.models import prompt
 from tools.engines.process import until
-from tools.engines.sglang_servers import PAGE_SIZE, PYTHON, Deployment, Server
+from tools.engines.sglang_servers import PAGE_SIZE, Deployment, Server
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.hub, pytest.mark.timeout(1800)]
 
@@ -41,8 +41,8 @@ SHAPES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    if not PYTHON.exists():
-        skip_or_fail("sglang", "this needs SGLang: run tools/run sglang")
+    if "PDFSM_SGLANG_SERVERS" not in os.environ:
+        pytest.skip("this needs SGLang: run tools/run sglang")
 
 
 @functools.cache
@@ -135,6 +135,16 @@ class TestSmolLM2:
             check_equal(answer, expected)
         assert len({tuple(each["output_ids"]) for each in answers}) == len(batch)
         await_full_pools(pair.prefill, pair.decode)
+
+    def test_a_retracted_request_is_prefilled_again(self, servers):
+        (pair, alone), tokens = servers, prompt(6, 40)
+        stream = pair.router.tokens(tokens, 40)
+        first = [next(stream), next(stream)]
+        before = pair.prefill.loads()[0]["total_received_reqs"]
+        assert pair.decode.post("pause_generation", {"mode": "retract"})[0] == 200
+        assert pair.decode.post("continue_generation", {})[0] == 200
+        assert [*first, *stream] == alone.generate(tokens, 40)["output_ids"]
+        until(lambda: pair.prefill.loads()[0]["total_received_reqs"] == before + 1, "prefill is asked", 10)
 
     def test_cancelled_clients_leave_nothing_behind(self, servers):
         pair, _ = servers

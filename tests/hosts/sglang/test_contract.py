@@ -1,0 +1,299 @@
+"""The plugin against SGLang's own classes, for what its CPU servers cannot run.
+
+The reference is what SGLang lists for its own backends: an address and a page size for each buffer.
+"""
+
+import concurrent.futures
+import contextlib
+import ctypes
+import importlib.metadata
+import logging
+import socket
+import time
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("sglang", reason="this runs in SGLang's environment: tools/run sglang contract")
+
+from sglang.srt import plugins
+from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.common.conn import KVTransferError
+from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
+from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
+
+import pdfsm
+from pdfsm.hosts.sglang import _plugin
+from pdfsm.hosts.sglang._layout import PoolLayout
+
+plugins.load_plugins()
+
+from sglang.srt.disaggregation.utils import get_kv_class  # noqa: E402
+
+from tests.hosts.sglang import queues  # noqa: E402
+
+SOURCE, DESTINATION, ROOM = [7, 3, 11, 5, 9], [2, 14, 6, 1, 8], 77
+RANKS = dict.fromkeys(["tp_rank", "pp_rank", "attn_tp_rank", "attn_dp_rank", "attn_cp_rank", "dp_rank"], 0)
+
+
+def backend(kind):
+    return get_kv_class(TransferBackend("pdfsm"), KVClassType[kind])
+
+
+@pytest.fixture(autouse=True)
+def address(monkeypatch):
+    monkeypatch.setenv("PDFSM_HOST", "127.0.0.1")
+    monkeypatch.setenv("PDFSM_STAGING_BYTES", str(1 << 20))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with (
+        get_context().override_server_args(disaggregation_bootstrap_port=port, device="cpu"),
+        get_parallel().override(**RANKS),
+        contextlib.closing(backend("BOOTSTRAP_SERVER")("127.0.0.1", port)),
+    ):
+        yield f"127.0.0.1:{port}"
+
+
+def rows(addresses, sizes, row_sizes):
+    return [
+        np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)).reshape(-1, row_size)
+        for address, size, row_size in zip(addresses, sizes, row_sizes, strict=True)
+    ]
+
+
+def components(args):
+    """KV, then each kind of state, then the aux buffers."""
+    states = zip(args.state_data_ptrs, args.state_data_lens, args.state_item_lens, strict=True)
+    aux = rows(args.aux_data_ptrs, args.aux_data_lens, args.aux_item_lens)
+    return [rows(args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens), *(rows(*s) for s in states), aux]
+
+
+def scramble(args, seed):
+    random = np.random.default_rng(seed)
+    for buffer in (each for component in components(args) for each in component):
+        buffer[:] = random.integers(0, 128, buffer.shape)
+
+
+class Pair(contextlib.ExitStack):
+    def __init__(self, address, prefill, decode):
+        super().__init__()
+        self.address, self.queues = address, (prefill, decode)
+        self.managers = [self.enter_context(queues.manager_of(each)) for each in self.queues]
+        for seed, manager in enumerate(self.managers):
+            scramble(manager.kv_args, seed)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            for each in self.queues:
+                each.scheduler.ingest_requests()
+            time.sleep(0.001)
+
+    def open(self, room=ROOM):
+        sender = backend("SENDER")(self.managers[0], self.address, room)
+        receiver = backend("RECEIVER")(self.managers[1], self.address, room)
+        self.until(lambda: self.managers[1].try_ensure_parallel_info(self.address))
+        receiver.init(0)
+        return sender, receiver
+
+    def transfer(self, sent_states=(), received_states=(), prefix_pages=0):
+        sender, receiver = self.open()
+        prefix = prefix_pages * self.managers[1].kv_args.page_size
+        receiver.send_metadata(np.int32(DESTINATION[prefix_pages:]), 1, received_states, prefix)
+        self.until(lambda: sender.poll() != KVPoll.Bootstrapping)
+        skipped = sender.pop_decode_prefix_len() // self.managers[0].kv_args.page_size
+        sender.init(len(SOURCE) - skipped, 3)
+        sender.send(np.int32(SOURCE[skipped:3]))
+        sender.send(np.int32(SOURCE[3:]), sent_states)
+        self.until(lambda: {sender.poll(), receiver.poll()} <= {KVPoll.Success, KVPoll.Failed})
+        return sender, receiver
+
+
+def pair_of(address, pools, **settings):
+    return Pair(address, *(queues.queue(role, pools(**settings)) for role in ("prefill", "decode")))
+
+
+def check_transfer(pair, sent_states=(), received_states=(), prefix_pages=0):
+    ours, theirs = (components(manager.kv_args) for manager in pair.managers)
+    expected = [[buffer.copy() for buffer in component] for component in theirs]
+    moves = zip([SOURCE, *sent_states, [3]], [DESTINATION[prefix_pages:], *received_states, [1]], strict=True)
+    for (source, destination), sources, results in zip(moves, ours, expected, strict=True):
+        for buffer, result in zip(sources, results, strict=True):
+            result[destination] = buffer[source[-len(destination) :]]
+    sender, receiver = pair.transfer(sent_states, received_states, prefix_pages)
+    if receiver.poll() == KVPoll.Failed:
+        receiver.failure_exception()
+    assert sender.poll() == KVPoll.Success and sender.get_transfer_metric().transfer_total_bytes > 0
+    for component, results in zip(theirs, expected, strict=True):
+        assert component and all(map(np.array_equal, component, results))
+    sender.clear()
+    receiver.clear()
+
+
+@pytest.mark.parametrize("prefix_pages", [0, 2])
+class TestPools:
+    @pytest.mark.parametrize("page_size", [1, 16])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+    def test_mha(self, address, prefix_pages, page_size, dtype):
+        with pair_of(address, queues.mha, page_size=page_size, dtype=dtype) as pair:
+            check_transfer(pair, prefix_pages=prefix_pages)
+
+    def test_mla(self, address, prefix_pages):
+        with pair_of(address, queues.mla) as pair:
+            check_transfer(pair, prefix_pages=prefix_pages)
+
+    def test_mla_with_a_sparse_index(self, address, prefix_pages):
+        with pair_of(address, queues.dsa) as pair:
+            check_transfer(pair, [SOURCE], [DESTINATION[prefix_pages:]], prefix_pages)
+
+    def test_a_sliding_window(self, address, prefix_pages):
+        with pair_of(address, queues.swa) as pair:
+            check_transfer(pair, [[4, 12, 2]], [[13, 3, 10]], prefix_pages)
+
+    @pytest.mark.parametrize("groups", [(16, 16, 32), None])
+    def test_mamba_state(self, address, prefix_pages, groups):
+        with pair_of(address, queues.mamba, conv_shard_groups=groups) as pair:
+            check_transfer(pair, [[4]], [[2]], prefix_pages)
+
+    def test_draft_kv(self, address, prefix_pages):
+        sides = (queues.queue(role, queues.mha(), queues.mha(layers=1)[0]) for role in ("prefill", "decode"))
+        with Pair(address, *sides) as pair:
+            assert len(pair.managers[0].kv_args.kv_data_ptrs) == 8
+            check_transfer(pair, prefix_pages=prefix_pages)
+
+
+def test_mamba_state_moves_between_unequal_tp():
+    def rank(number, store):
+        group = torch.distributed.ProcessGroupGloo(store, number, 2)
+        with pdfsm.KVSender(layouts[number].cache, config, group) as sender:
+            port.append(sender.port)
+            sender.register("r", ROOM)
+            sender.send("r", layouts[number].whole(np.int32(SOURCE), [[4]])[0], 80)
+            return sender.drain(30)[-1]
+
+    sides, layouts, port = [queues.queue("prefill", queues.mamba(ranks)) for ranks in (2, 2, 1)], [], []
+    for seed, (side, ranks) in enumerate(zip(sides, (2, 2, 1), strict=True)):
+        with queues.manager_of(side) as manager:
+            scramble(manager.kv_args, seed)
+            layouts.append(PoolLayout(side, manager.kv_args, ranks, True, None))
+    config, store = pdfsm.Config(port=0, transport="local"), torch.distributed.HashStore()
+    with concurrent.futures.ThreadPoolExecutor() as pool, pdfsm.KVReceiver(layouts[2].cache, config) as receiver:
+        senders = [pool.submit(rank, number, store) for number in range(2)]
+        while not port and not senders[0].done():
+            time.sleep(0.01)
+        receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", port[0], ROOM))
+        receiver.receive("r", layouts[2].whole(np.int32(DESTINATION), [[2]])[0], 80)
+        assert receiver.drain(30)[-1] == pdfsm.RemotePrefillDone("r")
+    *halves, whole = (side.req_to_token_pool.mamba_pool.mamba_cache for side in sides)
+    temporal = torch.cat([half.temporal[:, 4] for half in halves], 1)
+    assert torch.equal(whole.temporal[:, 2].view(torch.int32), temporal.view(torch.int32))
+    parts = zip(*(half.conv[0][:, 4].split([8, 8, 16], 1) for half in halves), strict=True)
+    conv = torch.cat([each for pair in parts for each in pair], 1)
+    assert torch.equal(whole.conv[0][:, 2].view(torch.int16), conv.view(torch.int16))
+
+
+def test_pages_that_prefill_frees_at_once_are_never_a_success(address):
+    with pair_of(address, queues.mha) as pair:
+        sender, receiver = pair.open()
+        sender.init(len(SOURCE), 0)
+        sender.send(np.int32(SOURCE), [])
+        sender.abort()
+        sender.clear()
+        scramble(pair.managers[0].kv_args, 9)
+        receiver.send_metadata(np.int32(DESTINATION), 1, [], 0)
+        pair.until(lambda: receiver.poll() in (KVPoll.Failed, KVPoll.Success))
+        assert receiver.poll() == KVPoll.Failed and receiver.failed_by_requested_abort()
+        check_transfer(pair)
+
+
+def test_decode_frees_its_pages_only_after_the_final_event(address):
+    with pair_of(address, queues.mha) as pair:
+        sender, receiver = pair.open()
+        receiver.send_metadata(np.int32(DESTINATION), 1, [], 0)
+        pair.until(lambda: sender.poll() == KVPoll.WaitingForInput)
+        sender.init(len(SOURCE), 0)
+        sender.send(np.int32(SOURCE[:3]))
+        with pytest.raises(KVTransferError, match="another rank failed it"):
+            receiver.failure_exception()
+        assert pair.managers[1].endpoint.stats().in_flight == 0
+        pair.until(lambda: sender.poll() == KVPoll.Failed)
+
+
+def test_a_retracted_request_uses_its_room_again(address):
+    with pair_of(address, queues.mha) as pair:
+        for seed in range(3):
+            scramble(pair.managers[0].kv_args, 10 + seed)
+            check_transfer(pair)
+
+
+def test_memory_can_be_released_and_resumed(address):
+    with pair_of(address, queues.mha) as pair:
+        _, receiver = pair.open(5)
+        for manager in pair.managers:
+            manager.deregister_buffer_to_engine()
+        assert receiver.poll() == KVPoll.Failed
+        for manager in pair.managers:
+            manager.register_buffer_to_engine()
+            pair.enter_context(manager.endpoint)
+        check_transfer(pair)
+
+
+@pytest.mark.parametrize(
+    ("pools", "hidden", "cause"),
+    [
+        ({"page_size": 8}, queues.HIDDEN, "LAYOUT_MISMATCH"),
+        ({"dtype": torch.float16}, queues.HIDDEN, "bfloat16.*float16"),
+        ({}, 64, "same options for speculative decoding"),
+    ],
+)
+def test_sides_that_differ_fail_the_request(address, pools, hidden, cause):
+    decode = queues.queue("decode", queues.mha(**pools), hidden=hidden)
+    with Pair(address, queues.queue("prefill", queues.mha()), decode) as pair:
+        _, receiver = pair.transfer()
+        assert receiver.poll() == KVPoll.Failed
+        with pytest.raises(KVTransferError, match=cause):
+            receiver.failure_exception()
+
+
+@pytest.mark.parametrize("room", [0, -1, None, 1 << 64])
+def test_a_bad_room_fails_only_its_request(address, room):
+    with pair_of(address, queues.mha) as pair:
+        for handle in pair.open(room):
+            assert handle.poll() == KVPoll.Failed
+            with pytest.raises(KVTransferError, match="bootstrap_room must be"):
+                handle.failure_exception()
+        check_transfer(pair)
+
+
+def test_what_cannot_be_served_is_refused_at_start_up():
+    pool, _ = queues.mha()
+    pool.__class__ = type("AnotherPool", (type(pool),), {})
+    with pytest.raises(ValueError, match="cannot move a AnotherPool"):
+        queues.queue("prefill", (pool, None))._init_kv_manager()
+    with get_disagg().override(enable_pd_role_switch=True), pytest.raises(ValueError, match="pd-role-switch"):
+        queues.queue("prefill", queues.mha())._init_kv_manager()
+
+
+def test_a_missing_member_is_named(monkeypatch):
+    built = queues.queue("prefill", queues.mha())
+    del built.scheduler.ingest_requests
+    with pytest.raises(RuntimeError, match=r"needs .*\.ingest_requests, which SGLang 1\.0\.1 lacks"):
+        built._init_kv_manager()
+    monkeypatch.delattr("sglang.srt.disaggregation.utils.ABORT_REASON_DECODE")
+    with pytest.raises(RuntimeError, match="ABORT_REASON_DECODE, which SGLang"):
+        _plugin._select.__wrapped__(TransferBackend)
+
+
+def test_an_untested_version_gets_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "9.9")
+    with caplog.at_level(logging.WARNING):
+        _plugin._select.__wrapped__(TransferBackend)
+    assert "tested with SGLang 1.0.1, and this is 9.9" in caplog.text
+
+
+def test_other_backends_are_left_alone():
+    assert get_kv_class(TransferBackend("fake"), KVClassType.SENDER).__name__ == "FakeKVSender"
+    with pytest.raises(ValueError, match="pdfsn"):
+        TransferBackend("pdfsn")
