@@ -55,7 +55,7 @@ class BootstrapClient:
         try:
             table = self.table()
         except BootstrapError as error:
-            return NoRoute(str(error), error.final)
+            return NoRoute(str(error), error.final, isinstance(error.__context__, ConnectionRefusedError))
         if table.payload != payload:
             return NoRoute(
                 f"its sender moves {table.payload}, and this receiver {payload}. Check the port", final=True

@@ -25,6 +25,8 @@ from pdfsm.observe.story import Story
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
+from pdfsm.protocol.receive.request import RecvRequest
+from pdfsm.protocol.send.request import SendRequest
 from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.sleeper import SOCKET
 from pdfsm.runtime.startup import LocalBuffers, start
@@ -268,6 +270,18 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         except BaseException:
             self._progress.wake()
             raise
+
+    # For hosts that know more than the protocol does, and so can give up sooner.
+
+    def _is_unclaimed(self, request_id: str) -> bool:
+        with self._progress.lock:
+            return isinstance(request := self._live.get(request_id), SendRequest) and request.is_unclaimed()
+
+    def _is_sender_absent(self, request_id: str) -> bool:
+        with self._progress.lock:
+            return (
+                isinstance(request := self._live.get(request_id), RecvRequest) and request.is_sender_absent()
+            )
 
     def _bootstrap_port(self) -> int:
         assert self._sync.bootstrap is not None

@@ -93,3 +93,5 @@ class NoRoute(msgspec.Struct, frozen=True):
 
     why: str
     final: bool = False
+    is_refused: bool = False
+    """The machine is there, and nothing listens on the port."""

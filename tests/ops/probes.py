@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import logging
+import random
+import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -70,3 +72,13 @@ def break_a_thread(host):
 
     manager.flush = flush
     host.endpoint._progress.wake()
+
+
+def free_ports(count):
+    """The first of so many consecutive ports that are free, below those that the kernel hands out."""
+    for first in random.Random().sample(range(20000, 32000), 100):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError(f"there are no {count} free ports in a row")

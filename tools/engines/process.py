@@ -70,7 +70,8 @@ class HttpProcess:
             with contextlib.suppress(OSError):
                 return self.get(self.READY_PATH)
             time.sleep(0.5)
-        raise RuntimeError(f"{self._command[2]} did not start:\n{self.log.read_text()[-6000:]}")
+        ending = "\n".join(line[:240] for line in self.log.read_text().splitlines()[-12:])
+        raise RuntimeError(f"{self._command[2]} did not start. {self.log} ends:\n{ending}")
 
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):

@@ -63,13 +63,19 @@ class Server(_Generates):
         bound = "|".join(str(cores[(first + rank) % len(cores)]) for rank in range(ranks))
         options = f"--host 127.0.0.1 --port {port} --nccl-port {free_port()} {_ON_THE_CPU} {options}"
         command = [PYTHON, "-m", "sglang.launch_server", "--model-path", model, *options.split()]
-        super().__init__(command, port, log, ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound} | environment)
+        super().__init__(
+            command, port, log, ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound} | environment
+        )
 
     def is_idle(self):
         """No request is queued or running, and every page is free or merely cached."""
         loads = self.loads()
-        counts = [count for each in loads for name, count in each["disaggregation"].items() if "_reqs" in name]
-        return not any(counts) and not any(each["num_running_reqs"] or each["num_used_tokens"] for each in loads)
+        counts = [
+            count for each in loads for name, count in each["disaggregation"].items() if "_reqs" in name
+        ]
+        return not any(counts) and not any(
+            each["num_running_reqs"] or each["num_used_tokens"] for each in loads
+        )
 
     def loads(self):
         return json.loads(self.get("v1/loads"))["loads"]
@@ -87,7 +93,9 @@ class Router(_Generates):
             "--worker-startup-check-interval 1 --disable-retries --disable-circuit-breaker "
             "--disable-health-check"
         )
-        super().__init__([PYTHON, "-m", "sglang_router.launch_router", *options.split()], port, log, ENVIRONMENT)
+        super().__init__(
+            [PYTHON, "-m", "sglang_router.launch_router", *options.split()], port, log, ENVIRONMENT
+        )
 
 
 class Deployment(contextlib.ExitStack):

@@ -21,6 +21,8 @@ def from_environment(**given: Any) -> Config:
 
 def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs, *, sends: bool) -> Config:
     config = with_cards(config or from_environment(), kv_args.ib_device)
+    # On decode too, where it keeps the groups' metrics ports apart.
+    config = attrs.evolve(config, dp_size=args.dp_size, dp_rank=args.attn_dp_rank or 0)
     if not sends:
         return config
     # The server runs on the first node. On a single node the host leaves that address empty or local.
@@ -28,7 +30,7 @@ def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs,
     if first_node is None or first_node in _LOOPBACK:
         first_node = config.advertise_host if config.host in ("0.0.0.0", "::") else config.host
     server = config.bootstrap or (str(first_node), args.bootstrap_port)
-    return attrs.evolve(config, bootstrap=server, dp_size=args.dp_size, dp_rank=args.attn_dp_rank or 0)
+    return attrs.evolve(config, bootstrap=server)
 
 
 def failure_probability() -> float:

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import ipaddress
 from typing import Any
 
 import attrs
 import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorTransferResults,
+    SupportsHMA,
 )
-from vllm.distributed.parallel_state import get_tp_group
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from pdfsm.hosts.vllm._layout import check_supported, describe
+from pdfsm.hosts.vllm import _versions
+from pdfsm.hosts.vllm._claims import Claims
+from pdfsm.hosts.vllm._engine import Engine
+from pdfsm.hosts.vllm._layout import Blocks
+from pdfsm.hosts.vllm._offers import Answer, Offers
 from pdfsm.hosts.vllm._orders import Orders
-from pdfsm.hosts.vllm._scheduler import SchedulerHalf
-from pdfsm.hosts.vllm._worker import WorkerHalf, read_config
+from pdfsm.hosts.vllm._settings import read_settings
+from pdfsm.hosts.vllm._stats import PdfsmPromMetrics, PdfsmStats
+from pdfsm.hosts.vllm._worker import Worker
+from pdfsm.net.channel import resolve
 
 
 @attrs.define
@@ -32,82 +41,148 @@ class _Bootstrap(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     port: int
 
 
-class PdfsmConnector(KVConnectorBase_V1):  # type: ignore[misc]
-    """`kv_connector_extra_config` holds fields of `pdfsm.Config`."""
+class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    """`kv_connector_extra_config` holds fields of `pdfsm.Config`, and the options in `docs/vllm.md`."""
 
     _cache_hit_source = CacheHitSource.P2P
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        check_supported(vllm_config, kv_cache_config)
-        self._config = read_config(vllm_config)
-        self._scheduler = SchedulerHalf(vllm_config)
-        self._worker: WorkerHalf | None = None
+        self._engine = engine = Engine(vllm_config, kv_cache_config)
+        if vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(KVConnectorBase_V1):
+            if engine.config.transport not in ("auto", "mooncake", "local"):
+                raise ValueError(f"sleep mode with transport={engine.config.transport!r} needs vLLM 0.33")
+            # A card would keep the memory that the cache had before it slept.
+            engine.config = attrs.evolve(engine.config, mooncake_path="staged")
+        self._offers, self._claims, self._without_blocks = Offers(engine), Claims(engine), set[str]()
+        self._worker: Worker | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        config, _ = read_settings(kv_transfer_config.kv_connector_extra_config)
+        is_loopback = ipaddress.ip_address(resolve(config.host)).is_loopback and config.transport == "auto"
+        return _versions.cache_access(is_loopback or config.transport == "local")
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PdfsmStats:
+        return PdfsmStats(data=data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> PdfsmPromMetrics:
+        return PdfsmPromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, _Bootstrap]) -> None:
-        if self._kv_transfer_config.is_kv_producer:
-            self._scheduler.address = metadata[0].host, metadata[0].port
+    def set_xfer_handshake_metadata(self, metadata: dict[Any, Any]) -> None:
+        if not self._engine.sends:
+            return
+        first = next(iter(metadata.values()))
+        if not isinstance(first, _Bootstrap):
+            raise ValueError("in a MultiConnector, list PdfsmConnector before any other with a handshake")
+        self._offers.address = first.host, first.port
+
+    set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.claim(request)
+        self._without_blocks.add(request.request_id)
+        self._claims.add(request)
+        self._offers.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._claims.may_load(request)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return tuple(group.index for group in self._engine.groups)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
+        tokens = self._claims.tokens_to_load(request, num_computed_tokens)
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.load(request, blocks, num_external_tokens)
+        self._without_blocks.discard(request.request_id)
+        self._claims.load(request, blocks, num_external_tokens)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
-        self._scheduler.withdraw(request)
-        params = self._scheduler.offer(request, block_ids)
-        return params is not None, params
+    def request_finished(self, request: Any, block_ids: list[int]) -> Answer:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(self, request: Any, block_ids: Blocks) -> Answer:
+        self._without_blocks.discard(request.request_id)
+        self._claims.withdraw(request)
+        return self._offers.finish(request, block_ids)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
-        return _Step(self._scheduler.take_orders())
+        offers, claims, scheduled = self._offers, self._claims, scheduler_output.num_scheduled_tokens
+        offers.stream(scheduled, lambda request_id: self._kv_cache_manager.get_block_ids(request_id))
+        orders = Orders(offers.orders, claims.orders, bool(self._without_blocks) and not scheduled)
+        offers.orders, claims.orders = [], []
+        return _Step(orders)
 
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        cache, pages_per_block = describe(kv_caches, self._vllm_config, self._kv_cache_config)
-        group = (
-            get_tp_group().cpu_group if self._vllm_config.parallel_config.tensor_parallel_size > 1 else None
-        )
-        self._worker = WorkerHalf(cache, pages_per_block, self._config, group, self._kv_transfer_config)
+        self.shutdown()
+        self._worker = Worker(self._engine, kv_caches, self._kv_cache_config.num_blocks)
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker is not None:
+            self._worker.start()
 
     def get_handshake_metadata(self) -> _Bootstrap | None:
-        if self._worker is None or self._worker.sender is None:
-            return None
-        return _Bootstrap(self._config.advertise_host or self._config.host, self._worker.sender.port)
-
-    def bind_connector_metadata(self, connector_metadata: _Step) -> None:
-        """Sends start before the step's forward pass, since earlier ones filled their blocks."""
-        super().bind_connector_metadata(connector_metadata)
-        assert self._worker is not None
-        self._worker.send(connector_metadata.orders)
-
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        assert self._worker is not None
-        self._worker.receive(self._get_connector_metadata().orders)
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        assert self._worker is not None
-        sent, loaded, failed = self._worker.poll()
-        return KVConnectorTransferResults(
-            finished_sending=sent, finished_recving=loaded, failed_recving=failed
+        return (
+            None
+            if self._worker is None or self._worker.address is None
+            else _Bootstrap(*self._worker.address)
         )
 
-    def shutdown(self) -> None:
-        if self._worker is not None:
-            self._worker.close()
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """Between steps, ranks would poll unequally often."""
+        return bool(self._vllm_config.parallel_config.tensor_parallel_size == 1)
+
+    def bind_connector_metadata(self, connector_metadata: _Step) -> None:
+        """Transfers start before the step's forward pass, and run beside it."""
+        super().bind_connector_metadata(connector_metadata)
+        assert self._worker is not None
+        self._worker.obey(connector_metadata.orders)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """They have started."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all of it has arrived."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """Decode learns of a request only after prefill has finished, so no layer could leave early."""
+        # With micro-batches, a layer is reported when only some of its tokens are computed.
+        if self._worker and self._worker.sending and not self._vllm_config.parallel_config.use_ubatching:
+            self._worker.sending.note_layer(layer_name)
 
     def wait_for_save(self) -> None:
-        """vLLM holds the blocks until their send is reported."""
+        """It waits for nothing: vLLM holds the blocks until their send is reported."""
+        if self._worker and self._worker.sending:
+            self._worker.sending.end_forward()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        assert self._worker is not None
+        sent, loads = self._worker.poll()
+        failed = {request_id for request_id, has_failed in loads.items() if has_failed}
+        return KVConnectorTransferResults(
+            finished_sending=sent, finished_recving=set(loads), failed_recving=failed
+        )
+
+    def get_kv_connector_stats(self) -> PdfsmStats | None:
+        return None if self._worker is None else self._worker.tally.take()
+
+    def shutdown(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+
+
+# MultiConnector finds the class of a child's stats by its name alone.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector(PdfsmConnector.__name__, __name__, PdfsmConnector.__name__)

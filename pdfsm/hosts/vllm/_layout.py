@@ -1,103 +1,137 @@
-"""Describes vLLM's cache tensors to pdfsm. Each is a view of shape [block, head, token, content]."""
+"""Describes vLLM's cache groups to pdfsm, and turns their block tables into page tables."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+import numpy as np
 import torch
 
-from pdfsm.kv.cache import Buffer, KVCache
+from pdfsm.hosts.vllm._buffers import Layer
+from pdfsm.hosts.vllm._versions import CacheGroup
+from pdfsm.kv.cache import DEFAULT_GROUP, Buffer, BufferGroup, KVCache
+from pdfsm.kv.tables import OwnedPages
 
-# These keep a token's K and then its V in `content`, so tokens can move between any two of them.
-_TOKEN_ORDERED_BACKENDS = frozenset({"FLASH_ATTN", "FLASHINFER", "FLEX_ATTENTION", "TRITON_ATTN"})
-# By exact name: their subclasses drop, pool or compress tokens.
-_SHARDED_SPEC, _REPLICATED_SPEC = "FullAttentionSpec", "MLAAttentionSpec"
-_UNSUPPORTED_PARALLELISM = (
-    "pipeline_parallel_size",
-    "decode_context_parallel_size",
-    "prefill_context_parallel_size",
-)
+Blocks = Sequence[Sequence[int]]
+"""A table for each of vLLM's groups."""
+_NULL_BLOCK = 0
 
 
-def check_supported(vllm_config: Any, kv_cache_config: Any) -> None:
-    for name in _UNSUPPORTED_PARALLELISM:
-        if (size := getattr(vllm_config.parallel_config, name)) > 1:
-            raise ValueError(f"pdfsm's vLLM connector needs {name}=1, not {size}")
-    if (groups := len(kv_cache_config.kv_cache_groups)) != 1:
-        raise ValueError(f"pdfsm's vLLM connector needs a model with one KV cache group, not {groups}")
+@attrs.frozen
+class _Group:
+    of: CacheGroup
+    pages: BufferGroup
+    pages_per_block: int
+    """A kernel may split the scheduler's blocks."""
+    owners: int
+    """Under DCP by blocks: among how many ranks the blocks are dealt."""
 
 
-def describe(
-    tensors: Mapping[str, torch.Tensor], vllm_config: Any, kv_cache_config: Any
-) -> tuple[KVCache, int]:
-    """The cache, and the number of its pages in one of the scheduler's blocks, which a kernel may split."""
-    group_spec = kv_cache_config.kv_cache_groups[0].kv_cache_spec
-    specs = getattr(group_spec, "kv_cache_specs", {})
-    is_uniform = not specs and vllm_config.speculative_config is None
-    buffers: dict[int, Buffer] = {}
-    for name, tensor in tensors.items():
-        if isinstance(tensor, torch.Tensor) and tensor.data_ptr() in buffers:
-            continue  # This layer shares an earlier one's cache.
-        spec = specs.get(name, group_spec)
-        if problem := _obstacle(tensor, spec, kv_cache_config.num_blocks):
-            raise ValueError(f"pdfsm cannot map the KV cache of {name!r}: {problem}")
-        buffers[tensor.data_ptr()] = _buffer(name, tensor, len(buffers), spec, vllm_config, is_uniform)
-    cache = KVCache(buffers.values())
-    return cache, next(iter(buffers.values())).tensor.shape[0] // kv_cache_config.num_blocks
-
-
-def _obstacle(tensor: object, spec: Any, num_blocks: int) -> str | None:
-    if (kind := type(spec).__name__) not in (_SHARDED_SPEC, _REPLICATED_SPEC):
-        return f"it is a {kind}, and only {_SHARDED_SPEC} and {_REPLICATED_SPEC} are supported"
-    if spec.tokens_per_state != 1:
-        return f"it keeps one state for {spec.tokens_per_state} tokens"
-    if spec.num_head_slots is not None:
-        return "its attention backend packs the heads in a way of its own. Choose another backend or dtype."
-    if not isinstance(tensor, torch.Tensor):
-        return f"it is a {type(tensor).__name__}, not a tensor"
-    if (
-        tensor.dim() != 4
-        or tensor.shape[1] != spec.num_kv_heads
-        or tensor.shape[0] * tensor.shape[2] != num_blocks * spec.block_size
-        or spec.block_size % tensor.shape[2]
-    ):
-        expected = f"({num_blocks} blocks, {spec.num_kv_heads} heads, {spec.block_size} tokens, content)"
-        return f"its shape is {tuple(tensor.shape)}, not {expected}"
-    return None
-
-
-def _buffer(
-    name: str, tensor: torch.Tensor, index: int, spec: Any, vllm_config: Any, is_uniform: bool
-) -> Buffer:
-    layer = vllm_config.compilation_config.static_forward_context[name]
-    backend = layer.get_attn_backend().get_name()
-    opaque = backend not in _TOKEN_ORDERED_BACKENDS or spec.state_content_bytes is not None
-    if opaque and not tensor[0, 0].is_contiguous():
-        raise ValueError(
-            f"pdfsm cannot map the KV cache of {name!r}: {backend} packs its pages, and their heads are "
-            "interleaved. Set VLLM_KV_CACHE_LAYOUT=LBHNC."
+class CacheLayout:
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        groups: Sequence[CacheGroup],
+        vllm_config: Any,
+        num_blocks: int,
+        rank: int,
+    ) -> None:
+        modules = vllm_config.compilation_config.static_forward_context
+        shapes = {spec for each in groups if each.kind in ("full", "window") for spec in _shapes(each)}
+        has_one_shape = len(shapes) == 1 and vllm_config.speculative_config is None
+        self._rank, self._groups = rank, dict[str, _Group]()
+        found: dict[str, list[Buffer]] = {}
+        for group in groups:
+            name = f"{DEFAULT_GROUP}{group.index or ''}"
+            layers = [
+                Layer(layer, _checked(layer, tensors[layer], num_blocks), spec, modules[layer], vllm_config)
+                for layer, spec in group.specs.items()
+                if layer in tensors
+            ]
+            # A layer may share an earlier one's cache. Layers of different groups share memory by design.
+            for layer in {each.tensor.data_ptr(): each for each in reversed(layers)}.values():
+                buffers = [*layer.states()] if group.kind == "state" else [layer.attention(has_one_shape)]
+                found[layer.name] = [_in_group(each, name, group) for each in buffers]
+            if layers:
+                split = len(layers[0].tensor) // num_blocks
+                self._groups[name] = _describe(group, split, vllm_config.parallel_config)
+        self.hooked_layers = [
+            name
+            for name, module in modules.items()
+            if name in found and hasattr(module, "impl") and not self._moves_last(found[name][0].group)
+        ]
+        """Those that vLLM reports as it computes them. All others count as one layer after them."""
+        places = {name: place for place, name in enumerate(self.hooked_layers)}
+        self.cache = KVCache(
+            [
+                attrs.evolve(each, layer=places.get(name, len(places)))
+                for name in sorted(found, key=lambda name: (places.get(name, len(places)), name))
+                for each in found[name]
+            ],
+            {name: group.pages for name, group in self._groups.items()},
         )
-    # The two sides compare axis names, so a name that spells the packing makes them refuse a different one.
-    content = ["dim"]
-    if opaque:
-        content += [backend, getattr(layer, "isa", "")]
-    if tensor.element_size() == 1:
-        content.append(vllm_config.cache_config.cache_dtype)
-    is_replicated = type(spec).__name__ == _REPLICATED_SPEC
-    return Buffer(
-        name,
-        tensor,
-        f"page {'latent' if is_replicated else 'head'} token {'.'.join(filter(None, content))}",
-        layer=index,
-        total_heads=None if is_replicated else _total_heads(spec.num_kv_heads, vllm_config, is_uniform),
-        opaque=opaque,
-    )
+
+    def tables(self, blocks: Blocks, last: bool = True) -> dict[str, Any]:
+        return {
+            name: self._table(group, blocks[group.of.index])
+            for name, group in self._groups.items()
+            if last or not self._moves_last(name)
+        }
+
+    def no_tables(self, num_tokens: int) -> dict[str, Any]:
+        """For a request that needs none of its tokens."""
+        return {
+            name: np.zeros(0 if group.pages.slots else num_tokens, np.int64)
+            for name, group in self._groups.items()
+        }
+
+    def prefixes(self, cached_tokens: int) -> dict[str, int]:
+        return {name: cached_tokens * group.of.is_prefix_cached for name, group in self._groups.items()}
+
+    def _moves_last(self, name: str) -> bool:
+        return self._groups[name].of.kind != "full"
+
+    def _table(self, group: _Group, blocks: Sequence[int]) -> Any:
+        if group.of.kind == "state":  # Earlier blocks are checkpoints, and later ones scratch for drafts.
+            blocks = blocks[: max(1, len(blocks) - group.of.speculative_blocks)][-1:]
+        table, split = np.array(blocks, np.int64), group.pages_per_block
+        pages = (table[:, None] * split + np.arange(split)).reshape(-1)
+        pages[np.repeat(table == _NULL_BLOCK, split)] = -1  # Refused if it should have to move.
+        if group.owners == 1:
+            return pages
+        owner = np.arange(len(pages) * group.owners) // split % group.owners
+        return OwnedPages(owner == self._rank % group.owners, pages)
 
 
-def _total_heads(held: int, vllm_config: Any, is_uniform: bool) -> int:
-    """A lone head may be a replica. Where layers differ vLLM does not say, and it counts as distinct."""
-    ranks: int = vllm_config.parallel_config.tensor_parallel_size
-    if held == 1 and is_uniform:
-        return min(ranks, int(vllm_config.model_config.get_total_num_kv_heads()))
-    return held * ranks
+def _shapes(group: CacheGroup) -> list[tuple[int, int]]:
+    return [
+        (getattr(spec, "num_kv_heads", 0), getattr(spec, "head_size", 0)) for spec in group.specs.values()
+    ]
+
+
+def _checked(name: str, tensor: object, num_blocks: int) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"pdfsm cannot map the KV cache of {name!r}: it is a {type(tensor).__name__}")
+    if tensor.dim() != 4 or len(tensor) % num_blocks:
+        problem = f"its shape is {tuple(tensor.shape)}, not ({num_blocks} blocks, heads, tokens, content)"
+        raise ValueError(f"pdfsm cannot map the KV cache of {name!r}: {problem}")
+    return tensor
+
+
+def _in_group(buffer: Buffer, name: str, group: CacheGroup) -> Buffer:
+    axes = buffer.axes.replace(" token ", " row ") if group.kind == "ring" else buffer.axes
+    return attrs.evolve(buffer, group=name, axes=axes)
+
+
+def _describe(group: CacheGroup, split: int, parallel: Any) -> _Group:
+    if group.kind in ("state", "ring"):
+        return _Group(group, BufferGroup(slots=True), split, 1)
+    pages = BufferGroup(page_size=group.block_size // split, window=group.window or None)
+    ranks = parallel.decode_context_parallel_size if group.is_dcp_sharded else 1
+    if ranks == 1 or parallel.cp_kv_cache_interleave_size == 1:
+        return _Group(group, attrs.evolve(pages, dcp_size=ranks), split, 1)
+    if parallel.cp_kv_cache_interleave_size != group.block_size:
+        raise ValueError(f"pdfsm needs --cp-kv-cache-interleave-size 1 or {group.block_size}, the block size")
+    return _Group(group, attrs.evolve(pages, partial=True), split, ranks)

@@ -9,16 +9,37 @@ from __future__ import annotations
 import attrs
 
 from pdfsm._events import BootstrapInfo
+from pdfsm.hosts.vllm._layout import Blocks
+
+PREEMPTED = "prefill preempted it, and sends it again"
+"""As an abort's detail: the transfer starts over in the next room."""
+
+
+@attrs.frozen
+class Offer:
+    transfer_id: str
+    room: int
+    fingerprint: bytes
+
+
+@attrs.frozen
+class Stream:
+    """Tokens that this step's forward pass completes."""
+
+    transfer_id: str
+    blocks: Blocks
+    num_tokens: int
 
 
 @attrs.frozen
 class Send:
+    """vLLM holds the request's blocks until it is reported."""
+
     transfer_id: str
     request_id: str
-    room: int
-    fingerprint: bytes
-    blocks: list[int]
+    blocks: Blocks
     num_tokens: int
+    lease_s: float
 
 
 @attrs.frozen
@@ -26,13 +47,17 @@ class Claim:
     transfer_id: str
     info: BootstrapInfo
     fingerprint: bytes | None
+    was_offered: bool
+    """The sender has answered its call already, so if it does not know the room, it never will."""
 
 
 @attrs.frozen
 class Load:
+    """Without `blocks`, nothing is needed, and vLLM does not wait."""
+
     transfer_id: str
     request_id: str
-    blocks: list[int]
+    blocks: Blocks | None
     num_tokens: int
     prefix_tokens: int
 
@@ -45,7 +70,7 @@ class Abort:
 
 @attrs.define
 class Orders:
-    sends: list[Send] = attrs.Factory(list)
-    claims: list[Claim] = attrs.Factory(list)
-    loads: list[Load] = attrs.Factory(list)
-    aborts: list[Abort] = attrs.Factory(list)
+    sender: list[Offer | Stream | Send | Abort] = attrs.Factory(list)
+    receiver: list[Claim | Load | Abort] = attrs.Factory(list)
+    is_starved: bool = False
+    """Requests wait for blocks, and none is running."""

@@ -1,108 +1,119 @@
-"""The connector's half in each of vLLM's workers: orders go to the endpoints, and events come back."""
+"""The connector's half in each of vLLM's workers: its endpoints, and their place among the ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
 
 import attrs
+import msgspec
+import torch
+from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
-from pdfsm._config import Config
-from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
-from pdfsm.hosts.vllm._orders import Orders
-from pdfsm.kv.cache import KVCache
+from pdfsm._config import MAX_TIMEOUT_S, Config
+from pdfsm.hosts.vllm._engine import Engine
+from pdfsm.hosts.vllm._layout import CacheLayout
+from pdfsm.hosts.vllm._loading import Loading
+from pdfsm.hosts.vllm._orders import Orders, Send
+from pdfsm.hosts.vllm._sending import Sending
+from pdfsm.hosts.vllm._stats import Tally
 from pdfsm.kv.endpoints import KVReceiver, KVSender
+from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
+from pdfsm.net.channel import resolve
+from pdfsm.net.http_server import Reply
 
-_log = logging.getLogger("vllm.pdfsm")
-# Each DP engine serves its own bootstrap, and its responses say where.
-_SETTINGS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size"}
-# Prefill has finished before decode hears of a request, so a claim is only a proxy's hop away.
-_CLAIM_TIMEOUT_S = 60.0
-_ROUTINE = (FailureReason.ABORTED, FailureReason.PEER_ABORTED)
+_STARVED_LEASE_SHARE = 1 / 6
 
 
-def read_config(vllm_config: Any) -> Config:
-    given = vllm_config.kv_transfer_config.kv_connector_extra_config
-    if unknown := given.keys() - _SETTINGS:
-        known = ", ".join(sorted(_SETTINGS))
-        raise ValueError(f"kv_connector_extra_config has no setting {min(unknown)!r}; it has {known}")
-    defaults = {
-        "host": os.environ.get("VLLM_HOST_IP") or "127.0.0.1",
-        "port": 0,
-        "secret": os.environ.get("PDFSM_SECRET") or None,
-        "claim_timeout_s": _CLAIM_TIMEOUT_S,
-    }
-    config = Config(**(defaults | given))
-    return attrs.evolve(
-        config, port=config.port and config.port + vllm_config.parallel_config.data_parallel_index
-    )
+class Worker:
+    """All ranks of a stage get the same orders at the same step, and poll equally often, as a group must."""
 
+    def __init__(self, engine: Engine, tensors: Mapping[str, torch.Tensor], num_blocks: int) -> None:
+        logging.getLogger("pdfsm").parent = logging.getLogger("vllm")  # For its format and its level.
+        ranks, stages = get_tp_group(), get_pp_group()
+        self._engine, self._group = engine, ranks.cpu_group if ranks.world_size > 1 else None
+        self._layout = CacheLayout(
+            tensors, engine.groups, engine.vllm_config, num_blocks, ranks.rank_in_group
+        )
+        self._config = attrs.evolve(engine.config, pp_rank=stages.rank_in_group, pp_size=stages.world_size)
+        self._workers = ranks.world_size * stages.world_size
+        # Under prefill context parallelism, the first ranks hold all of the cache.
+        is_parallel = engine.vllm_config.parallel_config.prefill_context_parallel_size > 1
+        self._is_spare = is_parallel and get_pcp_group().rank_in_group > 0
+        self.tally = Tally(ranks.rank_in_group == 0 and stages.rank_in_group == stages.world_size - 1)
+        self.sending: Sending | None = None
+        self.loading: Loading | None = None
+        self.address: tuple[str, int] | None = None
+        self._freed, self._ended = set[str](), dict[str, bool]()
+        with contextlib.ExitStack() as self._resources:
+            if engine.sends and not self._is_spare:
+                port = self._serve() if ranks.rank_in_group == stages.rank_in_group == 0 else 0
+                ours = self._config.advertise_host or resolve(self._config.host), port
+                self.address = stages.broadcast_object(ranks.broadcast_object(ours))
+            self._resources.callback(self.stop)
+            self.start()
+            self._resources = self._resources.pop_all()
 
-class WorkerHalf:
-    """All ranks get the same orders at the same step, and poll once per step, as a group must."""
+    @property
+    def is_alone(self) -> bool:
+        return self._group is None
 
-    def __init__(self, cache: KVCache, pages_per_block: int, config: Config, group: Any, roles: Any) -> None:
-        self._pages_per_block = pages_per_block
-        with contextlib.ExitStack() as stack:
-            self.sender = (
-                stack.enter_context(KVSender(cache, config, group)) if roles.is_kv_producer else None
-            )
-            self.receiver = (
-                stack.enter_context(KVReceiver(cache, config, group)) if roles.is_kv_consumer else None
-            )
-            self._endpoints = stack.pop_all()
-        # From transfer to request, for those whose blocks vLLM holds until it hears from us.
-        self._sending: dict[str, str] = {}
-        self._loading: dict[str, str] = {}
-        self._claimed: set[str] = set()
+    def start(self) -> None:
+        engine, cache = self._engine, self._layout.cache
+        if self.address is not None and self.sending is None:
+            # A room is open from the request's arrival. Its lease starts when the blocks are ready.
+            config = attrs.evolve(self._place(0), bootstrap=self.address, claim_timeout_s=MAX_TIMEOUT_S)
+            lease_s = _STARVED_LEASE_SHARE * engine.config.claim_timeout_s
+            self.sending = Sending(KVSender(cache, config, self._group), self._layout, self.tally, lease_s)
+        if engine.receives and self.loading is None:
+            receiver = KVReceiver(cache, self._place(engine.sends), self._group)
+            self.loading = Loading(receiver, self._layout, self.tally)
 
-    def send(self, orders: Orders) -> None:
-        for send in orders.sends:
-            assert self.sender is not None
-            self._sending[send.transfer_id] = send.request_id
-            self.sender.register(send.transfer_id, send.room, fingerprint=send.fingerprint)
-            self.sender.send(send.transfer_id, self._pages(send.blocks), send.num_tokens)
-
-    def receive(self, orders: Orders) -> None:
-        if self.receiver is None:
-            return
-        for claim in orders.claims:
-            self._claimed.add(claim.transfer_id)
-            self.receiver.register(claim.transfer_id, claim.info, fingerprint=claim.fingerprint)
-        for load in orders.loads:
-            self._loading[load.transfer_id] = load.request_id
-            pages = self._pages(load.blocks)
-            self.receiver.receive(load.transfer_id, pages, load.num_tokens, prefix_tokens=load.prefix_tokens)
-        for abort in orders.aborts:
-            self.receiver.abort(abort.transfer_id, abort.detail)
-
-    def poll(self) -> tuple[set[str], set[str], set[str]]:
-        """The requests whose sends ended, those whose loads ended, and those of the loads that failed."""
-        sent = {self._sending.pop(event.request_id) for event in _endings(self.sender)}
-        loaded = set()
-        for event in _endings(self.receiver):
-            self._claimed.remove(event.request_id)
-            if not isinstance(event, Failed):
-                loaded.add(self._loading.pop(event.request_id))
-        # This includes a claim that had failed before vLLM found blocks for it.
-        failed = {self._loading.pop(each) for each in self._loading.keys() - self._claimed}
-        return sent, loaded | failed, failed
+    def stop(self) -> None:
+        """Afterwards nothing touches the cache. What this ends is reported with the next step."""
+        sending, loading, self.sending, self.loading = self.sending, self.loading, None, None
+        if sending is not None:
+            sending.hear(sending.sender.close())
+            self._freed |= sending.poll(0)
+        if loading is not None:
+            loading.hear(loading.receiver.close(), can_retry=False)
+            self._ended |= loading.poll(0)
 
     def close(self) -> None:
-        self._endpoints.close()
+        self._resources.close()
 
-    def _pages(self, blocks: list[int]) -> list[int]:
-        split = self._pages_per_block
-        return blocks if split == 1 else [block * split + part for block in blocks for part in range(split)]
+    def obey(self, orders: Orders) -> None:
+        if self.sending is not None:
+            self.sending.obey(orders.sender, orders.is_starved)
+        else:
+            self._freed.update(each.request_id for each in orders.sender if isinstance(each, Send))
+        if self.loading is not None:
+            self.loading.obey(orders.receiver)
 
+    def poll(self) -> tuple[set[str], dict[str, bool]]:
+        """The requests whose sends ended, and for each whose load ended, whether it failed."""
+        polls = 1 if self.is_alone else 2  # The first tells the other ranks that there is news.
+        freed, ended, self._freed, self._ended = self._freed, self._ended, set(), {}
+        if self.sending is not None:
+            freed |= self.sending.poll(polls)
+        if self.loading is not None:
+            ended |= self.loading.poll(polls)
+        return freed, ended
 
-def _endings(endpoint: KVSender | KVReceiver | None) -> Iterator[Event]:
-    for event in endpoint.poll() if endpoint else ():
-        if isinstance(event, Failed):
-            level = logging.DEBUG if event.reason in _ROUTINE else logging.WARNING
-            _log.log(level, "pdfsm: %r failed (%s): %s", event.request_id, event.reason.value, event.detail)
-        if isinstance(event, FINAL_EVENTS):
-            yield event
+    def _place(self, role: int) -> Config:
+        """Each DP engine, and each of its roles, serves metrics on ports of its own."""
+        engine, port = self._engine, self._config.metrics_port
+        earlier = engine.vllm_config.parallel_config.data_parallel_index * (engine.sends + engine.receives)
+        return attrs.evolve(self._config, metrics_port=port and port + (earlier + role) * self._workers)
+
+    def _serve(self) -> int:
+        """It outlives a sleep, so that the port does. Routers that pair by `transfer_id` ask `/query`."""
+        listing = msgspec.json.encode({"0": {"engine_id": self._engine.id, "worker_addr": {}}})
+        routes = {"/query": HostRoute(lambda _: (200, listing), is_signed=False)}
+        server = BootstrapServer(self._config, _metrics=self._scrape, _host_routes=routes)
+        return self._resources.enter_context(server).port
+
+    def _scrape(self) -> Reply:
+        sending = self.sending
+        return (503, b"not running") if sending is None else sending.sender._monitor.scrape()

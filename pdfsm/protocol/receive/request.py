@@ -101,6 +101,11 @@ class RecvRequest(Request):
         sessions = [each for each in self.sessions if not each.finished]
         return f"{senders(sessions)} to send" if sessions else ""
 
+    def is_sender_absent(self) -> bool:
+        """Nothing listens where its sender should be, or that sender does not know the room."""
+        searches = [self.routes.searches.get(each.server) for each in self.sources if not each.is_routed]
+        return bool(self.parked) or any(route.is_refused for route in searches if route)
+
     @property
     def receipt(self) -> Receipt:
         origins = [tuple(sorted({each.origin or b"" for each in source.sessions})) for source in self.sources]

@@ -136,7 +136,7 @@ def _dp_rank(source: Source, table: RouteTable) -> int:
 
 
 class Route(Record):
-    __slots__ = ("ctx", "ended", "problem", "routes", "server", "waiting")
+    __slots__ = ("ctx", "ended", "is_refused", "problem", "routes", "server", "waiting")
 
     SPEC = "route"
     SIGNALS = frozenset({"wanted", "answered", "closing"})
@@ -144,7 +144,7 @@ class Route(Record):
     def __init__(self, routes: Routes, server: Address) -> None:
         super().__init__()
         self.ctx, self.routes, self.server = routes.ctx, routes, server
-        self.problem = "it has not answered yet"
+        self.problem, self.is_refused = "it has not answered yet", False
         self.waiting: dict[Source, None] = {}
         self.ended: OrderedDict[int, tuple[list[Source], float]] = OrderedDict()
         """By room: sources that ended before the sender heard of them, and until when it is to be told."""
@@ -184,7 +184,7 @@ class Route(Record):
     @action
     def hand_out(self, table: RouteTable) -> None:
         routes = self.routes
-        routes.tables[self.server] = table
+        routes.tables[self.server], self.is_refused = table, False
         self.problem = (
             f"it lacks ranks of {table.missing}"
             if table.missing
@@ -201,7 +201,7 @@ class Route(Record):
 
     @action
     def note_problem(self, answer: NoRoute) -> None:
-        self.problem = answer.why
+        self.problem, self.is_refused = answer.why, answer.is_refused
 
     @action
     def fail_waiting(self) -> None:

@@ -67,7 +67,9 @@ def mamba(ranks=1, conv_shard_groups=(16, 16, 32)):
         **ON_THE_CPU,
     )
     attention = {"head_num": HEADS // ranks, "head_dim": 8, "full_attention_layer_ids": [1]}
-    pool = memory_pool.HybridLinearKVPool(**sized(16), **attention, mamba_pool=requests.mamba_pool, device="cpu")
+    pool = memory_pool.HybridLinearKVPool(
+        **sized(16), **attention, mamba_pool=requests.mamba_pool, device="cpu"
+    )
     return pool, requests
 
 

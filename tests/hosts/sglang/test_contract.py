@@ -179,7 +179,10 @@ def test_mamba_state_moves_between_unequal_tp():
             scramble(manager.kv_args, seed)
             layouts.append(PoolLayout(side, manager.kv_args, ranks, True, None))
     config, store = pdfsm.Config(port=0, transport="local"), torch.distributed.HashStore()
-    with concurrent.futures.ThreadPoolExecutor() as pool, pdfsm.KVReceiver(layouts[2].cache, config) as receiver:
+    with (
+        concurrent.futures.ThreadPoolExecutor() as pool,
+        pdfsm.KVReceiver(layouts[2].cache, config) as receiver,
+    ):
         senders = [pool.submit(rank, number, store) for number in range(2)]
         while not port and not senders[0].done():
             time.sleep(0.01)

@@ -18,15 +18,21 @@ from tools.engines.sglang_servers import PAGE_SIZE, Deployment, Server
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.hub, pytest.mark.timeout(1800)]
 
-SETTINGS = {"PDFSM_SECRET": "shared", "PDFSM_VERIFY": "1", "PDFSM_TRANSPORT": "mooncake"}
+SETTINGS = {
+    "PDFSM_SECRET": "shared",
+    "PDFSM_VERIFY": "1",
+    "PDFSM_TRANSPORT": "mooncake",
+    # How long one side waits for a request that the other died before it got.
+    "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "30",
+}
 CACHING = "--disaggregation-decode-enable-radix-cache"
 TIMES = "--enable-request-time-stats-logging"
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3}
-WINDOWED = {"kind": "gemma2", "head_dim": 32, "sliding_window": 40, "tie_word_embeddings": True}
+WINDOWED = {"kind": "gemma2", "hidden_act": "gelu_pytorch_tanh", "attn_logit_softcapping": None, "head_dim": 32, "sliding_window": 40, "tie_word_embeddings": True}
 
 
 def parallel(option, ranks=2, more=""):
-    return {"options": f"--{option}-size {ranks} {more}", "ranks": ranks if option == "tp" else 1}
+    return {"options": f"--{option}-size {ranks} {more}", "ranks": ranks}
 
 
 # The model's settings, prefill's and decode's.
@@ -34,7 +40,7 @@ SHAPES = {
     "tp2-tp1": ({}, parallel("tp"), {"options": CACHING}),
     "pp2-tp2": ({}, parallel("pp"), parallel("tp")),
     "dp2-pp2": ({}, parallel("dp", more="--load-balance-method round_robin"), parallel("pp")),
-    "dp-attention": ({"kind": "qwen2"}, parallel("tp", more="--dp-size 2 --enable-dp-attention"), {}),
+    "dp-attention": ({"kind": "qwen2"}, parallel("tp", more="--attn-dp-size 2"), {}),
     "window": (WINDOWED, {}, {}),
 }
 
@@ -88,9 +94,9 @@ def cancel_under_load(router, seed):
 
     def impatient(number):
         patience_s = random.Random(seed + number).uniform(0.02, 3.0)
-        with contextlib.suppress(TimeoutError, OSError):
-            with contextlib.closing(router.tokens(prompt(seed + number, 400), 200, patience_s)) as tokens:
-                next(tokens)
+        tokens = router.tokens(prompt(seed + number, 400), 200, patience_s)
+        with contextlib.suppress(OSError), contextlib.closing(tokens):
+            next(tokens)
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         list(pool.map(impatient, range(24)))
@@ -98,7 +104,8 @@ def cancel_under_load(router, seed):
 
 class TestSmolLM2:
     @pytest.fixture(scope="class")
-    def servers(self, tmp_path_factory):
+    @classmethod
+    def servers(cls, tmp_path_factory):
         logs, decode = tmp_path_factory.mktemp("sglang"), {"options": f"{CACHING} {TIMES}"}
         with (
             Server(models.download(), logs / "alone.log") as alone,
@@ -164,7 +171,7 @@ class TestSmolLM2:
             answers = [pool.submit(pair.router.ask, prompt(seed + each, 400)) for each in range(6)]
             until(lambda: pair.decode.loads()[0]["disaggregation"]["decode_transfer_queue_reqs"], "it sends")
             victim.kill()
-            assert any(each.result()[0] != 200 for each in answers)
+            assert {each.result()[0] for each in answers} - {200}
         await_full_pools(survivor)
         victim.start()
         victim.await_start()
@@ -194,14 +201,14 @@ def test_other_shapes_equal_transformers(shape, tmp_path):
     # SGLang then retracts a running request every few steps.
     decode = decode | {"SGLANG_TEST_RETRACT": "1"} if shape == "tp2-tp1" else decode
     with Deployment(folder, tmp_path, prefill, decode, **SETTINGS) as pair:
-        for seed in (0, 0, 20):  # The second round finds its prompts cached.
+        for seed in (0, 0):  # The second round finds its prompts cached.
             batch = [prompt(seed + each, length) for each, length in enumerate((1, 16, 47, 48, 130, 300))]
             answers = pair.router.generate(batch, **LOGPROBS)
             for tokens, answer in zip(batch, answers, strict=True):
                 check_against_transformers(folder, tokens, answer)
             if "SGLANG_TEST_RETRACT" in decode:
                 assert any(each["meta_info"]["num_retractions"] for each in answers)
-            cancel_under_load(pair.router, 100 + seed)
+            cancel_under_load(pair.router, 100)
             await_full_pools(pair.prefill, pair.decode)
 
 

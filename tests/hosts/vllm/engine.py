@@ -36,7 +36,7 @@ class Model:
 
 def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
     layer = SimpleNamespace(
-        isa=model.isa, get_attn_backend=lambda: SimpleNamespace(get_name=lambda: model.backend)
+        isa=model.isa, impl=None, get_attn_backend=lambda: SimpleNamespace(get_name=lambda: model.backend)
     )
     vllm_config = SimpleNamespace(
         kv_transfer_config=SimpleNamespace(
@@ -48,16 +48,19 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
         parallel_config=SimpleNamespace(
             tensor_parallel_size=ranks,
             data_parallel_index=dp_index,
+            data_parallel_size=1,
+            use_ubatching=False,
             pipeline_parallel_size=1,
             decode_context_parallel_size=1,
             prefill_context_parallel_size=1,
         ),
         model_config=SimpleNamespace(
-            served_model_name=model.name, get_total_num_kv_heads=lambda: model.heads
+            served_model_name=model.name, enable_sleep_mode=False, get_total_num_kv_heads=lambda: model.heads
         ),
         cache_config=SimpleNamespace(cache_dtype="auto"),
         compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(LAYERS, layer)),
         speculative_config=None,
+        num_reprefillable_tokens=0,
     )
     spec = type(model.spec, (SimpleNamespace,), {})(
         block_size=model.block_size,
@@ -65,10 +68,12 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
         tokens_per_state=1,
         num_head_slots=None,
         state_content_bytes=None,
+        max_tp_shards=None,
+        prefix_cacheable=True,
+        dcp_sharded=True,
     )
-    return vllm_config, SimpleNamespace(
-        num_blocks=BLOCKS, kv_cache_groups=[SimpleNamespace(kv_cache_spec=spec)]
-    )
+    group = SimpleNamespace(kv_cache_spec=spec, layer_names=LAYERS, enable_kv_transfer=True, host_resident=False)
+    return vllm_config, SimpleNamespace(num_blocks=BLOCKS, kv_cache_groups=[group])
 
 
 class Worker:
@@ -107,7 +112,8 @@ class Request:
     def __init__(self, request_id, prompt, params):
         self.request_id, self.prompt_token_ids, self.kv_transfer_params = request_id, list(prompt), params
         self.num_prompt_tokens, self.num_computed_tokens = len(prompt), 0
-        self.lora_request, self.abort_immediately = None, False
+        self.all_token_ids, self.abort_immediately = self.prompt_token_ids, False
+        self.lora_request = self.mm_features = self.prompt_embeds = None
         self.blocks, self.finish_reason = [], None
 
     def get_finished_reason(self):
@@ -135,7 +141,7 @@ class Engine:
 
     def poll(self):
         """One engine step."""
-        metadata = self.connector.build_connector_meta(None)
+        metadata = self.connector.build_connector_meta(SimpleNamespace(num_scheduled_tokens={}))
         results, *others = self.on_workers(lambda worker: worker.step(metadata))
         assert all(each == results for each in others)
         assert results.failed_recving <= results.finished_recving <= self.loading
@@ -146,8 +152,9 @@ class Engine:
             self.outcomes[request_id] = "failed" if request_id in results.failed_recving else "loaded"
         return []
 
-    def add(self, request_id, prompt, params, abort_immediately=False):
+    def add(self, request_id, prompt, params, abort_immediately=False, **fields):
         request = Request(request_id, prompt, json.loads(json.dumps(params)))
+        vars(request).update(fields)
         request.abort_immediately = abort_immediately
         self.connector.on_new_request(request)
         return request
@@ -171,9 +178,10 @@ class Engine:
             self.sending.add(request.request_id)
         return params
 
-    def prefill(self, request_id, prompt, reason="length"):
-        request = self.add(request_id, prompt, {"do_remote_decode": True, "remote_host": None})
+    def prefill(self, request_id, prompt, reason="length", **fields):
+        request = self.add(request_id, prompt, {"do_remote_decode": True, "remote_host": None}, **fields)
         assert self.schedule(request) == 0
+        self.poll()
         self.on_workers(lambda worker: worker.compute(request.prompt_token_ids, request.blocks))
         request.num_computed_tokens = len(prompt)
         return self.finish(request, reason)

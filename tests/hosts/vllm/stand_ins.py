@@ -1,4 +1,4 @@
-"""Imports the connector over stand-ins for the few vLLM classes that it derives from or returns."""
+"""Imports the connector over stand-ins for vLLM, for quick tests. `test_releases.py` has the real classes."""
 
 import dataclasses
 import importlib
@@ -16,8 +16,6 @@ class KVConnectorBase_V1:
     def bind_connector_metadata(self, connector_metadata):
         self._connector_metadata = connector_metadata
 
-    def _get_connector_metadata(self):
-        return self._connector_metadata
 
 
 @dataclasses.dataclass
@@ -27,15 +25,48 @@ class KVConnectorTransferResults:
     failed_recving: set
 
 
+@dataclasses.dataclass
+class KVConnectorStats:
+    data: dict
+
+
+class Ranks:
+    """vLLM's tensor-parallel group, over the test's own."""
+
+    def __init__(self):
+        self.cpu_group = dist.group.WORLD
+        self.world_size, self.rank_in_group = (dist.get_world_size(), dist.get_rank()) if self.cpu_group else (1, 0)
+
+    def broadcast_object(self, value):
+        box = [value]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+
+def _classes(*names):
+    return {name: type(name, (), {}) for name in names}
+
+
+_ONE_STAGE = SimpleNamespace(world_size=1, rank_in_group=0, broadcast_object=lambda value: value)
 _MODULES = {
+    "vllm": SimpleNamespace(__version__="0.32.0"),
+    "vllm.distributed.ec_transfer.ec_connector.base": SimpleNamespace(
+        **_classes("ECConnectorBase", "ECConnectorMetadata")
+    ),
+    "vllm.distributed.kv_transfer.kv_connector.factory": SimpleNamespace(
+        KVConnectorFactory=SimpleNamespace(register_connector=lambda *_: None)
+    ),
+    "vllm.distributed.kv_transfer.kv_connector.v1.metrics": SimpleNamespace(
+        KVConnectorStats=KVConnectorStats, **_classes("KVConnectorPromMetrics")
+    ),
     "vllm.distributed.kv_transfer.kv_connector.v1.base": SimpleNamespace(
         KVConnectorBase_V1=KVConnectorBase_V1,
-        KVConnectorHandshakeMetadata=type("KVConnectorHandshakeMetadata", (), {}),
-        KVConnectorMetadata=type("KVConnectorMetadata", (), {}),
         KVConnectorTransferResults=KVConnectorTransferResults,
+        **_classes("KVConnectorHandshakeMetadata", "KVConnectorMetadata", "SupportsHMA"),
     ),
     "vllm.distributed.parallel_state": SimpleNamespace(
-        get_tp_group=lambda: SimpleNamespace(cpu_group=dist.group.WORLD)
+        get_tp_group=Ranks, get_pp_group=lambda: _ONE_STAGE, get_pcp_group=None
     ),
     "vllm.v1.metrics.cache_hit_source": SimpleNamespace(CacheHitSource=SimpleNamespace(P2P="p2p")),
 }

@@ -2,11 +2,14 @@
 
 import socket
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.cluster import until
 from tests.hosts.vllm.engine import Engine, Model
+from tests.ops.probes import free_ports
 
 PROMPT = range(100, 119)
 CPU = Model(backend="CPU_ATTN", isa="vec", order="BHNC")
@@ -75,13 +78,13 @@ def test_a_cache_that_means_something_else_is_never_loaded(cluster, other):
 
 
 def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(cluster, decode):
-    def state(worker):
-        story = worker.connector._worker.receiver.story("queued/0")
-        return story and story.state
+    def states(worker):
+        loading = worker.connector._worker.loading
+        return [loading.receiver.status(each) for each in loading._live]
 
     prefill = Engine(cluster, "kv_producer", claim_timeout_s=0.2)
     request = decode.add("queued", PROMPT, prefill.prefill("queued", PROMPT))
-    until(lambda: decode.on_workers(state) == ["Bootstrapped"], decode)
+    until(lambda: decode.on_workers(states) == [["Bootstrapped"]], decode)
     prefill.prefill("abandoned", PROMPT)
     until(lambda: "abandoned" not in prefill.sending, prefill, decode)
     assert prefill.sending == {"queued"}
@@ -93,8 +96,8 @@ def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(cluster, d
 def test_a_full_prefix_hit_loads_nothing_and_frees_prefill(prefill, decode):
     request = decode.add("r", range(17), prefill.prefill("r", range(17)))
     assert decode.schedule(request, cached_tokens=16) == 0
-    decode.poll()
-    settle(prefill)
+    until(lambda: not prefill.sending, prefill, decode)
+    assert prefill.on_workers(lambda worker: worker.connector.get_kv_connector_stats().data["send done"]) == [[1]]
 
 
 @pytest.mark.parametrize("rejected", [False, True])
@@ -143,7 +146,7 @@ def test_another_prompt_fails_even_before_it_has_blocks_and_is_then_recomputed(p
 
 @pytest.mark.parametrize("ending", ["kill", "shutdown"])
 def test_losing_prefill_fails_the_load(cluster, prefill, ending):
-    decode = Engine(cluster, "kv_consumer", ranks=2, bootstrap_timeout_s=0.5)
+    decode = Engine(cluster, "kv_consumer", ranks=2, bootstrap_timeout_s=3600)
     params = prefill.prefill("r", PROMPT)
     prefill.poll()
     if ending == "kill":
@@ -207,3 +210,79 @@ def test_data_parallel_engines_answer_on_their_own_ports(cluster, decode):
         decode.schedule(request)
     settle(decode, *engines)
     assert not any(decode.wrong_positions(request) for request in requests)
+
+
+def test_every_sample_of_every_prompt_loads_its_own_prefill(prefill, decode):
+    def ids(call, suffix):
+        return [f"{sample}_cmpl-{call}-{index}-{suffix}{index}" for index in range(2) for sample in range(2)]
+
+    prompts = [range(5), range(5), range(20, 27), range(20, 27)]
+    params = [prefill.prefill(*each) for each in zip(ids("x-1", "1234567"), prompts, strict=True)][1]
+    requests = [decode.add(*each, params) for each in zip(ids("y", "abcdef0"), prompts, strict=True)]
+    assert [decode.schedule(each) for each in requests] == [5, 5, 7, 7]
+    settle(prefill, decode)
+    assert set(decode.outcomes.values()) == {"loaded"}
+    assert not any(map(decode.wrong_positions, requests))
+
+
+def test_a_repeated_decode_call_does_not_wait_for_the_claim_timeout(cluster, prefill):
+    decode, params = Engine(cluster, "kv_consumer", claim_timeout_s=3600), prefill.prefill("r", PROMPT)
+    for request_id in "first", "again":
+        decode.schedule(request := decode.add(request_id, PROMPT, params))
+        settle(prefill, decode)
+        decode.finish(request, "stop")
+    assert decode.outcomes == {"first": "loaded", "again": "failed"}
+
+
+def test_blocks_that_nobody_asks_for_give_way_to_waiting_requests(cluster):
+    prefill = Engine(cluster, "kv_producer", claim_timeout_s=3600)
+    prefill.on_workers(lambda worker: setattr(worker.connector._worker.sending, "_starved_lease_s", 0))
+    prefill.prefill("abandoned", PROMPT)
+    prefill.poll()
+    assert prefill.sending
+    prefill.add("waiting", PROMPT, None)
+    settle(prefill)
+
+
+def image(identifier):
+    return {"mm_features": [SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=2))]}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (image("cat"), image("dog")),
+        ({"prompt_embeds": torch.zeros(19, 4)}, {"prompt_embeds": torch.eye(19, 4)}),
+        ({"lora_request": SimpleNamespace(lora_name="a")}, {}),
+    ],
+    ids=["image", "embeddings", "lora"],
+)
+def test_equal_tokens_are_told_apart_by_what_else_the_model_saw(prefill, decode, ours, theirs):
+    for name, fields in ("same", ours), ("other", theirs):
+        decode.schedule(decode.add(name, PROMPT, prefill.prefill(name, PROMPT, **ours), **fields))
+        settle(prefill, decode)
+    assert decode.outcomes == {"same": "loaded", "other": "failed"}
+
+
+def test_with_a_secret_decode_dials_only_what_a_prefill_signed(cluster):
+    prefill, decode = (Engine(cluster, role, secret="shared") for role in ("kv_producer", "kv_consumer"))
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        port, params = bait.getsockname()[1], prefill.prefill("r", PROMPT)
+        paired = {"do_remote_prefill": True, "transfer_id": "x", "remote_bootstrap_addr": f"127.0.0.1:{port}"}
+        for name, forged in ("port", params | {"remote_port": port}), ("paired", paired), ("r", params):
+            decode.schedule(decode.add(name, PROMPT, forged))
+        settle(prefill, decode)
+        assert decode.outcomes == {"port": "failed", "paired": "failed", "r": "loaded"}
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_both_roles_of_several_engines_get_metrics_ports_of_their_own(cluster):
+    def ports(worker):
+        halves = worker.connector._worker
+        return [halves.sending.sender.metrics_port, halves.loading.receiver.metrics_port]
+
+    base = free_ports(4)
+    engines = [Engine(cluster, "kv_both", dp_index=index, metrics_port=base) for index in range(2)]
+    assert [port - base for each in engines for port in each.on_workers(ports)[0]] == [0, 1, 2, 3]

@@ -1,5 +1,9 @@
 """Settings and caches that the connector cannot serve stop the engine at start-up."""
 
+import importlib
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -19,6 +23,7 @@ def start(vllm_config, kv_cache_config, tensors):
         ({"prot": 1}, "no setting 'prot'"),
         ({"dp_size": 2}, "no setting 'dp_size'"),
         ({"port": -1}, "port must"),
+        ({"bidirectional_kv_xfer": "yes"}, "bidirectional_kv_xfer"),
     ],
 )
 def test_bad_settings(settings, message):
@@ -27,37 +32,37 @@ def test_bad_settings(settings, message):
         PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
 
 
-@pytest.mark.parametrize("kind", ["pipeline", "decode_context", "prefill_context"])
-def test_other_kinds_of_parallelism(kind):
-    vllm_config, kv_cache_config = configs(Model())
-    setattr(vllm_config.parallel_config, f"{kind}_parallel_size", 2)
-    with pytest.raises(ValueError, match=f"{kind}_parallel_size=1, not 2"):
-        PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
-
-
-def test_several_cache_groups():
-    vllm_config, kv_cache_config = configs(Model())
-    kv_cache_config.kv_cache_groups *= 2
-    with pytest.raises(ValueError, match="one KV cache group, not 2"):
+def test_prefill_context_parallelism_on_decode():
+    vllm_config, kv_cache_config = configs(Model(), "kv_consumer")
+    vllm_config.parallel_config.prefill_context_parallel_size = 2
+    with pytest.raises(ValueError, match="only on a kv_producer"):
         PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
 
 
 @pytest.mark.parametrize(
-    ("model", "spec", "tensor", "message"),
+    ("model", "tensor", "message"),
     [
-        (Model(spec="MambaSpec"), {}, None, "it is a MambaSpec"),
-        (Model(spec="SlidingWindowSpec"), {}, None, "it is a SlidingWindowSpec"),
-        (Model(), {"tokens_per_state": 4}, None, "one state for 4 tokens"),
-        (Model(), {"num_head_slots": 2}, None, "packs the heads"),
-        (Model(), {"state_content_bytes": 24}, None, "VLLM_KV_CACHE_LAYOUT=LBHNC"),
-        (Model(backend="UNKNOWN"), {}, None, "VLLM_KV_CACHE_LAYOUT=LBHNC"),
-        (Model(), {}, [], "it is a list"),
-        (Model(), {}, torch.zeros(2, BLOCKS, 4, 2, 3), "its shape is"),
-        (Model(), {}, torch.zeros(BLOCKS, 4, 2, 6), "its shape is"),
+        (Model(spec="CrossAttentionSpec"), None, "group 0, which has a CrossAttentionSpec"),
+        (Model(), [], "'layers.0.attn': it is a list"),
+        (Model(), torch.zeros(2, BLOCKS, 4, 2, 3), "'layers.0.attn': its shape is"),
     ],
 )
-def test_caches_that_cannot_be_mapped(model, spec, tensor, message):
-    vllm_config, kv_cache_config = configs(model)
-    vars(kv_cache_config.kv_cache_groups[0].kv_cache_spec).update(spec)
-    with pytest.raises(ValueError, match=f"cannot map the KV cache of 'layers.0.attn': .*{message}"):
-        start(vllm_config, kv_cache_config, {LAYERS[0]: model.tensor(2) if tensor is None else tensor})
+def test_caches_that_cannot_be_mapped(model, tensor, message):
+    with pytest.raises(ValueError, match=message):
+        start(*configs(model), {LAYERS[0]: model.tensor(2) if tensor is None else tensor})
+
+
+def test_versions(monkeypatch, caplog):
+    def load(version, module="json"):
+        monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=version))
+        with sys.modules["pdfsm.hosts.vllm._versions"].checked_imports():
+            importlib.import_module(module)
+
+    load("0.36.0")
+    assert not caplog.text
+    load("0.40.1")
+    assert "tested with vLLM 0.32 to 0.36, and this is vLLM 0.40.1" in caplog.text
+    with pytest.raises(ImportError, match=r"this is vLLM 0\.31\.0"):
+        load("0.31.0")
+    with pytest.raises(ImportError, match=r"cannot work with vLLM 0\.40\.1: .*'gone'"):
+        load("0.40.1", "gone")

@@ -1,0 +1,47 @@
+"""What both halves of the connector know of their engine, and what they refuse at start-up."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from pdfsm._config import secret_key
+from pdfsm.hosts.vllm import _versions
+from pdfsm.hosts.vllm._params import fingerprint
+from pdfsm.hosts.vllm._settings import read_settings
+
+
+class Engine:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
+        transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
+        self.vllm_config, self.id = vllm_config, str(transfer.engine_id)
+        self.config, self.options = read_settings(
+            transfer.kv_connector_extra_config, parallel.data_parallel_index
+        )
+        self.secret, self.groups = secret_key(self.config), _versions.cache_groups(kv_cache_config)
+        self.is_producer, self.is_consumer = transfer.is_kv_producer, transfer.is_kv_consumer
+        self.sends = self.is_producer or self.options.bidirectional_kv_xfer
+        self.receives = self.is_consumer or self.options.bidirectional_kv_xfer
+        kinds = {group.kind for group in self.groups}
+        self.withheld_tokens = max(int(kinds != {"full"}), _versions.tokens_that_drafts_rewrite(vllm_config))
+        """At the prompt's end. Decode computes the last token to sample, and needs the state before it."""
+        is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
+        self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb
+        """The requests of one HTTP call may go to different engines."""
+        if self.options.bidirectional_kv_xfer and kinds & {"state", "ring"}:
+            raise ValueError("pdfsm cannot send recurrent state back to prefill: unset bidirectional_kv_xfer")
+        if parallel.prefill_context_parallel_size > 1 and (
+            self.receives or parallel.decode_context_parallel_size > 1
+        ):
+            raise ValueError("pdfsm serves prefill context parallelism only on a kv_producer without DCP")
+
+    def fingerprint(self, request: Any, num_tokens: int) -> bytes:
+        return fingerprint(str(self.vllm_config.model_config.served_model_name), request, num_tokens)
+
+
+def asks_for(request: Any, flag: str, has_role: bool, role: str) -> bool:
+    params = request.kv_transfer_params
+    asks = isinstance(params, dict) and bool(params.get(flag))
+    if asks and not has_role:
+        _versions.log.warning("pdfsm: %.200r sets %s, which needs kv_role=%s", request.request_id, flag, role)
+    return asks and has_role

@@ -1,0 +1,99 @@
+"""In each worker: orders go to the `KVReceiver`, and the requests whose loads ended come back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import attrs
+
+from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
+from pdfsm.hosts.vllm._layout import CacheLayout
+from pdfsm.hosts.vllm._orders import PREEMPTED, Abort, Claim, Load
+from pdfsm.hosts.vllm._stats import Tally
+from pdfsm.kv.endpoints import KVReceiver
+
+# Long enough for a sender that has just restarted to be looked up again.
+ABSENT_AFTER_S = 1.0
+_GONE = "the engine that computed it has stopped, or has freed its blocks"
+
+
+@attrs.define
+class _Transfer:
+    claim: Claim
+    load: Load | None = None
+    since_s: float | None = None
+    is_aborted: bool = False
+
+
+class Loading:
+    def __init__(self, receiver: KVReceiver, layout: CacheLayout, tally: Tally) -> None:
+        self.receiver, self._layout, self._tally = receiver, layout, tally
+        self._live: dict[str, _Transfer] = {}
+        self._unanswered: dict[str, float] = {}
+        """Claims that the sender should know at once, and when to give up on each."""
+        self._ended: dict[str, bool] = {}
+        """By request: whether its load failed."""
+
+    def obey(self, orders: Sequence[Claim | Load | Abort]) -> None:
+        for order in orders:
+            transfer = self._live.get(order.transfer_id)
+            match order:
+                case Claim():
+                    self._claim(_Transfer(order))
+                case Load() if transfer is not None:
+                    transfer.load, transfer.since_s = order, time.monotonic()
+                    self._receive(order)
+                case Load(blocks=blocks) if blocks is not None:  # It failed before vLLM found blocks for it.
+                    self._ended[order.request_id] = True
+                case Abort(transfer_id, detail) if transfer is not None:
+                    transfer.is_aborted = True
+                    self.receiver.abort(transfer_id, detail)
+
+    def poll(self, polls: int) -> dict[str, bool]:
+        for transfer_id, deadline_s in list(self._unanswered.items()):
+            if deadline_s > time.monotonic():
+                break
+            if self.receiver._is_sender_absent(transfer_id):
+                self.receiver.abort(transfer_id, _GONE)
+            self._unanswered[transfer_id] = self._unanswered.pop(transfer_id) + ABSENT_AFTER_S / 4
+        for _ in range(polls):
+            self.hear(self.receiver.poll())
+        ended, self._ended = self._ended, {}
+        return ended
+
+    def hear(self, events: Sequence[Event], can_retry: bool = True) -> None:
+        for event in events:
+            if not isinstance(event, FINAL_EVENTS):
+                continue
+            transfer, failure = self._live.pop(event.request_id), event if isinstance(event, Failed) else None
+            self._unanswered.pop(event.request_id, None)
+            if failure and failure.reason is FailureReason.FENCE_FAILED:
+                raise RuntimeError(f"pdfsm cannot go on, as blocks may still be written: {failure.detail}")
+            if failure and failure.detail.endswith(PREEMPTED) and can_retry and not transfer.is_aborted:
+                info = attrs.evolve(transfer.claim.info, room=transfer.claim.info.room + 1)
+                self._claim(attrs.evolve(transfer, claim=attrs.evolve(transfer.claim, info=info)))
+                continue
+            if transfer.load is not None and transfer.load.blocks is not None:
+                self._ended[transfer.load.request_id] = failure is not None
+            self._tally.add("load", event, self.receiver, transfer.since_s, is_wanted=not transfer.is_aborted)
+
+    def _claim(self, transfer: _Transfer) -> None:
+        claim = transfer.claim
+        self._live[claim.transfer_id] = transfer
+        self.receiver.register(claim.transfer_id, claim.info, fingerprint=claim.fingerprint)
+        if claim.was_offered:
+            self._unanswered[claim.transfer_id] = time.monotonic() + ABSENT_AFTER_S
+        if transfer.load is not None:
+            self._receive(transfer.load)
+
+    def _receive(self, load: Load) -> None:
+        layout, total = self._layout, load.num_tokens
+        try:
+            if load.blocks is None:
+                self.receiver.receive(load.transfer_id, layout.no_tables(total), total, prefix_tokens=total)
+            else:
+                tables, prefixes = layout.tables(load.blocks), layout.prefixes(load.prefix_tokens)
+                self.receiver.receive(load.transfer_id, tables, total, prefix_tokens=prefixes)
+        except ValueError as error:
+            self.receiver.abort(load.transfer_id, f"its blocks cannot be filled: {error}")

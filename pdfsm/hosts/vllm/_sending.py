@@ -1,0 +1,98 @@
+"""In each worker: orders go to the `KVSender`, and the requests whose blocks are free come back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from pdfsm._events import FINAL_EVENTS, Event, Failed
+from pdfsm.hosts.vllm._layout import CacheLayout
+from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
+from pdfsm.hosts.vllm._stats import Tally
+from pdfsm.kv.endpoints import KVSender
+
+_LEASE_CHECK_INTERVAL_S = 0.1
+_EXPIRED = "no decode asked for it in time"
+
+
+class Sending:
+    def __init__(self, sender: KVSender, layout: CacheLayout, tally: Tally, starved_lease_s: float) -> None:
+        self.sender, self._layout, self._tally, self._starved_lease_s = sender, layout, tally, starved_lease_s
+        self._live: set[str] = set()
+        self._held: dict[str, tuple[Send, float]] = {}
+        """By transfer: the order, and when it came."""
+        self._freed: set[str] = set()
+        self._is_starved, self._checked_s = False, 0.0
+        self._unrecorded: list[str | None] = []
+        """The layers that this step's forward pass has yet to compute, last first."""
+        self._computed: set[str] = set()
+
+    def obey(self, orders: Sequence[Offer | Stream | Send | Abort], is_starved: bool) -> None:
+        self._is_starved = is_starved
+        self.end_forward()
+        step = None
+        for order in orders:
+            match order:
+                case Offer(transfer_id, room, fingerprint):
+                    self._live.add(transfer_id)
+                    self.sender.register(transfer_id, room, fingerprint=fingerprint)
+                case Abort(transfer_id, detail):
+                    self.sender.abort(transfer_id, detail)
+                case Send() if order.transfer_id not in self._live:
+                    self._freed.add(order.request_id)
+                case Send():
+                    self._held[order.transfer_id] = order, time.monotonic()
+                    self._send(order)
+                case Stream():
+                    if step is None:
+                        self._unrecorded = [None, *reversed(self._layout.hooked_layers)]
+                        step = self.sender.begin_forward(len(self._unrecorded))
+                    self._send(order, last=False, ready=step)
+
+    def note_layer(self, name: str) -> None:
+        if self._unrecorded:
+            self._computed.add(name)
+            while self._unrecorded[-1] in self._computed:
+                self._record()
+
+    def end_forward(self) -> None:
+        """A CUDA graph's replay reports no layers."""
+        while self._unrecorded:
+            self._record()
+        self._computed.clear()
+
+    def poll(self, polls: int) -> set[str]:
+        if self._held and time.monotonic() - self._checked_s > _LEASE_CHECK_INTERVAL_S:
+            self._end_leases()
+        for _ in range(polls):
+            self.hear(self.sender.poll())
+        freed, self._freed = self._freed, set()
+        return freed
+
+    def hear(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, FINAL_EVENTS):
+                self._live.remove(event.request_id)
+                if (held := self._held.pop(event.request_id, None)) is not None:
+                    self._freed.add(held[0].request_id)
+                is_expired = isinstance(event, Failed) and event.detail.endswith(_EXPIRED)
+                self._tally.add("send", event, self.sender, held and held[1], is_expired)
+
+    def _send(self, order: Stream | Send, last: bool = True, **options: object) -> None:
+        try:
+            tables = self._layout.tables(order.blocks, last)
+            self.sender.send(order.transfer_id, tables, order.num_tokens, last=last, **options)  # type: ignore[arg-type]
+        except ValueError as error:
+            self.sender.abort(order.transfer_id, f"its blocks cannot be sent: {error}")
+
+    def _record(self) -> None:
+        self._unrecorded.pop()
+        self.sender.step_counter.record_cache()
+
+    def _end_leases(self) -> None:
+        """Blocks that decode has asked for stay for as long as it lives."""
+        self._checked_s = now = time.monotonic()
+        for transfer_id, (order, since_s) in self._held.items():
+            lease_s = min(order.lease_s, self._starved_lease_s) if self._is_starved else order.lease_s
+            if now - since_s > lease_s and self.sender._is_unclaimed(transfer_id):
+                self.sender.abort(transfer_id, _EXPIRED)

@@ -1,0 +1,45 @@
+"""A connector's extra config: the fields of `pdfsm.Config`, and a few of the connector's own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from pdfsm._config import Config
+from pdfsm.hosts._environment import environment_settings
+
+# Each DP engine serves its own bootstrap, and its responses say where.
+_CONFIG_FIELDS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size"}
+# A claim is only a proxy's hop away.
+_CLAIM_TIMEOUT_S = 60.0
+
+
+class Options(msgspec.Struct, frozen=True):
+    """All but the first have the names and the defaults of `NixlConnector`'s."""
+
+    trust_transfer_id: bool = False
+    bidirectional_kv_xfer: bool = False
+    kv_recompute_threshold: int = 64
+    decoder_kv_blocks_ttl: float = 480.0
+
+
+def read_settings(given: Mapping[str, Any], dp_index: int = 0, port: int = 0) -> tuple[Config, Options]:
+    known = _CONFIG_FIELDS | set(Options.__struct_fields__)
+    if unknown := given.keys() - known:
+        raise ValueError(f"pdfsm has no setting {min(unknown)!r}; it has {', '.join(sorted(known))}")
+    defaults: dict[str, Any] = {
+        "host": os.environ.get("VLLM_HOST_IP") or "127.0.0.1",
+        "port": port,
+        "claim_timeout_s": _CLAIM_TIMEOUT_S,
+    }
+    fields = {name: value for name, value in given.items() if name in _CONFIG_FIELDS}
+    config = Config(**(defaults | environment_settings() | fields))
+    try:
+        options = msgspec.convert({"trust_transfer_id": config.secret is None, **given}, Options)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"a setting of pdfsm is wrong: {error}") from None
+    return attrs.evolve(config, port=config.port and config.port + dp_index), options
