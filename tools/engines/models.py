@@ -1,10 +1,21 @@
 """The models that the engines serve here, and prompts for them."""
 
+import base64
 import functools
+import io
+import json
 import random
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOWED = {
+    "kind": "gemma2",
+    "head_dim": 32,
+    "sliding_window": 40,
+    "hidden_act": "gelu_pytorch_tanh",
+    "attn_logit_softcapping": None,
+    "tie_word_embeddings": True,
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -38,6 +49,34 @@ def with_random_weights(folder, kind="llama", **settings):
     for name in _TOKENIZER_FILES:
         Path(folder, name).write_bytes((download() / name).read_bytes())
     return folder
+
+
+def random_lora(folder):
+    """For the model that `with_random_weights` makes by default."""
+    import torch
+    from safetensors.torch import save_file
+
+    folder.mkdir()
+    shapes = {"A": (8, 256), "B": (256, 8)}
+    name = "base_model.model.model.layers.{}.self_attn.q_proj.lora_{}.weight"
+    weights = {
+        name.format(at, part): torch.randn(shape) / 4 for at in range(4) for part, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]})
+    )
+    return folder
+
+
+def picture(colour):
+    """A circle on white, as a data URL."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), colour)
+    image.save(saved := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(saved.getvalue()).decode()}"
 
 
 @functools.cache

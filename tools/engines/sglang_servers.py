@@ -61,7 +61,7 @@ class Server(_Generates):
         cores = sorted(os.sched_getaffinity(0))
         first = -1 if role == "decode" else 0
         bound = "|".join(str(cores[(first + rank) % len(cores)]) for rank in range(ranks))
-        options = f"--host 127.0.0.1 --port {port} --nccl-port {free_port()} {_ON_THE_CPU} {options}"
+        options = f"--host 127.0.0.1 --port {port} {_ON_THE_CPU} {options}"
         command = [PYTHON, "-m", "sglang.launch_server", "--model-path", model, *options.split()]
         super().__init__(
             command, port, log, ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound} | environment

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from pdfsm.hosts.vllm import _params
+from pdfsm.hosts.vllm import _params, _versions
 from pdfsm.hosts.vllm._engine import Engine, asks_for
 from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._orders import PREEMPTED, Abort, Offer, Send, Stream
@@ -41,7 +41,7 @@ class Offers:
             return
         num_tokens, params = request.num_prompt_tokens - engine.withheld_tokens, request.kv_transfer_params
         # With prompt logprobs, the whole prompt is needed here, and decode computes it anyway.
-        if num_tokens < 1 or (engine.withheld_tokens and request.get_skip_reading_prefix_cache()):
+        if num_tokens < 1 or (engine.withheld_tokens and _versions.needs_whole_prompt(request)):
             return
         transfer_id, mark = _params.name_transfer(request), engine.fingerprint(request, num_tokens)
         ticket, room = None, None

@@ -92,6 +92,12 @@ def tokens_that_drafts_rewrite(vllm_config: Any) -> int:
     return max(0, int(vllm_config.num_prefill_lookahead_tokens) - 1)
 
 
+def needs_whole_prompt(request: Any) -> bool:
+    """As for prompt logprobs."""
+    name = "skip_reading_external_kv"
+    return bool(getattr(request, name) if hasattr(request, name) else request.skip_reading_prefix_cache)
+
+
 def tells_of_sleep(connector_base: type) -> bool:
     """From 0.33."""
     return hasattr(connector_base, "unregister_kv_caches")

@@ -28,7 +28,6 @@ SETTINGS = {
 CACHING = "--disaggregation-decode-enable-radix-cache"
 TIMES = "--enable-request-time-stats-logging"
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3}
-WINDOWED = {"kind": "gemma2", "hidden_act": "gelu_pytorch_tanh", "attn_logit_softcapping": None, "head_dim": 32, "sliding_window": 40, "tie_word_embeddings": True}
 
 
 def parallel(option, ranks=2, more=""):
@@ -40,8 +39,8 @@ SHAPES = {
     "tp2-tp1": ({}, parallel("tp"), {"options": CACHING}),
     "pp2-tp2": ({}, parallel("pp"), parallel("tp")),
     "dp2-pp2": ({}, parallel("dp", more="--load-balance-method round_robin"), parallel("pp")),
-    "dp-attention": ({"kind": "qwen2"}, parallel("tp", more="--attn-dp-size 2"), {}),
-    "window": (WINDOWED, {}, {}),
+    "window": (models.WINDOWED, {}, {}),
+    "dp-attention": ({"kind": "qwen3", "head_dim": 32}, parallel("tp", more="--attn-dp-size 2"), {}),
 }
 
 
@@ -202,7 +201,7 @@ def test_other_shapes_equal_transformers(shape, tmp_path):
     decode = decode | {"SGLANG_TEST_RETRACT": "1"} if shape == "tp2-tp1" else decode
     with Deployment(folder, tmp_path, prefill, decode, **SETTINGS) as pair:
         for seed in (0, 0):  # The second round finds its prompts cached.
-            batch = [prompt(seed + each, length) for each, length in enumerate((1, 16, 47, 48, 130, 300))]
+            batch = [prompt(seed + each, length) for each, length in enumerate((1, 16, 47, 56, 130, 300))]
             answers = pair.router.generate(batch, **LOGPROBS)
             for tokens, answer in zip(batch, answers, strict=True):
                 check_against_transformers(folder, tokens, answer)

@@ -72,7 +72,9 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
         prefix_cacheable=True,
         dcp_sharded=True,
     )
-    group = SimpleNamespace(kv_cache_spec=spec, layer_names=LAYERS, enable_kv_transfer=True, host_resident=False)
+    group = SimpleNamespace(
+        kv_cache_spec=spec, layer_names=LAYERS, enable_kv_transfer=True, host_resident=False
+    )
     return vllm_config, SimpleNamespace(num_blocks=BLOCKS, kv_cache_groups=[group])
 
 

@@ -17,7 +17,6 @@ class KVConnectorBase_V1:
         self._connector_metadata = connector_metadata
 
 
-
 @dataclasses.dataclass
 class KVConnectorTransferResults:
     finished_sending: set
@@ -35,7 +34,9 @@ class Ranks:
 
     def __init__(self):
         self.cpu_group = dist.group.WORLD
-        self.world_size, self.rank_in_group = (dist.get_world_size(), dist.get_rank()) if self.cpu_group else (1, 0)
+        self.world_size, self.rank_in_group = (
+            (dist.get_world_size(), dist.get_rank()) if self.cpu_group else (1, 0)
+        )
 
     def broadcast_object(self, value):
         box = [value]

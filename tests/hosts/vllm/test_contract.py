@@ -97,7 +97,9 @@ def test_a_full_prefix_hit_loads_nothing_and_frees_prefill(prefill, decode):
     request = decode.add("r", range(17), prefill.prefill("r", range(17)))
     assert decode.schedule(request, cached_tokens=16) == 0
     until(lambda: not prefill.sending, prefill, decode)
-    assert prefill.on_workers(lambda worker: worker.connector.get_kv_connector_stats().data["send done"]) == [[1]]
+    assert prefill.on_workers(lambda worker: worker.connector.get_kv_connector_stats().data["send done"]) == [
+        [1]
+    ]
 
 
 @pytest.mark.parametrize("rejected", [False, True])

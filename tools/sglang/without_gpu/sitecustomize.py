@@ -39,4 +39,44 @@ class _GpuOnlyModule(types.ModuleType):
         """There is nothing to run."""
 
 
-sys.meta_path.insert(0, _GpuOnlyModule)
+class _PlainAttention(importlib.machinery.SourceFileLoader):
+    """Fills two gaps in the one attention backend that runs on any CPU. Neither has to do with transfers.
+
+    It has no padding value for DP attention. And it reads a window's pool at the slots of the full pool.
+    """
+
+    @classmethod
+    def find_spec(cls, name, path, *_):
+        if name != "sglang.srt.layers.attention.torch_native_backend":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        spec.loader = cls(name, spec.origin)
+        return spec
+
+    def exec_module(self, module):
+        super().exec_module(module)
+        backend = module.TorchNativeAttnBackend
+        backend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+        for name in ("forward_extend", "forward_decode"):
+            setattr(
+                backend, name, _reading_windows(getattr(backend, name), module.IdSpaceKind.SLIDING_WINDOW)
+            )
+
+
+def _reading_windows(forward, window_space):
+    def translated(self, q, k, v, layer, *args, **kwargs):
+        requests = self.req_to_token_pool
+        if self.use_sliding_window_kv_pool and layer.sliding_window_size not in (None, -1):
+            slots = self.runner_ids.ids_in(window_space, requests.req_to_token.flatten().long())
+            self.req_to_token_pool = types.SimpleNamespace(
+                req_to_token=slots.view(requests.req_to_token.shape)
+            )
+        try:
+            return forward(self, q, k, v, layer, *args, **kwargs)
+        finally:
+            self.req_to_token_pool = requests
+
+    return translated
+
+
+sys.meta_path[:0] = _GpuOnlyModule, _PlainAttention

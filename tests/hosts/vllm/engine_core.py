@@ -1,0 +1,235 @@
+"""vLLM's own engine core, scheduler, cache manager and V2 connector hooks, with threads for workers."""
+
+import concurrent.futures
+import inspect
+import json
+import threading
+import time
+from types import SimpleNamespace
+
+import torch
+from vllm import SamplingParams
+from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.worker.gpu import kv_connector as runner_hooks
+from vllm.v1.worker.utils import allocate_kv_cache
+
+from pdfsm.hosts.vllm import _worker
+from tests.hosts.vllm.model_stand_in import BLOCK_SIZE, MAX_TOKENS, PAGE_BYTES, Shard, histories
+
+PDFSM = {"kv_connector": "PdfsmConnector", "kv_connector_module_path": "pdfsm.hosts.vllm"}
+_own = threading.local()
+_worker.get_tp_group, _worker.get_pp_group = lambda: _own.worker.ranks, lambda: _own.worker.stages
+_worker.get_pcp_group = lambda: _own.worker.contexts
+# What the CPU's kernels cannot do is no concern here.
+type(current_platform).check_and_update_config = classmethod(lambda *_: None)
+runner_hooks.get_kv_transfer_group = lambda: _own.worker.connector
+
+
+class Ranks:
+    def __init__(self, rank, size, store):
+        self.rank_in_group, self.world_size, self._store = rank, size, store
+        self.cpu_group = torch.distributed.ProcessGroupGloo(store, rank, size) if size > 1 else None
+
+    def broadcast_object(self, value):
+        if not self.rank_in_group:
+            self._store.set("object", json.dumps(value))
+        return tuple(json.loads(self._store.get("object")))
+
+
+class Worker:
+    def __init__(self, engine, stage, context, rank):
+        self.engine, self.stage, self.context, self.rank = engine, stage, context, rank
+        self.thread = concurrent.futures.ThreadPoolExecutor(
+            1, initializer=setattr, initargs=(_own, "worker", self)
+        )
+        per_stage = -(-len(engine.layers) // engine.parallel.pipeline_parallel_size)
+        self.layers = {
+            f"model.layers.{index}.attn": (index, layer)
+            for index, layer in enumerate(engine.layers)
+            if index // per_stage == stage
+        }
+
+    def get_kv_cache_spec(self):
+        ranks, cache = self.engine.parallel.tensor_parallel_size, self.engine.config.cache_config
+        return {name: layer.describe(ranks, cache) for name, (_, layer) in self.layers.items()}
+
+    get_kv_cache_layer_configs = get_kv_cache_spec
+
+    def get_supported_kv_cache_layouts(self):
+        return [self.engine.layout]
+
+    def determine_available_memory(self):
+        return 1 << 22
+
+    def initialize_from_config(self, configs):
+        engine, parallel, store = self.engine, self.engine.parallel, torch.distributed.PrefixStore
+        config = configs[engine.workers.index(self)]
+        own = store(f"{self.stage}-{self.context}", engine.store)
+        self.ranks = Ranks(self.rank, parallel.tensor_parallel_size, own)
+        self.stages = Ranks(
+            self.stage, parallel.pipeline_parallel_size, store(f"r{self.rank}-{self.context}", engine.store)
+        )
+        self.contexts = SimpleNamespace(rank_in_group=self.context)
+        tensors = allocate_kv_cache(config, torch.device("cpu"), KVCacheLayout[engine.layout])
+        self.shards = {}
+        for group_index, group in enumerate(config.kv_cache_groups):
+            block_size = getattr(group, "kv_cache_spec", group).block_size
+            for name in group.layer_names:
+                self.shards[name] = (
+                    group_index,
+                    Shard(*self.layers[name], tensors[name], self.rank, parallel, block_size),
+                )
+        self.connector = KVConnectorFactory.create_connector(engine.config, KVConnectorRole.WORKER, config)
+        offered = {"vllm_config": engine.config, "kv_cache_config": config, "kv_caches_dict": tensors}
+        wanted = inspect.signature(runner_hooks.ActiveKVConnector).parameters
+        self.hooks = runner_hooks.ActiveKVConnector(**{name: offered.get(name) for name in wanted})
+
+    def get_kv_connector_handshake_metadata(self):
+        metadata = self.connector.get_handshake_metadata()
+        return metadata and {(self.stage, self.rank): metadata}
+
+    def execute_model(self, output, work):
+        self.hooks.pre_forward(output)
+        for name, (_, layer) in self.layers.items() if work else ():
+            group, shard = self.shards[name]
+            for request_id, history, tables, start, stop in work:
+                if not shard.forward(history, tables[group], start, stop):
+                    self.engine.wrong.add((request_id, name, self.rank))
+            if not layer.is_state:
+                self.connector.save_kv_layer(name, shard.tensor, None)
+            self.engine.after_layer(name)
+        result = SimpleNamespace(kv_connector_output=self.hooks.post_forward(output.finished_req_ids))
+        if take := getattr(self.hooks, "transfer_results_taker", lambda: None)():  # From 0.36.
+            take(result)
+        return result.kv_connector_output
+
+    def shutdown(self):
+        self.connector.shutdown()
+
+
+class ThreadExecutor(Executor):
+    def _init_executor(self):
+        self.engine = Engine.starting
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False, **_):
+        if not hasattr(Worker, str(method)):
+            return []
+        return self.engine.on_workers(lambda worker: getattr(worker, method)(*args))
+
+    def execute_model(self, output, non_block=False):
+        scheduler, work = self.engine.core.scheduler, []
+        for request_id, count in output.num_scheduled_tokens.items():
+            request = scheduler.requests[request_id]
+            span = request.num_computed_tokens - count, request.num_computed_tokens
+            tables = scheduler.kv_cache_manager.get_block_ids(request_id)
+            work.append((request_id, histories(request.all_token_ids), tables, *span))
+            self.engine.computed[request_id] = self.engine.computed.get(request_id, 0) + count
+        ids = [each[0] for each in work]
+        tokens = [[history[-1] % 97] if stop == len(history) else [] for _, history, _, _, stop in work]
+        places = {"req_id_to_index": {each: at for at, each in enumerate(ids)}}
+        places = (
+            places if places.keys() <= ModelRunnerOutput.__dataclass_fields__.keys() else {}
+        )  # Until 0.33.
+        results = [
+            ModelRunnerOutput(ids, **places, sampled_token_ids=tokens, kv_connector_output=each)
+            for each in self.engine.on_workers(lambda worker: worker.execute_model(output, work))
+        ]
+        future = concurrent.futures.Future()
+        future.set_result(self.kv_output_aggregator.aggregate(results))
+        return future
+
+    def check_health(self):
+        pass
+
+
+class Engine:
+    def __init__(
+        self, folder, layers, role, layout="LBNHC", settings=None, transfer=None, parallel=None, **arguments
+    ):
+        """`parallel` is set after vLLM's checks, which want a GPU for most of it."""
+        settings = {"staging_bytes": 16 * PAGE_BYTES, "claim_timeout_s": 3600} | (settings or {})
+        transfer = transfer or PDFSM | {"kv_connector_extra_config": settings}
+        arguments = {
+            "block_size": BLOCK_SIZE,
+            "max_model_len": MAX_TOKENS,
+            "max_num_batched_tokens": 48,
+            "max_num_seqs": 8,
+            "enable_prefix_caching": True,
+        } | arguments
+        self.config = EngineArgs(
+            model=str(folder),
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            kv_transfer_config=KVTransferConfig(kv_role=role, **transfer),
+            **arguments,
+        ).create_engine_config()
+        self.layers, self.layout, self.parallel = layers, layout, self.config.parallel_config
+        vars(self.parallel).update(parallel or {})
+        if any(layer.is_state for layer in layers):
+            is_cached = self.config.cache_config.enable_prefix_caching
+            vars(self.config.cache_config).update(
+                mamba_cache_mode="align" if is_cached else "none",
+                mamba_block_size=BLOCK_SIZE if is_cached else MAX_TOKENS,
+            )
+        self.store, self.wrong, self.computed, self.stats = torch.distributed.HashStore(), set(), {}, []
+        self.tokens, self.endings, self.after_layer = {}, {}, lambda name: None
+        self.workers = [
+            Worker(self, stage, context, rank)
+            for stage in range(self.parallel.pipeline_parallel_size)
+            for context in range(self.parallel.prefill_context_parallel_size)
+            for rank in range(self.parallel.tensor_parallel_size)
+        ]
+        self.parallel.world_size = len(self.workers)
+        for index, layer in enumerate(layers):
+            backend = SimpleNamespace(get_name=lambda layer=layer: layer.backend)
+            module = SimpleNamespace(get_attn_backend=lambda backend=backend: backend)
+            vars(module).update({} if layer.is_state else {"impl": None})
+            self.config.compilation_config.static_forward_context[f"model.layers.{index}.attn"] = module
+        Engine.starting = self
+        with set_current_vllm_config(self.config):
+            self.core = EngineCore(self.config, ThreadExecutor, True)
+
+    def on_workers(self, function):
+        return [each.result() for each in [worker.thread.submit(function, worker) for worker in self.workers]]
+
+    def add(self, request_id, prompt, params=None, max_tokens=1):
+        extra = params and {"kv_transfer_params": json.loads(json.dumps(params))}
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra)
+        hasher = self.core.request_block_hasher
+        self.core.add_request(Request(request_id, list(prompt), sampling, None, block_hasher=hasher))
+
+    def step(self):
+        for outputs in (self.core.step()[0] or {}).values():
+            if outputs.scheduler_stats and outputs.scheduler_stats.kv_connector_stats:
+                self.stats.append(outputs.scheduler_stats.kv_connector_stats)
+            for each in outputs.outputs:
+                self.tokens.setdefault(each.request_id, []).extend(each.new_token_ids)
+                if each.finished:
+                    self.endings[each.request_id] = str(each.finish_reason), each.kv_transfer_params
+
+    @property
+    def is_idle(self):
+        return not self.core.scheduler.requests and self.core.scheduler.kv_cache_manager.usage == 0
+
+    def close(self):
+        self.on_workers(Worker.shutdown)
+        for worker in self.workers:
+            worker.thread.shutdown()
+
+
+def until(condition, *engines):
+    deadline = time.monotonic() + 40
+    while not condition():
+        assert time.monotonic() < deadline
+        for engine in engines:
+            engine.step()
+        time.sleep(0.001)

@@ -1,0 +1,221 @@
+"""The connector inside vLLM's own engine core, for each release: `tools/run vllm releases`.
+
+The stand-in model checks every value that a forward pass would read, so a wrong transfer shows in `wrong`.
+"""
+
+import json
+import time
+
+import pytest
+import torch
+
+pytest.importorskip("vllm.v1", reason="this runs in vLLM's environment: tools/run vllm releases")
+
+from prometheus_client import REGISTRY
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+
+from pdfsm.hosts.vllm import PdfsmConnector
+from tests.hosts.vllm.engine_core import PDFSM, Engine, until
+from tests.hosts.vllm.model_stand_in import Layer
+
+PREFILL = {"do_remote_decode": True}
+DENSE = [Layer()] * 4
+MLA = Layer("mla", "FLASHMLA")
+MODELS = {
+    "dense": DENSE,
+    "fp8": [Layer(dtype=torch.uint8)] * 2,
+    "window": [Layer("window"), Layer()] * 2,
+    "mla": [MLA] * 2,
+    "sparse": [Layer("mla", "FLASHMLA_SPARSE"), Layer("mla", "DEEPSEEK_V32_INDEXER", dtype=torch.uint8)] * 2,
+    "compressed": [MLA, Layer("mla", "FLASHMLA_SPARSE", tokens_per_state=4)],
+    "mamba2": [Layer("mamba2"), Layer()] * 2,
+    "gdn": [Layer("gdn"), Layer()] * 2,
+}
+
+
+def ranks(tp=1, pp=1, dcp=1, interleave=1, pcp=1):
+    sizes = {"tensor": tp, "pipeline": pp, "decode_context": dcp, "prefill_context": pcp}
+    names = {f"{name}_parallel_size": size for name, size in sizes.items()}
+    return {"parallel": names | {"cp_kv_cache_interleave_size": interleave}}
+
+
+@pytest.fixture
+def start(tmp_path):
+    shape = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 4}
+    model = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 1000,
+        "n_groups": 1,
+        **shape,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    engines = []
+
+    def start(layers, prefill=None, decode=None, **both):
+        for role, own in ("kv_producer", prefill), ("kv_consumer", decode):
+            engines.append(Engine(tmp_path, layers, role, **(both | (own or {}))))
+        return engines[-2:]
+
+    yield start
+    for engine in engines:
+        engine.close()
+    assert not any(engine.wrong for engine in engines)
+
+
+def serve(prefill, decode, request_id, prompt, params=PREFILL, max_tokens=3):
+    """Returns how many of the prompt's tokens decode computed itself."""
+    prefill.add(request_id, prompt, params)
+    until(lambda: request_id in prefill.endings, prefill, decode)
+    decode.add(request_id, prompt, prefill.endings[request_id][1], max_tokens)
+    until(lambda: request_id in decode.endings and prefill.is_idle, prefill, decode)
+    assert decode.endings[request_id][0] == "length" and not decode.wrong
+    return decode.computed[request_id] - (max_tokens - 1)
+
+
+def check_serving(prefill, decode):
+    # The window's first token ends a block at 40 tokens. The last two find a prefix cached, and then all.
+    prompts = [range(5), range(100, 140), range(200, 264), range(300, 401), range(300, 430), range(200, 265)]
+    assert [serve(prefill, decode, str(at), prompt) for at, prompt in enumerate(prompts)] == [1] * 6
+    until(lambda: decode.is_idle, decode)
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 2)])
+def test_kinds_of_cache(start, model, senders, receivers):
+    check_serving(*start(MODELS[model], ranks(senders), ranks(receivers)))
+
+
+@pytest.mark.parametrize("model", ["mamba2", "window"])
+def test_hybrid_models_without_prefix_caching(start, model):
+    check_serving(*start(MODELS[model], enable_prefix_caching=False))
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode"),
+    [
+        pytest.param("dense", ranks(pp=2), ranks(2), id="pp2-tp2"),
+        pytest.param("mamba2", ranks(2, pp=2), ranks(), id="hybrid-tp2pp2-tp1"),
+        pytest.param("window", ranks(), ranks(pp=2), id="window-tp1-pp2"),
+        pytest.param("mla", ranks(), ranks(2, dcp=2), id="tp1-dcp2"),
+        pytest.param("mla", ranks(4, dcp=4), ranks(2, dcp=2), id="dcp4-dcp2"),
+        pytest.param(
+            "sparse", ranks(2, dcp=2, interleave=16), ranks(4, dcp=4, interleave=16), id="dcp-blocks"
+        ),
+        pytest.param("mla", ranks(pcp=2), ranks(), id="pcp2-tp1"),
+        pytest.param("dense", {"block_size": 32}, {"layout": "LBHNC"}, id="block-size-and-order"),
+        pytest.param("dense", {"layout": "BLHNC"}, ranks(2), id="cross-layer-blocks"),
+    ],
+)
+def test_parallel_shapes(start, model, prefill, decode):
+    check_serving(*start(MODELS[model], prefill, decode))
+
+
+def paired(prefill, transfer_id):
+    host, port = prefill.workers[0].connector._worker.address
+    source = {"remote_bootstrap_addr": f"http://{host}:{port}", "remote_engine_id": "any"}
+    return PREFILL | {"transfer_id": transfer_id}, {
+        "do_remote_prefill": True,
+        "transfer_id": transfer_id,
+        **source,
+    }
+
+
+@pytest.mark.parametrize("model", ["dense", "mamba2"])
+def test_with_a_transfer_id_each_layer_leaves_while_the_next_is_computed(start, model):
+    def pause(name):
+        deadline = time.monotonic() + 10
+        while name.endswith("1.attn") and receiver.stats().bytes_moved <= moved[-1]:
+            assert time.monotonic() < deadline, "the layer has not moved"
+            time.sleep(0.001)
+        if name.endswith("1.attn"):
+            moved.append(receiver.stats().bytes_moved)
+
+    prefill, decode = start(MODELS[model])
+    receiver, moved, params = decode.workers[0].connector._worker.loading.receiver, [0], paired(prefill, "x")
+    decode.add("r", range(129), params[1], 2)
+    until(lambda: decode.workers[0].connector._worker.loading._live, decode)
+    prefill.after_layer = pause
+    prefill.add("r", range(129), params[0])
+    until(lambda: decode.endings and prefill.is_idle, prefill, decode)
+    assert len(moved) > 3 and decode.computed["r"] == 2
+
+
+def test_a_preempted_prefill_is_sent_again(start):
+    prefill, decode = start(DENSE, {"num_gpu_blocks_override": 40})
+    params = paired(prefill, "x")
+    decode.add("r", range(200), params[1], 2)
+    prefill.add("r", range(200), params[0])
+    until(lambda: decode.workers[0].connector._worker.loading.receiver.stats().bytes_moved, decode, prefill)
+    assert prefill.core.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert prefill.core.scheduler.requests["r"].num_preemptions
+    until(lambda: decode.endings and prefill.is_idle, prefill, decode)
+    assert decode.endings["r"][0] == "length" and decode.computed["r"] == 2
+
+
+@pytest.mark.parametrize("model", ["dense", "window"])
+def test_the_next_turn_starts_from_what_decode_computed(start, model):
+    prefill, decode = start(
+        MODELS[model], settings={"bidirectional_kv_xfer": True, "kv_recompute_threshold": 8}
+    )
+    for name, first, change in ("same", 0, 0), ("edited", 500, 1):
+        serve(prefill, decode, name, range(first, first + 32), max_tokens=40)
+        answer = [decode.tokens[name][0] + change, *decode.tokens[name][1:]]
+        params = decode.endings[name][1]
+        assert serve(prefill, decode, f"{name}2", [*range(first, first + 32), *answer, 1, 2, 3], params) == 1
+        until(lambda name=name: name not in decode.core.scheduler.requests, decode)
+    assert prefill.computed["same2"] <= 4 < 40 <= prefill.computed["edited2"]
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_a_failed_load_of_a_hybrid_model_follows_the_policy(start, policy):
+    prefill, decode = start(MODELS["mamba2"], transfer=PDFSM | {"kv_load_failure_policy": policy})
+    prefill.add("r", range(70), PREFILL)
+    until(lambda: prefill.endings, prefill)
+    prefill.workers[0].connector.shutdown()
+    decode.add("r", range(70), prefill.endings["r"][1])
+    until(lambda: decode.endings and decode.is_idle, decode)
+    assert decode.endings["r"][0] == ("error" if policy == "fail" else "length")
+
+
+@pytest.mark.skipif(not hasattr(KVConnectorBase_V1, "restore_kv_caches"), reason="it has no such hooks")
+def test_sleep_and_wake(start):
+    prefill, decode = start(DENSE, ranks(2))
+    assert serve(prefill, decode, "before", range(40)) == 1
+    for engine in prefill, decode:
+        for _ in range(2):
+            engine.on_workers(lambda worker: worker.connector.unregister_kv_caches())
+        assert not any(
+            each.connector._worker.sending or each.connector._worker.loading for each in engine.workers
+        )
+        for _ in range(2):
+            engine.on_workers(lambda worker: worker.connector.restore_kv_caches())
+    assert serve(prefill, decode, "after", range(50, 90)) == 1
+
+
+@pytest.mark.skipif(not hasattr(KVConnectorBase_V1, "kv_cache_access"), reason="it has no virtual memory")
+@pytest.mark.parametrize(
+    ("settings", "access"), [({}, "LEGACY_IPC"), ({"transport": "mooncake"}, "REGISTERS")]
+)
+def test_it_declares_how_it_reaches_the_cache(settings, access):
+    from vllm.config import KVTransferConfig
+
+    config = KVTransferConfig(**PDFSM, kv_role="kv_both", kv_connector_extra_config=settings)
+    assert PdfsmConnector.kv_cache_access(config).name == access
+
+
+def test_inside_a_multi_connector_it_serves_and_reports(start):
+    children = [PDFSM | {"kv_role": "kv_both"}]
+    transfer = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
+    prefill, decode = start(DENSE, transfer=transfer)
+    assert serve(prefill, decode, "r", range(40)) == 1
+    lines, log = [], KVConnectorLogging(decode.config.kv_transfer_config)
+    metrics = KVConnectorProm(decode.config, ["engine"], {0: ["0"]})
+    for data in decode.stats:
+        log.observe(data)
+        metrics.observe(data)
+    log.log(lambda text, figures: lines.append(text % figures))
+    assert "'pdfsm loads done': 1" in lines[0]
+    moved = REGISTRY.get_sample_value("vllm:pdfsm_bytes_total", {"engine": "0", "direction": "load"})
+    assert moved == 40 * 4 * 4 * 32 * 4
