@@ -29,6 +29,7 @@ _INTEGERS = {
     "staging_bytes": (4096, 1 << 40),
     "layer_interval": (1, 1 << 20),
     "max_top_logprobs": (0, 1 << 16),
+    "trace_max_bytes": (1 << 20, 1 << 50),
     "max_peers": (1, 1 << 16),
     "max_unclaimed_rooms": (1, 1 << 24),
 }
@@ -61,6 +62,7 @@ class Config:
     host: str = "127.0.0.1"
     advertise_host: str | None = None
     port: int = 8998
+    port_range: tuple[int, int] | None = None
     bootstrap: tuple[str, int] | None = None
     dp_rank: int = 0
     dp_size: int = 1
@@ -90,6 +92,7 @@ class Config:
 
     metrics_port: int | None = None
     trace_dir: str | PurePath | None = None
+    trace_max_bytes: int = 1 << 30
     spec_dir: str | PurePath | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -150,6 +153,12 @@ class Config:
             raise ValueError(
                 f"peers cannot connect to {self.host}: set advertise_host to an address they reach"
             )
+        if self.port_range is not None:
+            if not isinstance(self.port_range, tuple | list) or len(self.port_range) != 2:
+                raise ValueError(f"port_range must be a (low, high) pair, not {self.port_range!r}")
+            low = integer("the low end of port_range", self.port_range[0], 1024, 65535)
+            high = integer("the high end of port_range", self.port_range[1], low, 65535)
+            object.__setattr__(self, "port_range", (low, high))
         if self.bootstrap is not None:
             if not isinstance(self.bootstrap, tuple | list) or len(self.bootstrap) != 2:
                 raise ValueError(f"bootstrap must be a (host, port) pair, not {self.bootstrap!r}")

@@ -13,7 +13,7 @@ import attrs
 if TYPE_CHECKING:
     import torch
 
-MAX_ROOM = 2**63 - 1
+MAX_ROOM = 2**64 - 1
 MAX_RECEIVERS = 256
 MAX_SPEC_CANDIDATES = 4096
 MAX_EXTRA_BYTES = 1 << 20

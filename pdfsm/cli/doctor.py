@@ -1,6 +1,8 @@
 """Check this machine, and a sender if one is named, and give the cure for each problem.
 
-A sender's secret is read from PDFSM_SECRET. The exit status is 1 if there is a problem.
+With a sender, it links to each rank as a receiver would, and tests both directions and the data plane.
+That receiver's settings are read from PDFSM_SECRET, PDFSM_PORT_RANGE and so on.
+The exit status is 1 if there is a problem.
 A warning rules out only some uses, and does not count.
 """
 
@@ -14,6 +16,8 @@ from collections.abc import Iterator
 
 import attrs
 
+from pdfsm._config import Config
+from pdfsm.cli import UsageError
 from pdfsm.doctor.findings import Finding
 
 
@@ -38,13 +42,21 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
     from pdfsm.doctor import memory, network, rdma, sender
+    from pdfsm.hosts._environment import environment_settings
+    from pdfsm.transport import mooncake_engine
 
+    try:
+        settings = environment_settings()
+        if port_range := Config(**settings).port_range:
+            mooncake_engine.keep_within(port_range)
+    except ValueError as error:
+        raise UsageError(f"a PDFSM_ variable is wrong: {error}") from None
     yield from network.check_mooncake()
     yield from rdma.check_rdma()
     yield from memory.check_cuda()
     yield from memory.check_shared_memory()
     if server is not None:
-        yield from sender.check_sender(server, os.environb.get(b"PDFSM_SECRET") or None)
+        yield from sender.check_sender(server, os.environb.get(b"PDFSM_SECRET") or None, settings)
 
 
 def _address(text: str) -> tuple[str, int]:

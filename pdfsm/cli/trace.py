@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.specs and not any(args.specs.glob("*.toml")):
+    if args.specs and not any(args.specs.glob("[!.]*.toml")):
         raise UsageError(f"--specs {args.specs} holds no *.toml file")
     try:
         traces = _read_traces(args.files)
@@ -55,15 +55,15 @@ def _read_specs(folder: Path | None, trace_version: int) -> dict[str, Spec]:
 
 
 def _read_traces(names: list[Path]) -> list[Trace]:
-    traces: dict[tuple[str, int], Trace] = {}
+    traces: dict[tuple[str, int, int], Trace] = {}
     for name in names:
-        for path in sorted(name.glob("*.jsonl")) if name.is_dir() else [name]:
-            found = read(path)
+        for path in sorted(name.glob("[!.]*.jsonl")) if name.is_dir() else [name]:
+            found = read(path, traces)
             if not found:
                 print(f"pdfsm trace: {escaped(str(path))} holds no whole row", file=sys.stderr)
             for trace in found:
                 # Of two copies of one rank's trace, the later one has more.
-                key = trace.header.group, trace.header.rank
+                key = trace.key
                 traces[key] = max(traces.get(key, trace), trace, key=lambda each: each.last_time_s)
     if not traces:
         raise UsageError("there is no trace in these files. Set Config.trace_dir to write some")

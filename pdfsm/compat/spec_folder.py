@@ -21,7 +21,7 @@ LIFECYCLES = (
 
 def read_folder(folder: Path) -> dict[str, Merged]:
     """The lifecycles of this release, for `loader.validate`. Edits to version 1 files are carried over."""
-    if not any(folder.glob("*.toml")):
+    if not any(folder.glob("[!.]*.toml")):
         raise SpecError(folder, "folder", "holds no *.toml file" if folder.is_dir() else "does not exist")
     found = {name: _read(name, folder) for name in LIFECYCLES}
     used = {file.path.name for merged in found.values() for file in merged.files}
@@ -46,7 +46,10 @@ def _check_timeouts(lifecycles: Iterable[Merged]) -> None:
 
 def read_folder_v1(folder: Path | None) -> dict[str, Spec]:
     """The lifecycles of a version 1 trace: the folder's version 1 files as they are, or the frozen ones."""
-    paths = [*loader.shipped_specs().glob("v1/*.toml"), *(sorted(folder.glob("*.toml")) if folder else ())]
+    paths = [
+        *loader.shipped_specs().glob("v1/*.toml"),
+        *(sorted(folder.glob("[!.]*.toml")) if folder else ()),
+    ]
     specs = [Merged([file]).spec() for file in map(spec_file.read, paths) if file.table["version"] == 1]
     return {spec.name: spec for spec in specs}
 
@@ -74,7 +77,7 @@ def _read(name: str, folder: Path) -> Merged:
 
 def _spec_files(folder: Path) -> Iterator[spec_file.SpecFile]:
     """Skips other TOML files. One that a lifecycle needs is refused where it is needed."""
-    for path in sorted(folder.glob("*.toml")):
+    for path in sorted(folder.glob("[!.]*.toml")):
         with contextlib.suppress(SpecError):
             yield spec_file.read(path)
 

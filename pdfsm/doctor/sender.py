@@ -5,23 +5,28 @@ from __future__ import annotations
 import math
 import socket
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from pdfsm._config import Config
 from pdfsm.doctor.findings import Finding, ok, problem
+from pdfsm.doctor.link import Visitor, own_address_towards
 from pdfsm.layout import pairing, stages
 from pdfsm.layout.buffers import Layout
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
-from pdfsm.wire.messages import Address, format_addr
-from pdfsm.wire.routes import RouteTable
+from pdfsm.net.reachability import knock
+from pdfsm.transport.base import TransportError
+from pdfsm.wire.messages import WIRE_VERSION, Address, format_addr
+from pdfsm.wire.routes import RouteTable, SenderGroup
 
 _TIMEOUT_S = 2.0
 _PROBES_AT_ONCE = 32
-_ZMQ_GREETING = b"\xff"
 _RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
 
 
-def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
+def check_sender(server: Address, secret: bytes | None, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    """`settings` are those of a receiver on this machine."""
     try:
         socket.create_connection(server, _TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
@@ -44,7 +49,10 @@ def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
         yield ok("health", "every rank reports good health")
     except BootstrapError as error:
         yield problem("health", str(error), _RANKS_CURE)
-    yield from _check_ranks(table)
+    answering: list[tuple[str, SenderGroup, int]] = []
+    yield from _check_ranks(table, answering)
+    if answering:
+        yield from _check_links(server, answering, {**settings, "secret": secret})
     yield from _check_layouts(table)
 
 
@@ -58,14 +66,14 @@ def _cure(why: str) -> str:
     return "name the sender's Config.port, and check that its process is not frozen"
 
 
-def _check_ranks(table: RouteTable) -> Iterator[Finding]:
+def _check_ranks(table: RouteTable, answering: list[tuple[str, SenderGroup, int]]) -> Iterator[Finding]:
     if absent := [dp_rank for dp_rank in range(table.dp_size) if dp_rank not in table.groups]:
         text = f"DP groups {absent[:16]} have not registered all their ranks"
         yield problem("ranks", f"{text}: {table.missing}" if table.missing else text, _RANKS_CURE)
     groups = [(dp_rank, stage) for dp_rank, group in sorted(table.groups.items()) for stage in group.stages]
     addresses = [address for _, group in groups for address in group.addresses]
     with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-        obstacles = dict(zip(addresses, pool.map(_knock, addresses), strict=True))
+        obstacles = dict(zip(addresses, pool.map(knock, addresses), strict=True))
     for dp_rank, group in groups:
         stage = "" if group.pp_rank is None else f"stage {group.pp_rank} of "
         for rank, address in enumerate(group.addresses):
@@ -75,15 +83,22 @@ def _check_ranks(table: RouteTable) -> Iterator[Finding]:
                 yield problem("ranks", f"{name} does not answer: {obstacles[address]}", cure)
             else:
                 yield ok("ranks", f"{name} answers")
+                answering += [(name, group, rank)] * (group.wire == WIRE_VERSION and not group.foreign)
 
 
-def _knock(address: Address) -> str:
-    """The kernel accepts for a frozen process too, but only a running one sends ZMQ's greeting."""
+def _check_links(
+    server: Address, ranks: list[tuple[str, SenderGroup, int]], settings: Mapping[str, Any]
+) -> Iterator[Finding]:
     try:
-        with socket.create_connection(address, _TIMEOUT_S) as connection:
-            return "" if connection.recv(1) == _ZMQ_GREETING else "another program has its port"
-    except (OSError, UnicodeError) as error:
-        return str(error)
+        visitor = Visitor(Config(**{"host": own_address_towards(server), **settings}))
+    except (OSError, ValueError, ImportError, TransportError) as error:
+        yield problem(
+            "way back", f"this machine cannot act as a receiver: {error}", "check the PDFSM_ variables"
+        )
+        return
+    with visitor:
+        for each in ranks:
+            yield from visitor.visit(*each)
 
 
 def _check_layouts(table: RouteTable) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from typing import TypeVar
 import attrs
 import msgspec
 
-from pdfsm._events import MAX_ROOM, FailureReason
+from pdfsm._events import FailureReason
 from pdfsm.embedding.requests import EmbeddingSendRequest
 from pdfsm.embedding.rows import ANY_WIDTH
 from pdfsm.layout.slices import Slice, size_bytes
@@ -33,7 +33,7 @@ from pdfsm.wire.embedding_frames import (
     EmbeddingTransferInfo,
     Status,
 )
-from pdfsm.wire.messages import Address, Caps, Envelope, Message, PeerInfo
+from pdfsm.wire.messages import MAX_NUMBER, Address, Caps, Envelope, Message, PeerInfo
 
 # No transfer is allowed more than it must have, which is one item.
 _STAGED = Caps("mooncake", "staged", "staged", max_transfer_bytes=1, max_in_flight=1)
@@ -141,7 +141,7 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
         key = address, session = (info.endpoint, info.dst_port), info.mooncake_session_id
         if key not in self._sessions and not self.ctx.closed:
             link = _PrefillLink(self.ctx.draw(), address, session=session)
-            peer = _validated(PeerInfo(0, link.number, 1, address, (_STAGED,), MAX_ROOM, foreign=True))
+            peer = _validated(PeerInfo(0, link.number, 1, address, (_STAGED,), MAX_NUMBER, foreign=True))
             self._sessions[key] = self._links[link.number] = link
             self._say(link, wire.Hello(peer, self.ctx.info.epoch))
             self._say(link, wire.BufferInfo(_STAGED.path, wire.Descriptor(session, (0,)), _ALL_MEMORY))
@@ -291,7 +291,7 @@ class PrefillManager(_Bridge[SenderPeer], RecvManager):
 
     def _answer(self, link: _EncoderLink, message: Message) -> None:
         if isinstance(message, wire.Hello):
-            info = PeerInfo(message.to_epoch, 0, 1, link.address, (_STAGED,), MAX_ROOM, foreign=True)
+            info = PeerInfo(message.to_epoch, 0, 1, link.address, (_STAGED,), MAX_NUMBER, foreign=True)
             self._say(link, wire.Welcome(info))
         elif isinstance(message, wire.Ping | wire.BufferInfo):
             # The encoder discards register frames, so repeating one shows whether it is still connected.

@@ -24,7 +24,7 @@ class Functions:
     def problem(self, name: str) -> str | None:
         """Loads it, or says why not."""
         stem, _, attribute = name.partition(".")
-        files = [path.stem for path in self._folder.glob("*.py")]
+        files = [path.stem for path in self._folder.glob("[!.]*.py")]
         if stem not in files:
             return f"{unknown('module', stem, files)}. {name!r} needs {stem}.py in {self._folder}"
         members = vars(self._modules.get(stem) or self._load(stem))

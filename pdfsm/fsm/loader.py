@@ -40,7 +40,7 @@ def merge(path: Path, folder: Path) -> Merged:
         child = files[0].path
         base = find(name, shipped_specs() if name == child.stem else folder)
         if not base.exists():
-            known = {path.stem for each in (folder, shipped_specs()) for path in each.glob("*.toml")}
+            known = {path.stem for each in (folder, shipped_specs()) for path in each.glob("[!.]*.toml")}
             problem = f"there is no {name}.toml in {folder} or among the shipped specs"
             raise SpecError(child, "extends", f"{problem}: {unknown('spec', name, known)}")
         if any(base.samefile(file.path) for file in files):

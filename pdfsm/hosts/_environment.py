@@ -18,6 +18,7 @@ _FORMS: dict[str, tuple[Callable[[str], object], str]] = {
     "bool": (lambda text: _FLAGS[text.lower()], "0 or 1"),
     "int": (int, "an integer"),
     "float": (float, "a number"),
+    "tuple[int, int]": (lambda text: tuple(map(int, text.split("-"))), "a range like 15000-15999"),
     "Mapping[str, Any]": (json.loads, "a JSON object"),
 }
 

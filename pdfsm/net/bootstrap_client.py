@@ -15,7 +15,7 @@ from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import foreign_group
 from pdfsm.wire.codec import sign
 from pdfsm.wire.messages import Address, Port
-from pdfsm.wire.routes import ROUTES_VERSION, NoRoute, Payload, Registration, RouteTable
+from pdfsm.wire.routes import ROUTES_VERSION, Complaint, NoRoute, Payload, Registration, RouteTable
 
 _TIMEOUT_S = 2.0
 _MAX_REPLY_BYTES = 256 << 20
@@ -48,8 +48,12 @@ class BootstrapClient:
         self._challenge = ""
         self._connection: http.client.HTTPConnection | None = None
 
-    def register(self, registration: Registration) -> None:
-        self.request("PUT", "/route", msgspec.json.encode(registration))
+    def register(self, registration: Registration) -> list[Complaint]:
+        """Returns what receivers have said who cannot reach this rank."""
+        reply = self.request("PUT", "/route", msgspec.json.encode(registration))
+        with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            return msgspec.json.decode(reply, type=list[Complaint])
+        return []
 
     def look_up(self, payload: Payload) -> RouteTable | NoRoute:
         try:

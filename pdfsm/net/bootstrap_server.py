@@ -16,11 +16,12 @@ import attrs
 import msgspec
 
 from pdfsm._config import Config, secret_key
+from pdfsm._ports import bind_within
 from pdfsm.net.channel import resolve
 from pdfsm.net.http_server import HttpServer, Reply, Request
 from pdfsm.net.registry import Registry
 from pdfsm.wire.codec import sign
-from pdfsm.wire.routes import Registration
+from pdfsm.wire.routes import Complaint, Registration
 
 CHALLENGE, NONCE, SIGNATURE = "Pdfsm-Challenge", "Pdfsm-Nonce", "Pdfsm-Signature"
 MAX_BODY_BYTES = 4 << 20
@@ -63,7 +64,12 @@ class BootstrapServer:
         warn_if_exposed(ip, config)
         cure = "Choose another port, or join the server that has it with Config(bootstrap=(host, port))"
         routes = _Routes(secret_key(config), _metrics, _host_routes or {})
-        self._server = HttpServer("bootstrap", ip, config.port, routes.handle, _MAX_CONNECTIONS, cure)
+        self._server = bind_within(
+            None if config.port else config.port_range,
+            lambda port: HttpServer(
+                "bootstrap", ip, config.port or port, routes.handle, _MAX_CONNECTIONS, cure
+            ),
+        )
         self.port: int = self._server.port
 
     def close(self) -> None:
@@ -81,7 +87,8 @@ class _Routes:
         self, secret: bytes | None, metrics: Callable[[], Reply] | None, host_routes: Mapping[str, HostRoute]
     ) -> None:
         self.secret, self.metrics, self.registry, self.lock = secret, metrics, Registry(), threading.Lock()
-        self._host_routes, self._epoch = host_routes, secrets.token_hex(16)
+        self._host_routes = {"/unreachable": HostRoute(self.note_complaint), **host_routes}
+        self._epoch = secrets.token_hex(16)
         self._last_put_ns: dict[tuple[int, int, int], int] = {}
 
     def handle(self, request: Request) -> None:
@@ -116,6 +123,12 @@ class _Routes:
                 return 409, str(error).encode()
             if self.secret is not None:
                 self._last_put_ns[registration.place] = issued_ns
+            complaints = self.registry.complaints_about(registration)
+        return 200, msgspec.json.encode(complaints) if complaints else b"OK"
+
+    def note_complaint(self, body: bytes) -> Reply:
+        with self.lock:
+            self.registry.complain(msgspec.json.decode(body, type=Complaint))
         return 200, b"OK"
 
     def route(self, query: str) -> Reply:

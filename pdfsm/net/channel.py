@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import socket
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import zmq
 
+from pdfsm import _ports
 from pdfsm.wire.codec import MAX_MESSAGE_BYTES
 from pdfsm.wire.messages import Address, format_addr
 
@@ -31,8 +34,40 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def _is_numeric(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
+
+
+def own_address(ip: str) -> str:
+    """Where this machine reaches a socket that it has bound to `ip`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ip, ip)
+
+
+class _Lookup(threading.Thread):
+    """A peer's name. ZMQ would resolve it on its one I/O thread, and keep every other link waiting."""
+
+    def __init__(self, address: Address, wake: Callable[[], None]) -> None:
+        super().__init__(name="pdfsm-resolve", daemon=True)
+        self.address, self._wake = address, wake
+        self.ip: str | None = None
+        """Empty if the name is unknown."""
+        self.waiting: list[Sequence[bytes]] = []
+
+    def run(self) -> None:
+        try:
+            self.ip = resolve(self.address[0])
+        except ValueError:
+            self.ip = ""
+        self._wake()
+
+
 class Channel:
-    def __init__(self, ip: str, max_links: int) -> None:
+    def __init__(self, ip: str, max_links: int, port_range: _ports.PortRange | None = None) -> None:
+        self.wake: Callable[[], None] = lambda: None
+        """Has `receive` called soon."""
+        self.port, self._lookups = 0, dict[int, _Lookup]()
         with contextlib.ExitStack() as spare:  # ZMQ aborts the process if it runs out while it starts.
             for _ in range(_DESCRIPTORS_TO_START):
                 spare.callback(os.close, os.eventfd(0))
@@ -44,18 +79,18 @@ class Channel:
         self.listener.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self.listener.setsockopt(zmq.LINGER, 0)
         try:
-            self.listener.bind(f"tcp://{format_addr((ip, 0))}")
-        except zmq.ZMQError as error:
+            _ports.bind_within(port_range, lambda port: self._bind(ip, port))
+        except OSError:
             self.close()
-            raise OSError(
-                error.errno,
-                f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine",
-            ) from None
+            raise
         self.descriptor = cast(int, self.listener.get(zmq.FD))
         """Readable when messages may have arrived since `receive` last ran dry."""
         self.port = int(self.listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        _ports.listening.add(self.port)
 
     def receive(self) -> list[list[bytes]]:
+        if self._lookups:
+            self._connect_resolved()
         messages: list[list[bytes]] = []
         while len(messages) < MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
             parts = [self.listener.recv(_NOBLOCK, copy=False)]
@@ -67,15 +102,19 @@ class Channel:
     def send(self, link: int, address: Address, parts: Sequence[bytes]) -> bool:
         """Never waits. False if the link's connection is gone."""
         try:
-            connection = self._links.get(link) or self._connect(link, address)
+            if (connection := self._links.get(link)) is None:
+                if not _is_numeric(address[0]):
+                    return self._send_once_resolved(link, address, parts)
+                connection = self._connect(link, address)
             for part in parts[:-1]:
                 connection.send(part, _MORE)
             connection.send(parts[-1], _NOBLOCK)
-        except (zmq.ZMQError, ValueError):
+        except (zmq.ZMQError, ValueError, RuntimeError):
             return False
         return True
 
     def hang_up(self, link: int) -> None:
+        self._lookups.pop(link, None)
         if link in self._links:
             self._links.pop(link).close()
 
@@ -84,6 +123,30 @@ class Channel:
             self.hang_up(link)
         self.listener.close()
         self._context.term()
+        _ports.listening.discard(self.port)
+
+    def _bind(self, ip: str, port: int) -> None:
+        try:
+            self.listener.bind(f"tcp://{format_addr((ip, port))}")
+        except zmq.ZMQError as error:
+            text = f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine"
+            raise OSError(error.errno, text) from None
+
+    def _send_once_resolved(self, link: int, address: Address, parts: Sequence[bytes]) -> bool:
+        """A name that is unknown ends the link. The next link asks again."""
+        if link not in self._lookups:
+            self._lookups[link] = _Lookup(address, self.wake)
+            self._lookups[link].start()
+        lookup = self._lookups[link]
+        lookup.waiting.append(parts)
+        return lookup.ip != "" and len(lookup.waiting) < _MAX_UNREAD
+
+    def _connect_resolved(self) -> None:
+        for link, lookup in list(self._lookups.items()):
+            if lookup.ip:
+                del self._lookups[link]
+                for parts in lookup.waiting:
+                    self.send(link, (lookup.ip, lookup.address[1]), parts)
 
     def _connect(self, link: int, address: Address) -> zmq.Socket[bytes]:
         connection = self._links[link] = self._context.socket(zmq.PUSH)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import errno
 import os
 import secrets
 import select
@@ -21,7 +22,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from pdfsm.net.channel import resolve
+from pdfsm._ports import PortRange, bind_within
+from pdfsm.net.channel import own_address, resolve
 from pdfsm.wire.messages import format_addr
 
 WAIT_SLICE_MS = 50
@@ -58,12 +60,19 @@ class _Contact(msgspec.Struct, frozen=True):
 
 class Group:
     def __init__(
-        self, group: Any, timeout_s: float, host: str = "127.0.0.1", advertise_host: str | None = None
+        self,
+        group: Any,
+        timeout_s: float,
+        host: str = "127.0.0.1",
+        advertise_host: str | None = None,
+        port_range: PortRange | None = None,
     ) -> None:
         """Every rank of `group` must call it. It listens on `host` until all are connected."""
         self.rank, self.size, self.timeout_s, self._process = 0, 1, timeout_s, os.getpid()
         self._links: dict[int, socket.socket] = {}
         self.doorbell_links: dict[int, socket.socket] = {}
+        self.hosts: dict[int, str] = {}
+        """Where this rank reaches each of the others."""
         if group is None:
             return
         if not all(hasattr(group, name) for name in ("rank", "size", "allgather")):
@@ -77,7 +86,7 @@ class Group:
         self.rank, self.size = group.rank(), group.size()
         if self.size > 1:
             try:
-                self._connect(group, host, advertise_host)
+                self._connect(group, host, advertise_host, port_range)
             except BaseException:
                 self.close()
                 raise
@@ -146,13 +155,18 @@ class Group:
             clock.check(min(waits))
             wait_for((self._links[rank], events) for rank, events in waits.items())
 
-    def _connect(self, group: Any, host: str, advertise_host: str | None) -> None:
+    def _connect(
+        self, group: Any, host: str, advertise_host: str | None, port_range: PortRange | None
+    ) -> None:
         try:
             ip = resolve(host)
             family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-            listener = socket.create_server((ip, 0), family=family, backlog=2 * self.size + 128)
+            backlog = 2 * self.size + 128
+            listener = bind_within(
+                port_range, lambda port: socket.create_server((ip, port), family=family, backlog=backlog)
+            )
         except (OSError, ValueError) as error:
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and error.errno != errno.EADDRINUSE:
                 error.strerror = f"{error.strerror}. Set host to an address of this machine"
             with contextlib.suppress(GroupError):  # The other ranks fail at once, and learn why.
                 self._gather_contacts(group, _Contact(ascii(error)[:1024]))
@@ -164,8 +178,10 @@ class Group:
             for rank, contact in enumerate(contacts):
                 if contact.error:
                     raise RuntimeError(f"rank {rank} of the group could not start: {contact.error}")
+                is_local = contact.network == ours.network
+                self.hosts[rank] = own_address(contact.ip) if is_local else contact.advertised
             for rank, contact in enumerate(contacts[: self.rank]):
-                self._dial(rank, contact, contact.network == ours.network)
+                self._dial(rank, contact)
             self._accept(listener, token)
         for link in (*self._links.values(), *self.doorbell_links.values()):
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -186,8 +202,8 @@ class Group:
             raise GroupError(f"{cause}: {error}".partition("\n")[0]) from None
         return [msgspec.json.decode(each.numpy().tobytes(), type=_Contact) for each in rows]
 
-    def _dial(self, rank: int, contact: _Contact, is_local: bool) -> None:
-        address = contact.ip if is_local else contact.advertised, contact.port
+    def _dial(self, rank: int, contact: _Contact) -> None:
+        address = self.hosts[rank], contact.port
         try:
             for lane, links in enumerate((self._links, self.doorbell_links)):
                 links[rank] = socket.create_connection(address, self.timeout_s)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pdfsm import _ports
 from pdfsm.wire.messages import format_addr
 
 Reply = tuple[int, bytes]
@@ -53,6 +54,7 @@ class HttpServer(socketserver.TCPServer):
             raise OSError(error.errno, text) from None
         self.handle, self._max_clients, self._stopping = handle, max_clients, False
         self.port: int = self.server_address[1]
+        _ports.listening.add(self.port)
         self._clients: dict[socket.socket, threading.Thread] = {}
         self._thread = threading.Thread(target=self._serve, name=f"pdfsm-{name}", daemon=True)
         self._thread.start()
@@ -63,6 +65,7 @@ class HttpServer(socketserver.TCPServer):
             self.socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self.server_close()
+        _ports.listening.discard(self.port)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return len(self._clients) < self._max_clients

@@ -9,38 +9,46 @@ from collections.abc import Callable
 
 import msgspec
 
+from pdfsm.net.backoff import backoff_s
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.registry import REFRESH_INTERVAL_S
-from pdfsm.wire.messages import format_addr
-from pdfsm.wire.routes import Registration
+from pdfsm.wire.messages import Address, format_addr
+from pdfsm.wire.routes import Complaint, Registration
 
 _log = logging.getLogger("pdfsm")
-_RETRY_INTERVAL_S = 0.1
-_QUIET_RETRIES = 50
+# Long enough for a server that starts with its ranks to come up.
+_QUIET_RETRIES = 15
 
 
 class Registrar:
-    def __init__(self, client: BootstrapClient, registration: Registration, error: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        client: BootstrapClient,
+        registration: Registration,
+        error: Callable[[], str],
+        unreachable: dict[Address, str],
+    ) -> None:
+        """What receivers report through the server goes into `unreachable`."""
         self._client, self._registration, self._error = client, registration, error
+        self._unreachable, self._complainers = unreachable, set[Address]()
         self._stirred, self._stopping = threading.Event(), False
         self.tried = threading.Event()
+        self.problem = ""
+        """Why receivers cannot find this rank."""
 
     def run(self) -> None:
         failures = 0
         while not self._stopping:
             try:
-                self._put(error=self._error())
-                failures = 0
+                self._note(self._put(error=self._error()))
+                failures, self.problem = 0, ""
             except BootstrapError as error:
-                failures += 1
+                failures, server = failures + 1, format_addr(self._client.server)
+                self.problem = f"cannot register with the bootstrap server at {server}: {str(error)!r}"
                 if failures == (1 if error.final else _QUIET_RETRIES):
-                    _log.warning(
-                        "cannot register with the bootstrap server at %s: %r",
-                        format_addr(self._client.server),
-                        str(error),
-                    )
+                    _log.warning("%s", self.problem)
             self.tried.set()
-            self._stirred.wait(_RETRY_INTERVAL_S if failures else REFRESH_INTERVAL_S)
+            self._stirred.wait(backoff_s(failures) if failures else REFRESH_INTERVAL_S)
             self._stirred.clear()
         with contextlib.suppress(BootstrapError):
             self._put(leaving=True)
@@ -52,7 +60,19 @@ class Registrar:
         self._stopping = True
         self._stirred.set()
 
-    def _put(self, **news: object) -> None:
+    def _note(self, complaints: list[Complaint]) -> None:
+        problems = {each.receiver: each.problem for each in complaints}
+        for receiver in self._complainers - problems.keys():
+            self._unreachable.pop(receiver, None)
+        for receiver in problems.keys() - self._complainers:
+            _log.warning(
+                "a receiver reports that %a. Check the firewall, advertise_host and port_range",
+                problems[receiver],
+            )
+        self._unreachable.update(problems)
+        self._complainers = set(problems)
+
+    def _put(self, **news: object) -> list[Complaint]:
         assert self._registration.pdfsm is not None
         listing = msgspec.structs.replace(self._registration.pdfsm, **news)
-        self._client.register(msgspec.structs.replace(self._registration, pdfsm=listing))
+        return self._client.register(msgspec.structs.replace(self._registration, pdfsm=listing))

@@ -10,11 +10,11 @@ import attrs
 import msgspec
 
 from pdfsm.wire.messages import WIRE_VERSION, Address
-from pdfsm.wire.routes import ROUTES_VERSION, Payload, Registration, RouteTable, SenderGroup
+from pdfsm.wire.routes import ROUTES_VERSION, Complaint, Payload, Registration, RouteTable, SenderGroup
 
 REFRESH_INTERVAL_S = 2.0
 MAX_REGISTRATIONS = 65536
-_LISTED_STAGES = 16
+_LISTED_STAGES, _KEPT_COMPLAINTS = 16, 64
 _STALE_AFTER_S = 3 * REFRESH_INTERVAL_S
 
 
@@ -45,10 +45,26 @@ class Registry:
         self._entries: dict[tuple[int, int, int], _Entry] = {}
         """By DP rank, pipeline stage and rank."""
         self.latest: Registration | None = None
+        self._table: RouteTable | None = None
+        self._complaints: dict[Address, Complaint] = {}
+        """The latest of each receiver rank."""
+
+    def complain(self, complaint: Complaint) -> None:
+        self._complaints.pop(complaint.receiver, None)
+        if complaint.problem:
+            self._complaints[complaint.receiver] = complaint
+        if len(self._complaints) > _KEPT_COMPLAINTS:
+            del self._complaints[next(iter(self._complaints))]
+
+    def complaints_about(self, registration: Registration) -> list[Complaint]:
+        address = registration.rank_ip, registration.rank_port
+        return [each for each in self._complaints.values() if each.sender == address]
 
     def put(self, registration: Registration, now: float) -> None:
         """Raises `ValueError` if it contradicts ranks that are still alive."""
         place, listing = registration.place, registration.pdfsm
+        if place not in self._entries or self._entries[place].registration != registration:
+            self._table = None
         if listing is not None and listing.leaving:
             known = self._entries.get(place)
             if known and known.registration.pdfsm and known.registration.pdfsm.epoch == listing.epoch:
@@ -70,8 +86,8 @@ class Registry:
         return None if entry is None else (entry.registration.rank_ip, entry.registration.rank_port)
 
     def table(self) -> RouteTable | None:
-        if self.latest is None:
-            return None
+        if self.latest is None or self._table is not None:
+            return self._table
         payload, protocol, dp_size, pp_size = _deployment(self.latest)
         groups, missing = {}, list[str]()
         for dp_rank in dict.fromkeys(place[0] for place in self._entries):
@@ -80,7 +96,8 @@ class Registry:
                 groups[dp_rank] = msgspec.structs.replace(found[0], later_stages=tuple(found[1:]))
             elif pp_size > 1:
                 missing += [_name(dp_rank, stage, pp_size) for stage in range(pp_size) if not stages[stage]]
-        return RouteTable(protocol, payload, dp_size, groups, ", ".join(missing[:_LISTED_STAGES]))
+        self._table = RouteTable(protocol, payload, dp_size, groups, ", ".join(missing[:_LISTED_STAGES]))
+        return self._table
 
     def errors(self, now: float) -> list[str]:
         if self.latest is None:

@@ -41,7 +41,7 @@ FAMILIES = {
     "peers": ("gauge", "Links to ranks of the other side, by path."),
     "peers_lost": ("counter", "Links that ended without a goodbye, by signal."),
     "peer_silence_seconds": ("gauge", "How long the quietest peer has been silent."),
-    "healthy": ("gauge", "1 while the rank's threads and its group work."),
+    "healthy": ("gauge", "1 while the rank's threads and its group work, and receivers can find a sender."),
     "trace_lost_rows": ("counter", "Trace rows that a slow or full disk cost."),
 }
 LOSSES = {"peer_timeout": "silent", "disconnected": "disconnected", "gap": "gap"}
@@ -69,7 +69,8 @@ class Source:
         place = {"dp_rank": str(self.manager.ctx.config.dp_rank), "rank": str(self.manager.ctx.info.rank)}
         if self.manager.ctx.info.pp_size > 1:
             place["pp_rank"] = str(self.manager.ctx.info.pp_rank)
-        return {"role": self.spec, "endpoint": name, **place}
+        # prometheus-operator has its own label `endpoint`, and renames ours.
+        return {"role": self.spec, "endpoint": name, "pdfsm_endpoint": name, **place}
 
     def samples(self) -> list[_Sample]:
         # A poll may wait for this lock, so only copy under it.

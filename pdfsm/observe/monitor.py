@@ -9,6 +9,7 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
+from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.record import Record
 from pdfsm.net.status_server import StatusServer
@@ -23,6 +24,7 @@ from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 
 _log = logging.getLogger("pdfsm")
+_REMEMBERED_CAUSES = 1024
 
 
 class Monitor(Observer):
@@ -31,6 +33,9 @@ class Monitor(Observer):
     def __init__(self, config: Config, ip: str, spec: str, rank: int, ranks: int) -> None:
         self.journal, self._counts = Journal(), Counts()
         self._spec, self._config = spec, config
+        self.listing_problem: Callable[[], str] = lambda: ""
+        """Why receivers cannot find this sender rank."""
+        self._logged: dict[str, None] = {}
         self._source: metrics.Source | None = None
         self._tracer: Tracer | None = None
         self._server: StatusServer | None = None
@@ -41,7 +46,7 @@ class Monitor(Observer):
                 self._server = StatusServer(ip, port, {"/metrics": self.scrape, "/health": self._health})
                 self._resources.callback(self._server.close)
             if config.trace_dir is not None:
-                self._tracer = Tracer(config.trace_dir, spec, config.dp_rank, rank)
+                self._tracer = Tracer(config.trace_dir, spec, config.dp_rank, rank, config.trace_max_bytes)
                 self._resources.callback(self._tracer.close)
             self._resources = self._resources.pop_all()
 
@@ -58,7 +63,15 @@ class Monitor(Observer):
     ) -> None:
         manager.ctx.on_user_error = _log_user_error
         trace = None if self._tracer is None else self._tracer.file
-        self._source = metrics.Source(self._spec, manager, lock, error, self._counts, self.journal, trace)
+        self._source = metrics.Source(
+            self._spec,
+            manager,
+            lock,
+            lambda: error() or self.listing_problem(),
+            self._counts,
+            self.journal,
+            trace,
+        )
         if self._tracer is not None:
             specs = {name: machine.spec for name, machine in manager.driver.machines.items()}
             self._tracer.begin(manager.ctx.info, specs, spec_digest)
@@ -107,10 +120,19 @@ class Monitor(Observer):
         if account is not None:
             self.journal.ended(record, now)
             self._counts.add_request(account)
+            if account.reason is FailureReason.TRANSPORT_ERROR:
+                self._log_once(account.cause)
             if _log.isEnabledFor(logging.DEBUG) and isinstance(record, Request):
                 _log_ending(record, account)
         if self._tracer is not None:
             self._tracer.ended(record, account, now)
+
+    def _log_once(self, cause: str) -> None:
+        if cause not in self._logged:
+            self._logged[cause] = None
+            _log.warning("a transfer failed: %s", escaped(cause))
+        if len(self._logged) > _REMEMBERED_CAUSES:
+            del self._logged[next(iter(self._logged))]
 
     def _health(self) -> tuple[int, bytes]:
         source = self._source

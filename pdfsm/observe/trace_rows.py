@@ -36,6 +36,8 @@ class Header(_Row):
     spec_digest: str = ""
     specs: dict[str, Spec] = {}
     """The lifecycles that ran, merged. Version 1 has none."""
+    part: _Count = 0
+    """How many files of this trace came before."""
 
 
 class Start(_Row):

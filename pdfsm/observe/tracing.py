@@ -23,6 +23,7 @@ from pdfsm.wire.messages import PeerInfo, format_addr, printable
 
 MAX_QUEUED_ROWS = 65536
 _ROWS_PER_WRITE = 1024  # Encoding holds the GIL, which the scheduler needs.
+_KEPT_PARTS = 4
 _WRITE_INTERVAL_S = 0.1
 _CLOSE_TIMEOUT_S = 2.0
 
@@ -33,9 +34,9 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 class TraceFile:
     """A bounded queue of rows, and the thread that empties it. What is lost leaves a `Gap`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self.path, self._part, self._max_part_bytes = path, 0, max_bytes // _KEPT_PARTS
+        self._descriptor = self._create(0)
         self._queue: deque[rows.Row] = deque()
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
@@ -75,7 +76,7 @@ class TraceFile:
 
     def _run(self, header: rows.Header) -> None:
         with contextlib.suppress(OSError):
-            self._append([header])
+            self._append([], header)
         stopping = False
         while not stopping:
             stopping = self._stopping.wait(_WRITE_INTERVAL_S)
@@ -86,20 +87,41 @@ class TraceFile:
             os.close(self._descriptor)
 
     def _write(self, header: rows.Header, batch: list[rows.Row]) -> None:
-        owed: list[rows.Row] = [] if self._size_bytes else [header]
+        owed: list[rows.Row] = []
         if self._unwritten != self._unwritten_noted:
             owed.append(rows.Gap(batch[0].time_s, self._unwritten - self._unwritten_noted))
         try:
-            self._append(owed + batch)
+            self._append(owed + batch, header)
             self._unwritten_noted = self._unwritten
         except OSError as error:
             if not self._unwritten:
                 _log.warning("the trace %r is losing rows, and transfers go on: %s", str(self.path), error)
             self._unwritten += len(batch)
 
-    def _append(self, batch: list[rows.Row]) -> None:
+    def _path_of(self, part: int) -> Path:
+        return self.path.with_stem(f"{self.path.stem}_{part:06}") if part else self.path
+
+    def _create(self, part: int) -> int:
+        return os.open(self._path_of(part), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+
+    def _rotate(self) -> None:
+        if self._part + 1 >= _KEPT_PARTS:
+            self._path_of(self._part + 1 - _KEPT_PARTS).unlink(missing_ok=True)
+        full, self._descriptor = self._descriptor, self._create(self._part + 1)
+        self._part, self._size_bytes = self._part + 1, 0
+        os.close(full)
+
+    def _append(self, batch: list[rows.Row], header: rows.Header) -> None:
         """All of it or none, so that no half row lies in the middle once the disk has room again."""
         data, written = _encode_lines(batch), 0
+        if len(data) > self._max_part_bytes // 2 and len(batch) > 1:
+            self._append(batch[: len(batch) // 2], header)
+            self._append(batch[len(batch) // 2 :], header)
+            return
+        if self._size_bytes + len(data) > self._max_part_bytes:
+            self._rotate()
+        if not self._size_bytes:
+            data = _encode_lines([msgspec.structs.replace(header, part=self._part)]) + data
         try:
             while written < len(data):
                 written += os.pwrite(self._descriptor, data[written:], self._size_bytes + written)
@@ -112,7 +134,9 @@ class TraceFile:
 class Tracer:
     """Turns what the driver does into rows. Only requests have an account."""
 
-    def __init__(self, directory: str | os.PathLike[str], spec: str, dp_rank: int, rank: int) -> None:
+    def __init__(
+        self, directory: str | os.PathLike[str], spec: str, dp_rank: int, rank: int, max_bytes: int
+    ) -> None:
         self._spec, self._dp_rank = spec, dp_rank
         self._start_s, self._unix_s = time.monotonic(), time.time()
         self._numbers: dict[Record, int] = {}
@@ -121,7 +145,8 @@ class Tracer:
         try:
             Path(directory).mkdir(parents=True, exist_ok=True)
             self.file = TraceFile(
-                Path(directory, f"{spec}-dp{dp_rank}-rank{rank}-{stamp}-{secrets.token_hex(3)}.jsonl")
+                Path(directory, f"{spec}-dp{dp_rank}-rank{rank}-{stamp}-{secrets.token_hex(3)}.jsonl"),
+                max_bytes,
             )
         except OSError as error:
             problem = f"cannot write a trace in {os.fspath(directory)!r}: {error.strerror}"

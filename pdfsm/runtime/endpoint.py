@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
 
 import attrs
 from prometheus_client import CollectorRegistry
@@ -42,6 +42,26 @@ _ManagerT = TypeVar("_ManagerT", bound=Manager[Peer], covariant=True)
 _RequestT = TypeVar("_RequestT", bound=Request)
 _sharing: dict[int, list[_Waiter]] = {}
 """The open endpoints of each group. A host sleeps in one of them, and then polls them all."""
+_open: set[Endpoint[Any, Any]] = set()
+
+
+class _Inherited:
+    """In a forked child, in place of the threads that it lacks."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError("this endpoint belongs to the parent process. Make a new one after the fork")
+
+
+def _disown_endpoints() -> None:
+    while _open:
+        endpoint = _open.pop()
+        endpoint._group.close()
+        endpoint._inherited = endpoint._progress  # Freeing it would wait for the parent's threads.
+        endpoint._progress, endpoint._is_grouped = cast(Any, _Inherited()), False
+    _sharing.clear()
+
+
+os.register_at_fork(after_in_child=_disown_endpoints)
 
 
 @attrs.frozen(eq=False)
@@ -78,6 +98,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     _MANAGER: ClassVar[type[Manager[Peer]]]
     _PAYLOAD: ClassVar[Payload]
+    _inherited: object
 
     def __init__(self, config: Config | None, group: Any) -> None:
         if not isinstance(config, Config | None):
@@ -91,7 +112,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         self._resources = resources = contextlib.ExitStack()
         try:
             with DeferredSignals():
-                self._group = Group(group, config.group_timeout_s, config.host, config.advertise_host)
+                self._group = Group(
+                    group, config.group_timeout_s, config.host, config.advertise_host, config.port_range
+                )
                 resources.callback(self._group.close)
                 rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
                 self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
@@ -104,6 +127,8 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 self._join_mates(group, resources)
                 resources.callback(atexit.unregister, self.close)
                 atexit.register(self.close)
+                resources.callback(_open.discard, self)
+                _open.add(self)
         except BaseException:
             resources.close()
             raise
@@ -199,7 +224,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
     def stats(self) -> Stats:
         ctx, peers = self._manager.ctx, self._manager.peers
         with self._progress.lock:
-            healthy = not (self._closed or self._progress.error)
+            healthy = not (self._closed or self._progress.error or self._monitor.listing_problem())
             return Stats(len(self._live), ctx.moved_bytes, len(peers), ctx.dropped.total(), healthy)
 
     def transports(self) -> dict[str, TransportChoice]:
@@ -376,6 +401,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         if not self._is_grouped:
             self._poll_all()
         self._leave_group()
+        progress.begin_closing()
         progress.submit(self._manager.close)
         progress.submit(executor.close)
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S

@@ -85,7 +85,8 @@ class GroupSync:
                     f"{member.specs}): give all ranks the same files in spec_dir"
                 )
         self.epoch, self.bootstrap = members[0].epoch, members[0].bootstrap
-        self._siblings = [member.address for rank, member in enumerate(members) if rank != group.rank]
+        others = [rank for rank in range(group.size) if rank != group.rank]
+        self._siblings = [(group.hosts[rank], members[rank].address[1]) for rank in others]
         self.doorbell = self._choose_doorbell(members, timeout_s) if group.size > 1 else None
 
     def has_news(self) -> bool:

@@ -16,7 +16,7 @@ from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.runtime.network import SocketNetwork
 from pdfsm.runtime.sleeper import Sleeper
 from pdfsm.wire import codec
-from pdfsm.wire.messages import Address, Envelope, Nudge
+from pdfsm.wire.messages import Address, Envelope, Hello, Nudge
 
 _log = logging.getLogger("pdfsm")
 _MAX_CALLS_PER_TURN = 512
@@ -101,6 +101,9 @@ class ProgressThread:
             with self.lock:
                 self._sleeps_until = self._turn(None)
             self._sleeper.sleep(min(max(0.0, self._sleeps_until - time.monotonic()), _LONGEST_SLEEP_S))
+
+    def begin_closing(self) -> None:
+        self._network.closing.set()
 
     def stop(self) -> None:
         with self.lock:
@@ -196,4 +199,7 @@ class ProgressThread:
             self.polls_wanted = max(self.polls_wanted, envelope.messages[0].polls)
             self.on_news()
         else:
+            reachability = self._network.reachability
+            if envelope.link in reachability.unanswered and not isinstance(envelope.messages[0], Hello):
+                reachability.note_answer(envelope.link)
             self.manager.deliver(envelope)

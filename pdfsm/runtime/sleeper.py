@@ -6,7 +6,6 @@ import ctypes
 import os
 import select
 import struct
-import weakref
 
 _libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 _POLLFD = struct.Struct("ihh")
@@ -18,8 +17,6 @@ _ONE = (1).to_bytes(8, "little")
 class Sleeper:
     def __init__(self, socket: int) -> None:
         self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        # Not closed with the endpoint: a thread that outlives it could write to whatever got the number next.
-        weakref.finalize(self, os.close, self._alarm)
         watched = b"".join(_POLLFD.pack(each, select.POLLIN, 0) for each in (self._alarm, socket))
         self.flags = bytearray(watched)
         """The kernel sets those at `SOCKET` and `_ALARM`, so asking costs a load and no system call."""
@@ -32,6 +29,11 @@ class Sleeper:
         if not self._woken:
             self._woken = True  # First, or the thread could clear it before it is set.
             _libc_with_gil.write(self._alarm, _ONE, 8)
+
+    def close(self) -> None:
+        """A thread that outlives the endpoint must not write to whatever gets the number next."""
+        alarm, self._alarm = self._alarm, -1
+        os.close(alarm)
 
     def sleep(self, timeout_s: float, watch_socket: bool = True) -> None:
         self.flags[SOCKET] = 0

@@ -16,8 +16,9 @@ from pdfsm.layout.buffers import Layout
 from pdfsm.layout.pairing import shape_only
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.bootstrap_server import BootstrapServer, warn_if_exposed
-from pdfsm.net.channel import Channel, resolve
+from pdfsm.net.channel import Channel, own_address, resolve
 from pdfsm.net.group import Group
+from pdfsm.net.reachability import Reachability
 from pdfsm.net.registrar import Registrar
 from pdfsm.observe.monitor import Monitor
 from pdfsm.protocol.link.manager import Manager
@@ -82,10 +83,16 @@ def start(
         else:
             warn_if_exposed(ip, config)
         threads = Threads(cuda_driver.ignore_captures if local.device.type == "cuda" else lambda: None)
+        after_threads = resources.enter_context(contextlib.ExitStack())
         resources.callback(threads.join, _JOIN_TIMEOUT_S)
-        network = SocketNetwork(Channel(ip, config.max_peers + group.size), payload, secret)
+        channel = Channel(ip, config.max_peers + group.size, config.port_range)
+        network = SocketNetwork(
+            channel, Reachability((host, channel.port), secret, threads.start), payload, secret
+        )
         resources.callback(network.close)
-        sleeper = Sleeper(network.channel.descriptor)
+        sleeper = Sleeper(channel.descriptor)
+        channel.wake = sleeper.wake
+        after_threads.callback(sleeper.close)
         helpers = HelperPool(threads, sleeper.wake)
         resources.callback(helpers.stop)
         copier, copies = _start_copier(local.device, threads, sleeper, resources)
@@ -107,6 +114,7 @@ def start(
         bool(config.verify), local.layout, readable, pp_rank=stage[0], pp_size=stage[1],
     )  # fmt: skip
     manager = kind(info, config, lifecycles.machines, secrets.randbits(62), monitor)
+    manager.ctx.unreachable = network.reachability.notes
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
@@ -114,7 +122,10 @@ def start(
     resources.callback(progress.stop)
     threads.start("progress", progress.run)
     if sync.bootstrap is not None:
-        _stay_listed(progress, threads, payload, sync.bootstrap, resources)
+        # The advertised name is for peers. It may not lead here, or not before this rank is listed.
+        own_server = group.hosts.get(0) or own_address(ip), sync.bootstrap[1]
+        registrar = _stay_listed(progress, threads, payload, config.bootstrap or own_server, resources)
+        monitor.listing_problem = lambda: registrar.problem
     return Rank(local, sync, monitor, progress, sleeper)
 
 
@@ -136,7 +147,7 @@ def _stay_listed(
     payload: Payload,
     server: Address,
     resources: contextlib.ExitStack,
-) -> None:
+) -> Registrar:
     info, config = progress.manager.ctx.info, progress.manager.ctx.config
     layout = None if info.rank else info.layout
     listing = Listing(
@@ -151,9 +162,12 @@ def _stay_listed(
     world_size, engine_rank = info.ranks * config.dp_size, config.dp_rank * info.ranks + info.rank
     registration = Registration(world_size, config.dp_size, *info.address, engine_rank, pdfsm=listing)
     client = BootstrapClient(server, secret_key(config))
-    registrar = Registrar(client, registration, lambda: printable(progress.error))
+    registrar = Registrar(
+        client, registration, lambda: printable(progress.error), progress.manager.ctx.unreachable
+    )
     progress.on_error = registrar.refresh
     resources.callback(registrar.stop)
     threads.start("registrar", registrar.run)
     if config.bootstrap is None:
         registrar.tried.wait(_JOIN_TIMEOUT_S)
+    return registrar

@@ -42,6 +42,8 @@ def mooncake_paths(setup: Setup) -> list[Transport | Caps]:
     cards = rdma_cards.choose(config.rdma_device, setup.device) if config.rdma_device else []
     if cards and (variable := mooncake_engine.variable_against_rdma()):
         raise ValueError(f"rdma_device is set, but {variable} would keep Mooncake from RDMA: unset one")
+    if config.port_range is not None and mooncake_engine.installed_wheels():
+        mooncake_engine.keep_within(config.port_range)
     try:
         module = mooncake_engine.load(ipv6=":" in setup.host)
         if cards:
@@ -135,7 +137,7 @@ class MooncakeTransport(Transport):
         engine = Engine(self._host, self._rdma_device, receives=True)
         try:
             engine.register(self._regions)
-            token = engine.sign() if self._rdma_device else b""
+            token = engine.sign() if self._rdma_device else engine.data_port
         except BaseException:
             engine.destroy()
             raise
@@ -146,6 +148,7 @@ class MooncakeTransport(Transport):
         """On TCP each has an engine of its own, which registers nothing and so exposes nothing."""
         if self._writer is not None:
             return self._writer.connect(descriptor)
+        mooncake_engine.check_reach(descriptor.name, descriptor.data)
         engine = Engine(self._host, None)
         try:
             engine.connect(descriptor.name)

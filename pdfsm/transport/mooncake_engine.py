@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from pdfsm import _ports
 from pdfsm.transport import mooncake_native, rdma_cards
 from pdfsm.transport.base import TransportError
 from pdfsm.wire.messages import format_addr
@@ -63,6 +64,9 @@ _loading = threading.Lock()
 _loaded: tuple[ModuleType, bool] | None = None
 """The module, and whether it speaks IPv6."""
 _fenced_ports: deque[int] = deque(maxlen=256)
+_port_range = 15000, 17000
+_LOWEST_EPHEMERAL_PORT, _HIGHEST_EPHEMERAL_PORT = 32768, 60999
+_REACH_TIMEOUT_S = 8.0  # Three lost handshakes.
 
 
 def installed_wheels() -> dict[str, str]:
@@ -116,6 +120,25 @@ def _import(ipv6: bool) -> ModuleType:
             del os.environ[name]
 
 
+def keep_within(port_range: _ports.PortRange) -> None:
+    """Mooncake reads its range once in a process, so this comes before `load`."""
+    global _port_range
+    low, high = port_range
+    if high >= _LOWEST_EPHEMERAL_PORT and low <= _HIGHEST_EPHEMERAL_PORT:
+        raise ValueError(
+            f"Mooncake takes no port_range that overlaps {_LOWEST_EPHEMERAL_PORT}-{_HIGHEST_EPHEMERAL_PORT}"
+        )
+    wanted = {"MC_MIN_RPC_PORT": str(low), "MC_MAX_RPC_PORT": str(high)}
+    if not wanted.items() <= os.environ.items():
+        if "mooncake.engine" in sys.modules:
+            cure = " ".join(f"{name}={value}" for name, value in wanted.items())
+            raise ValueError(
+                f"Mooncake was loaded before it knew of port_range: start the process with {cure}"
+            )
+        os.environ.update(wanted)
+    _port_range = port_range
+
+
 def variable_against_rdma() -> str | None:
     """One that is set, and makes Mooncake take another transport without a word."""
     return next((name for name in _RULE_OUT_RDMA if name in os.environ), None)
@@ -131,12 +154,17 @@ class Engine:
         self._receives, self._is_rdma = receives, bool(rdma_device)
         for _ in range(_START_ATTEMPTS):
             self._start(host, rdma_device)
-            if not receives or set(_fenced_ports).isdisjoint(self._listeners):
+            avoided = [*reversed(_fenced_ports)][: (_port_range[1] - _port_range[0]) // 8]
+            if not receives or set(avoided).isdisjoint(self._listeners):
                 return
             self._stop()
-        raise TransportError(
-            "Mooncake keeps choosing the ports of fenced engines: widen MC_MIN_RPC_PORT to MC_MAX_RPC_PORT"
-        )
+        raise TransportError("Mooncake keeps choosing the ports of fenced engines: widen port_range")
+
+    @property
+    def data_port(self) -> bytes:
+        """For `check_reach`. It is unknown if the host opened a port at the same time."""
+        ports = sorted(self._listeners.keys() - {self.native.get_rpc_port()})
+        return ports[0].to_bytes(2) if len(ports) == 1 else b""
 
     def register(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Only the batch call releases the GIL, and a card takes its time over each page."""
@@ -184,6 +212,9 @@ class Engine:
                 self.native = None
                 raise TransportError(f"Mooncake did not start on {host}: {error}") from None
             self._listeners = {port: each for port, each in _listeners().items() if port not in before}
+        _ports.listening.update(self._listeners)
+        for descriptor, _ in self._listeners.values():
+            os.set_inheritable(descriptor, False)
         self.name = format_addr((host, self.native.get_rpc_port()))
         if rdma_device and mooncake_native.bind(load()).count_cards(self.native) <= rdma_device.count(","):
             self._stop()  # It skips a card that it cannot open, and with none left it takes TCP.
@@ -207,9 +238,21 @@ class Engine:
             (descriptor, family), timeout = self._listeners[port], struct.pack("ll", 0, 1000)
             _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
             self.native.send_probe(format_addr(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
+        _ports.listening.difference_update(self._listeners)
         native, self.native = self.native, None
         if self._is_rdma:
             mooncake_native.bind(load()).free(native)
+
+
+def check_reach(target: str, data_port: bytes) -> None:
+    """Mooncake names neither port when a firewall drops its packets, and takes a minute to give up."""
+    host, _, port = target.rpartition(":")
+    for number in (int.from_bytes(data_port), port) if len(data_port) == 2 else ():
+        try:
+            socket.create_connection((host.strip("[]"), int(number)), _REACH_TIMEOUT_S).close()
+        except (OSError, ValueError) as error:
+            cure = "Check the firewall, advertise_host and port_range"
+            raise TransportError(f"Mooncake cannot reach {host}:{number}: {error}. {cure}") from None
 
 
 def _merged(regions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:

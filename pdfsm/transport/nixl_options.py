@@ -110,6 +110,8 @@ class Settings:
             params["device_list"] = ", ".join(device.removesuffix(":1") for device in self.devices)
         if ":" in self._setup.ip:
             config["TCP_AF_PRIO"] = "inet6"
+        if self._setup.config.port_range is not None:
+            config["TCP_PORT_RANGE"] = "{}-{}".format(*self._setup.config.port_range)
         params["engine_config"] = ",".join(f"{key}={value}" for key, value in config.items())
         return Backend("UCX", params)
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from pdfsm._config import MAX_STAGES
-from pdfsm._events import MAX_EXTRA_BYTES, MAX_ROOM, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
+from pdfsm._events import MAX_EXTRA_BYTES, MAX_SPEC_CANDIDATES, FailureReason, FirstToken
 from pdfsm.layout.buffers import MAX_BUFFERS, MAX_RANKS, MAX_TOKENS, Layout, Name
 from pdfsm.layout.slices import MAX_SLICES, Slice
 
@@ -17,8 +17,12 @@ MAX_DETAIL = 4000
 MAX_BATCH = 64
 MAX_SEGMENTS = 256
 
-Number = Annotated[int, Meta(ge=0, le=MAX_ROOM)]
-Positive = Annotated[int, Meta(ge=1, le=MAX_ROOM)]
+MAX_NUMBER = 2**63 - 1
+PROBE_CLAIM = 0
+"""No claim has this number. A transfer for it only has the sender connect."""
+
+Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+Positive = Annotated[int, Meta(ge=1, le=MAX_NUMBER)]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Ranks = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 Stages = Annotated[int, Meta(ge=1, le=MAX_STAGES)]
@@ -240,7 +244,7 @@ class TransferFailed(_Record, frozen=True, tag="TransferFailed"):
 
 class Claim(_Record, frozen=True, tag="Claim"):
     claim_id: Number
-    room: Number
+    room: Annotated[int, Meta(ge=0)]
     fanout: Ranks
     """How many ranks of this receiver stage claim this room from this sender rank."""
     fingerprint: Name | None = None

@@ -62,6 +62,14 @@ class Registration(msgspec.Struct, frozen=True):
         return dp_rank, self.pdfsm.pp_rank if self.pdfsm else 0, rank
 
 
+class Complaint(msgspec.Struct, frozen=True):
+    """The body of `PUT /unreachable`. Without a `problem`, it takes an earlier one back."""
+
+    receiver: Address
+    sender: Address
+    problem: Text
+
+
 class SenderGroup(msgspec.Struct, frozen=True):
     epoch: Number
     addresses: Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_RANKS)]

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import random
 import signal
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -101,7 +100,7 @@ class Vllm:
                 if status == 200
                 else f"status {status}"
             )
-            return f"{verdict} in {time.monotonic() - started:.1f} s; blocks back {_when(lambda: _is_idle(pair))}"
+            return f"{verdict} in {time.monotonic() - started:.1f} s; idle {_when(lambda: _is_idle(pair))}"
 
         yield "n: 2", judge(pair.router, [prompt(next(_seeds), 40)], n=2, temperature=1, top_k=1)
         yield "a list of prompts", judge(pair.router, [prompt(next(_seeds), 40) for _ in range(2)])
@@ -199,7 +198,7 @@ def main():
                     measure(engine, pairs[name], figures[name])
         for figure, name in itertools.product(figures["pdfsm"], engine.NAMES):
             times = 1e3 * np.array(figures[name][figure])
-            spread = f"p50 {statistics.median(times):.0f}, p99 {np.percentile(times, 99):.0f}, least {min(times):.0f}"
+            spread = "p50 {:.0f}, p99 {:.0f}, least {:.0f}".format(*np.percentile(times, [50, 99, 0]))
             print(f"{figure:38}{name:15}{spread} ms, of {len(times)}", flush=True)
         for name, pair in () if arguments.no_faults else pairs.items():
             with turn(pair):

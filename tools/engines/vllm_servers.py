@@ -18,9 +18,9 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _ON_THE_CPU = (
-    f"--served-model-name model --dtype float32 --enforce-eager --block-size {BLOCK_SIZE} --max-model-len 256 "
+    f"--served-model-name model --dtype float32 --enforce-eager --block-size {BLOCK_SIZE} "
     f"--max-num-batched-tokens 128 --max-num-seqs 8 --kv-cache-memory-bytes {128 << 20} "
-    "--gpu-memory-utilization 0.1"
+    "--max-model-len 256 --gpu-memory-utilization 0.1"
 )
 
 

@@ -26,11 +26,11 @@ from pdfsm.hosts.sglang._directory import Directory, parse_address
 from pdfsm.hosts.sglang._layout import PoolLayout
 from pdfsm.hosts.status import StatusHandles
 from pdfsm.kv.endpoints import KVReceiver, KVSender
+from pdfsm.net.channel import own_address
 
 _log = logging.getLogger("sglang.pdfsm")
 # As long as SGLang itself tries to reach a new prefill.
 _BOOTSTRAP_TIMEOUT_S = 15.0
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class PdfsmManager(BaseKVManager):  # type: ignore[misc]
@@ -63,7 +63,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
         if isinstance(event, Failed):
             is_unsafe = event.reason is FailureReason.FENCE_FAILED and not self._sends
-            if is_unsafe or not (self._is_released or self.endpoint.stats().healthy):
+            if is_unsafe or (not self._is_released and self.endpoint._progress.error):
                 raise RuntimeError(f"pdfsm cannot go on: {event.detail}")
 
     # What SGLang calls.
@@ -169,7 +169,7 @@ def _read_config(kv_args: Any, sends: bool) -> Config:
     }
     if sends:  # The first node's HTTP process runs the server.
         host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
-        defaults["bootstrap"] = _LOOPBACK_OF.get(host, host), options.disaggregation_bootstrap_port
+        defaults["bootstrap"] = own_address(host), options.disaggregation_bootstrap_port
     return with_cards(Config(**(defaults | settings)), _cards(kv_args))
 
 

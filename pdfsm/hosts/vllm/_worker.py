@@ -20,8 +20,9 @@ from pdfsm.hosts.vllm._sending import Sending
 from pdfsm.hosts.vllm._stats import Tally
 from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
-from pdfsm.net.channel import resolve
+from pdfsm.net.channel import own_address, resolve
 from pdfsm.net.http_server import Reply
+from pdfsm.transport.memory import machine
 
 _STARVED_LEASE_SHARE = 1 / 6
 
@@ -49,8 +50,10 @@ class Worker:
         with contextlib.ExitStack() as self._resources:
             if engine.sends and not self._is_spare:
                 port = self._serve() if ranks.rank_in_group == stages.rank_in_group == 0 else 0
-                ours = self._config.advertise_host or resolve(self._config.host), port
-                self.address = stages.broadcast_object(ranks.broadcast_object(ours))
+                ip = resolve(self._config.host)
+                ours = self._config.advertise_host or ip, port, own_address(ip), machine()
+                host, port, ip, first = stages.broadcast_object(ranks.broadcast_object(ours))
+                self.address, self._server = (host, port), (ip if first == machine() else host, port)
             self._resources.callback(self.stop)
             self.start()
             self._resources = self._resources.pop_all()
@@ -63,7 +66,7 @@ class Worker:
         engine, cache = self._engine, self._layout.cache
         if self.address is not None and self.sending is None:
             # A room is open from the request's arrival. Its lease starts when the blocks are ready.
-            config = attrs.evolve(self._place(0), bootstrap=self.address, claim_timeout_s=MAX_TIMEOUT_S)
+            config = attrs.evolve(self._place(0), bootstrap=self._server, claim_timeout_s=MAX_TIMEOUT_S)
             lease_s = _STARVED_LEASE_SHARE * engine.config.claim_timeout_s
             self.sending = Sending(KVSender(cache, config, self._group), self._layout, self.tally, lease_s)
         if engine.receives and self.loading is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import attrs
@@ -77,6 +77,14 @@ class Trace:
     is_closed: bool = False
     _live: dict[int, Life] = attrs.Factory(dict)
 
+    def go_on_from(self, earlier: Trace) -> None:
+        """Records that began in the part before this one end here."""
+        self._live, earlier._live, earlier.is_closed = earlier._live, {}, True
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.header.group, self.header.rank, self.header.part
+
     @property
     def name(self) -> str:
         return f"{self.header.spec} rank {self.header.rank} at {self.header.address}"
@@ -97,12 +105,15 @@ class Trace:
             self._live[row.record].rows.append((line, row))
             if isinstance(row, End):
                 self._live.pop(row.record).end = row
-        elif not self.lost_rows:
+        elif not self.lost_rows and not self.header.part:  # Its start may have been rotated out.
             self.strays.append(line)
 
 
-def read(path: Path) -> list[Trace]:
-    """Several if files were joined end to end, and none if the process died before its first row."""
+def read(path: Path, known: Mapping[tuple[str, int, int], Trace] = {}) -> list[Trace]:
+    """Several if files were joined end to end, and none if the process died before its first row.
+
+    `known` has the traces read so far, by `key`.
+    """
     traces: list[Trace] = []
     torn: TraceError | None = None
     for line, text in _lines(path):
@@ -119,6 +130,8 @@ def read(path: Path) -> list[Trace]:
             continue
         if isinstance(row, Header):
             traces.append(Trace(path, row))
+            if (earlier := known.get((row.group, row.rank, row.part - 1))) is not None:
+                traces[-1].go_on_from(earlier)
         elif traces:
             traces[-1].add(line, row)
         else:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from pdfsm._config import Config
-from pdfsm._events import MAX_ROOM, FailureReason
+from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.record import Record
 from pdfsm.protocol.link import handshake
 from pdfsm.protocol.link.commands import Command
-from pdfsm.wire.messages import Failure, PeerInfo, printable
+from pdfsm.wire.messages import MAX_NUMBER, Address, Failure, PeerInfo, printable
 
 
 def _ignore(_name: str, _error: Exception) -> None:
@@ -26,6 +26,8 @@ class Context:
         self.closed = False
         self.moved_bytes = 0
         self.dropped: Counter[str] = Counter()
+        self.unreachable: dict[Address, str] = {}
+        """What the network was found to block, for the text of a timeout. Other threads fill it."""
         self.shared: dict[str, Any] = {}
         """For the Python in users' specs. `on_user_error` hears what that raises."""
         self.on_user_error: Callable[[str, Exception], None] = _ignore
@@ -50,5 +52,5 @@ class Context:
 
     def draw(self) -> int:
         """A number that this rank has not used before."""
-        self._seed = self._seed % MAX_ROOM + 1
+        self._seed = self._seed % MAX_NUMBER + 1
         return self._seed

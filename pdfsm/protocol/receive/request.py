@@ -313,6 +313,10 @@ class RecvRequest(Request):
     def fail_unreached(self) -> None:
         problem = f"waited {self.limit('bootstrap_timeout_s')} for {self.waiting_for()}"
         cure = "Check that the sender runs, and both advertise_host."
+        if blocked := next(
+            filter(None, (self.ctx.unreachable.get(each.server) for each in self.sources)), ""
+        ):
+            cure = f"Meanwhile {blocked}. Check the firewall, advertise_host and port_range."
         self.fail(FailureReason.BOOTSTRAP_TIMEOUT, f"{problem}. {cure}")
 
     @action

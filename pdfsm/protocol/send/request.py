@@ -20,6 +20,7 @@ from pdfsm.protocol.send.destination import Destination
 from pdfsm.protocol.send.room import RoomRequest, Rooms
 from pdfsm.wire.messages import Accept, ChunkReady, Failure, Segment, TableUpdate, Token
 
+_NAMED_OBSTACLES = 3
 ENDED = "the request has ended"
 
 
@@ -298,12 +299,11 @@ class SendRequest(RoomRequest):
 
     @action
     def fail_no_claim(self) -> None:
-        self.fail(
-            FailureReason.CLAIM_TIMEOUT,
-            f"no receiver registered room {self.rooms[0]} on all its ranks{self._missing_stages()} "
-            f"within {self.limit('claim_timeout_s')}. "
-            "Check that the router gives both sides the same room and DP rank.",
-        )
+        problem = f"no receiver registered room {self.rooms[0]} on all its ranks{self._missing_stages()}"
+        cure = "Check that the router gives both sides the same room and DP rank."
+        if blocked := [*self.ctx.unreachable.copy().values()][-_NAMED_OBSTACLES:]:
+            cure = f"Meanwhile {'; '.join(blocked)}. Check the firewall, advertise_host and port_range."
+        self.fail(FailureReason.CLAIM_TIMEOUT, f"{problem} within {self.limit('claim_timeout_s')}. {cure}")
 
     def _missing_stages(self) -> str:
         claimants = [each.sessions[0].claimant for each in self.destinations() if each.sessions]

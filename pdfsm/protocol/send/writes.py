@@ -9,7 +9,14 @@ from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.send.claimant import ReceiverPeer
 from pdfsm.protocol.send.request import ENDED, RequestedSegment
-from pdfsm.wire.messages import Descriptor, TransferDone, TransferFailed, TransferRequest, printable
+from pdfsm.wire.messages import (
+    PROBE_CLAIM,
+    Descriptor,
+    TransferDone,
+    TransferFailed,
+    TransferRequest,
+    printable,
+)
 
 
 @attrs.define(eq=False)
@@ -63,7 +70,9 @@ class Writes:
         if buffer is not None and buffer.path == batch.message.path and buffer.descriptor != batch.descriptor:
             job.error = "the peer has replaced its memory"  # It fenced while the checksums were taken.
             self._answer(job, batch)
-        elif job.ranges and batch.descriptor is not None:
+        elif (
+            job.ranges or batch.message.segments[0].claim_id == PROBE_CLAIM
+        ) and batch.descriptor is not None:
             self._start(Write(job.link, job.number, job.ranges, batch.message.path, batch.descriptor), batch)
         else:
             self._answer(job, batch)
