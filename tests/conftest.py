@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+# An example that takes this long has hung.
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, deadline=20_000)
 settings.load_profile("seeded")
 
 # Config fields for each way that bytes can travel between CPU caches.

@@ -1,5 +1,6 @@
 """The soak and the cut link, and that the soak notices what it is there to find."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,16 @@ def test_a_cut_link_ends_both_sides_in_time_and_heals():
         skip_or_fail("namespaces", run.stderr)
     assert run.returncode == 0, run.stdout + run.stderr
     assert run.stdout.count("with PEER_LOST") == 4 and run.stdout.count("every value is right") == 2
+
+
+@pytest.mark.mooncake
+def test_a_cluster_behind_firewalls_and_nat_outlives_a_cut_and_a_kill():
+    command = [Path(soak.__file__).with_name("targets") / "cluster", "--short", "--seconds", "4"]
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    if run.returncode == cut_link.NOT_PERMITTED:
+        skip_or_fail("namespaces", run.stderr)
+    assert run.returncode == 0 and "and 0 had a wrong byte" in run.stdout, run.stdout + run.stderr
 
 
 def test_a_short_soak(transport, capsys):

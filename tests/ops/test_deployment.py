@@ -48,7 +48,10 @@ def test_every_port_lies_in_the_range_that_the_ranks_share(cluster, transport):
     if transport is NIXL:
         pytest.importorskip("nixl_cu12")
     low = free_ports(60)
-    sides = [started(cluster, kind, 2, port_range=(low, low + 59), **transport) for kind in ("KVSender", "KVReceiver")]
+    sides = [
+        started(cluster, kind, 2, port_range=(low, low + 59), **transport)
+        for kind in ("KVSender", "KVReceiver")
+    ]
     transfer(*sides)
     for side in sides:
         assert len(found := new_listeners(side)) >= 4 and low <= min(found) and max(found) < low + 60
@@ -124,7 +127,9 @@ QUICK = {"bootstrap_timeout_s": 4, "claim_timeout_s": 5, "peer_timeout_s": 2}
 @pytest.mark.parametrize("blocked", ["KVSender", "KVReceiver"])
 def test_both_sides_name_a_control_port_that_cannot_be_reached(cluster, blocked):
     sides = {
-        kind: started(cluster, kind, advertise_host="127.0.0.9" if kind == blocked else None, **QUICK, **LOCAL)
+        kind: started(
+            cluster, kind, advertise_host="127.0.0.9" if kind == blocked else None, **QUICK, **LOCAL
+        )
         for kind in ("KVSender", "KVReceiver")
     }
     sides["KVSender"].host = "127.0.0.1"
@@ -215,7 +220,11 @@ def test_a_forked_helper_keeps_no_port_and_cannot_use_the_endpoint(cluster, tran
 def test_closed_endpoints_keep_no_descriptor_without_the_garbage_collector(cluster, transport):
     def churn(host):
         gc.disable()
-        cache, config, counts = Pool(SHAPE).cache, pdfsm.Config(port=0, staging_bytes=1 << 16, **transport), []
+        cache, config, counts = (
+            Pool(SHAPE).cache,
+            pdfsm.Config(port=0, staging_bytes=1 << 16, **transport),
+            [],
+        )
         for _ in range(2):
             for _ in range(25):
                 pdfsm.KVSender(cache, config).close()
@@ -228,7 +237,9 @@ def test_closed_endpoints_keep_no_descriptor_without_the_garbage_collector(clust
 
 
 def test_rooms_are_unsigned_64_bit_numbers(cluster, tmp_path):
-    sender, receiver = (each(SHAPE, trace_dir=tmp_path, **LOCAL) for each in (cluster.sender, cluster.receiver))
+    sender, receiver = (
+        each(SHAPE, trace_dir=tmp_path, **LOCAL) for each in (cluster.sender, cluster.receiver)
+    )
     sender.register("r", 2**64 - 1)
     receiver.register("r", sender.info(2**64 - 1))
     sender.send("r", [0], 1)
@@ -263,7 +274,9 @@ def test_traces_rotate_within_their_size_and_still_read(tmp_path):
 
 def test_lookups_for_a_missing_group_back_off(monkeypatch):
     asked, real = [], bootstrap_server._Routes.route
-    monkeypatch.setattr(bootstrap_server._Routes, "route", lambda *each: asked.append(time.monotonic()) or real(*each))
+    monkeypatch.setattr(
+        bootstrap_server._Routes, "route", lambda *each: asked.append(time.monotonic()) or real(*each)
+    )
     cache, config = Pool(SHAPE).cache, pdfsm.Config(port=0, dp_size=2, **LOCAL)
     with pdfsm.KVSender(cache, config) as sender, pdfsm.KVReceiver(cache, config) as receiver:
         receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", sender.port, 1))
@@ -275,7 +288,9 @@ def test_64_decode_ranks_and_16_prefill_groups_link_up_in_any_order(cluster):
     def start(kind, index):
         def run(host):
             group = {"dp_rank": index, "dp_size": 16, "bootstrap": server} if kind == "KVSender" else {}
-            endpoint = getattr(pdfsm, kind)(Pool(SHAPE).cache, pdfsm.Config(staging_bytes=1 << 16, **group, **LOCAL))
+            endpoint = getattr(pdfsm, kind)(
+                Pool(SHAPE).cache, pdfsm.Config(staging_bytes=1 << 16, **group, **LOCAL)
+            )
             vars(host).setdefault("endpoints", []).append(endpoint)
             for room in range(index, 1024, 16) if group else range(16 * index, 16 * index + 16):
                 endpoint.register(str(room), room if group else pdfsm.BootstrapInfo(*server, room))
@@ -303,7 +318,10 @@ def test_64_decode_ranks_and_16_prefill_groups_link_up_in_any_order(cluster):
 
 
 def test_256_peers_cost_no_python_thread_each(cluster, transport):
-    sender, crowd = cluster.sender(SHAPE, **transport), Crowd(cluster, SHAPE, 256, staging_bytes=1 << 16, **transport)
+    sender, crowd = (
+        cluster.sender(SHAPE, **transport),
+        Crowd(cluster, SHAPE, 256, staging_bytes=1 << 16, **transport),
+    )
     crowd.succeed(sender, crowd.begin(sender, "r", 1, 4))
     assert sender.stats()[0].peers == 256
     until(lambda: sender.run(lambda host: threading.active_count())[0] <= 8)

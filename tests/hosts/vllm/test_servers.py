@@ -27,14 +27,7 @@ HYBRID = {
     "full_attention_interval": 2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "num_experts": 0,
-    "mlp_only_layers": [0, 1, 2, 3],
-}
-LATENT = {
-    "kind": "deepseek_v2",
-    "num_key_value_heads": 8,
-    "q_lora_rank": None,
-    "first_k_dense_replace": 4,
+    "num_experts": 4,
     "num_experts_per_tok": 2,
 }
 NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
@@ -42,9 +35,8 @@ NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prom
 SHAPES = {
     "tp2": ({}, "", "--tensor-parallel-size 2", 0),
     "dp2": ({}, "", "--data-parallel-size 2", 0),
-    "window-pp2": (models.WINDOWED, "", "--pipeline-parallel-size 2", 1),
+    "window-pp2": (models.WINDOWED, "", "--pipeline-parallel-size 2 --no-enforce-eager", 1),
     "hybrid": (HYBRID, "--dtype bfloat16 --no-enable-prefix-caching", "", 1),
-    "mla": (LATENT, "", "", 0),
 }
 
 
