@@ -209,9 +209,7 @@ def main():
         await_start(replay.ranks)
         replay.run(1)
         print(f"The ranks log to {logs}")
-        print(
-            f"{'Fault':30}{'failed':>7}{'of spared':>11}{'hung':>6}{'recovery':>11}{'calm ms':>10}{'slowdown':>10}"
-        )
+        print(f"{'Fault':30} failed  of spared  hung   recovery   calm ms  slowdown")
         names = list(faults(*replay.ranks[::2]))[: 2 if arguments.short else None]
         is_well = [try_fault(replay, name, arguments.seconds, not arguments.short) for name in names]
         endings = [each for rank in replay.ranks[2:] for each in rank.endings.values() if each["room"]]

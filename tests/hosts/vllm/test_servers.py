@@ -30,13 +30,21 @@ HYBRID = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
 }
+LATENT = {
+    "kind": "deepseek_v2",
+    "num_key_value_heads": 8,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 4,
+    "num_experts_per_tok": 2,
+}
+# The CPU build makes the tensors that pass between stages only in a warm-up.
+WARM_UP = '--no-enforce-eager --compilation-config {"mode":2,"backend":"eager"}'
 NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
 # The model's settings, both sides' options, prefill's own, and how many tokens decode does not load.
 SHAPES = {
     "tp2": ({}, "", "--tensor-parallel-size 2", 0),
     "dp2": ({}, "", "--data-parallel-size 2", 0),
-    "window-pp2": (models.WINDOWED, "", "--pipeline-parallel-size 2 --no-enforce-eager", 1),
-    "hybrid": (HYBRID, "--dtype bfloat16 --no-enable-prefix-caching", "", 1),
+    "window-pp2": (models.WINDOWED, "", f"--pipeline-parallel-size 2 {WARM_UP}", 1),
 }
 
 
@@ -168,9 +176,34 @@ def test_other_shapes_equal_one_engine(shape, tmp_path):
     settings, options, own, withheld = SHAPES[shape]
     folder = models.with_random_weights(tmp_path / "model", **settings)
     prefill = side("kv_producer", f"{options} {own}", transport="mooncake")
+    prefill |= {"VLLM_CPU_CI_ENV": "0"} if WARM_UP in own else {}
     with Deployment(folder, tmp_path, prefill, side("kv_consumer", options, transport="mooncake")) as pair:
         for seed, length in enumerate((7, 33, 71, 72, 200)):
             check(pair, [prompt(seed, length)], length - withheld, new_tokens=6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "withheld"),
+    [(HYBRID, "--dtype bfloat16 --no-enable-prefix-caching", 1), (LATENT, "", 0)],
+    ids=["hybrid", "mla"],
+)
+def test_state_and_latent_caches_give_the_logprobs_of_one_engine(settings, options, withheld, tmp_path):
+    """Here a decode step rounds otherwise than a prefill. So one engine, too, takes the last token in a step."""
+
+    def best(server, tokens, steps, **fields):
+        _, body = server.ask(tokens, steps, logprobs=3, return_tokens_as_token_ids=True, **fields)
+        return dict(
+            sorted(body["choices"][0]["logprobs"]["top_logprobs"][-1].items(), key=lambda each: -each[1])[:3]
+        )
+
+    folder = models.with_random_weights(tmp_path / "model", **settings)
+    with Deployment(folder, tmp_path, side("kv_producer", options), side("kv_consumer", options)) as pair:
+        for seed, length in enumerate(lengths := (7, 33, 71, 129, 200)):
+            *tokens, last = prompt(seed, length)
+            expected = best(pair.decode, tokens, 2, allowed_token_ids=[last])
+            assert best(pair.router, [*tokens, last], 1) == pytest.approx(expected, abs=0.01)
+        assert pair.decode.loaded_tokens() == sum(lengths) - withheld * len(lengths)
+        await_free_blocks(pair)
 
 
 def test_speculation_lora_embeddings_and_a_second_turn_inside_a_multi_connector(tmp_path):
