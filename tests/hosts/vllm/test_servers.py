@@ -188,7 +188,7 @@ def test_other_shapes_equal_one_engine(shape, tmp_path):
     ids=["hybrid", "mla"],
 )
 def test_state_and_latent_caches_give_the_logprobs_of_one_engine(settings, options, withheld, tmp_path):
-    """Here a decode step rounds otherwise than a prefill. So one engine, too, takes the last token in a step."""
+    """Here a decode step rounds otherwise than a prefill, so one engine also takes a step."""
 
     def best(server, tokens, steps, **fields):
         _, body = server.ask(tokens, steps, logprobs=3, return_tokens_as_token_ids=True, **fields)
