@@ -104,6 +104,7 @@ class Link:
             "last_request_s": max(run.ended_s.get(last, -np.inf) for run in received)
             - min(run.began_s[last] for run in sent),
             "cpu_per_gib_s": sum(run.cpu_s for run in sent + received) * GIB / size_bytes,
+            "cpu_per_request_s": max(run.cpu_s for run in sent + received) / len(jobs),
             "grown_bytes": max(run.grown_bytes for run in sent + received),
             **(felt(sent, received) if load.busy or load.holds_gil else {}),
         }

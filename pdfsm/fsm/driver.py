@@ -177,8 +177,9 @@ class Driver:
     def _review(self, machine: Machine, record: Record) -> None:
         """Brings the record's clocks, votes and conditions in line with what is now true."""
         deadlines = machine.deadlines[record.state]
-        for clock in [clock for clock in record.running if clock not in deadlines]:
-            self._stop(machine, record, clock)
+        for clock in record.running[:]:
+            if clock not in deadlines:
+                self._stop(machine, record, clock)
         if record.state in machine.final:
             if machine.agreed:
                 del self.voters[record.key], self.tally.entries[record.key]

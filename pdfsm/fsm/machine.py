@@ -101,7 +101,14 @@ class Machine:
     def _condition(self, transition: Transition) -> Callable[[Firing], bool]:
         wanted = [(_with_fact(self._guards[name]), True) for name in transition.if_]
         wanted += [(_with_fact(self._guards[name]), False) for name in transition.unless]
-        return lambda firing: all(bool(test(firing.record, firing.fact)) is value for test, value in wanted)
+
+        def holds(firing: Firing) -> bool:
+            for test, value in wanted:  # noqa: SIM110
+                if bool(test(firing.record, firing.fact)) is not value:
+                    return False
+            return True
+
+        return holds
 
     def _effect(self, transition: Transition) -> Callable[[Firing], None]:
         actions = [_with_fact(self._actions[name]) for name in transition.do]

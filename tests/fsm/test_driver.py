@@ -236,3 +236,12 @@ def test_every_guard_and_action_of_a_record_is_named_by_some_spec(machine):
     }
     named |= {name for spec in specs for each in spec.signals.values() for name in (each.when, each.while_)}
     assert {*machine._guards, *machine._actions} - {Record.lacks_a_rank.__name__} <= named
+
+
+def test_nothing_is_logged_at_the_level_at_which_servers_run(caplog):
+    with caplog.at_level("INFO"):
+        side = Side(SendManager, 1)
+        side.register(0, "a")
+        side.abort(0, "a")
+        side.poll()
+    assert side.events[0] and not caplog.records

@@ -19,6 +19,7 @@ CPU = _by_name(
     calls.poll,
     calls.poll_ranks,
     calls.register,
+    calls.request_cpu,
     calls.plan,
     transfers.standard,
     transfers.unequal_tp,

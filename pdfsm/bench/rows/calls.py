@@ -68,6 +68,19 @@ def register(bench: Session) -> Iterator[Result]:
     yield compare("register, new peer", new, six, Target("cost", 1))
 
 
+def request_cpu(bench: Session) -> Iterator[Result]:
+    """The costlier side's CPU time from `send` to done, for each of 64 requests of a few bytes."""
+    if not bench.is_one_host("request-cpu"):
+        return
+    load, worker = Load([1] * bench.sized(64, 2)), bench.alone("triggers")
+    ours = bench.pdfsm(load, (1, 1), shape=TINY, transport="local").under(load)
+    trigger = Contender(
+        "one bare transitions trigger", lambda: {"cpu_per_request_s": worker.call("time_six", calls=64) / 6}
+    )
+    bench.interleave(ours, trigger, rounds=31)
+    yield compare("CPU time per request", ours, trigger, Target("cost", 20), key="cpu_per_request_s")
+
+
 def plan(bench: Session) -> Iterator[Result]:
     """From the page tables of 32k scattered tokens to a descriptor for every page and buffer."""
     tokens = bench.sized(_PLANNED_TOKENS, 256)

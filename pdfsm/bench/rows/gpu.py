@@ -28,7 +28,7 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     """The standard request from `send` to done, between two processes through CUDA IPC."""
     if not bench.is_one_host("gpu-local"):
         return
-    load, label = Load([bench.pages]), "Mooncake nvlink_intra, 512 descriptors a call"
+    load, label = Load([bench.pages]), "Mooncake's CUDA IPC (nvlink_intra), 512 descriptors a call"
 
     def nvlink() -> Contender:
         link = bench.link(label, load, kind="nvlink_intra", device=device)
@@ -42,9 +42,7 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     )
     bench.interleave(ours, baseline, limit, rounds=31)
     name, size_bytes = "standard request on the GPU, local", bench.pages * bench.shape.page_bytes
-    yield compare(
-        name, ours, baseline, Target("speed", 25) if peer else None, limit=limit, size_bytes=size_bytes
-    )
+    yield compare(name, ours, limit, Target("cost", 2), peer=baseline, size_bytes=size_bytes)
 
 
 def gpu_mooncake(bench: Session, device: str = _DEVICE) -> Iterator[Result]:

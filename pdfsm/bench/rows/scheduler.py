@@ -43,7 +43,8 @@ def latency(bench: Session) -> Iterator[Result]:
     ours, stated = bench.pdfsm(load).under(load), under(bench.descriptors(load), load)
     limit, peer = bench.contiguous(load), under(bench.tokenspeed(load), load)
     bench.interleave(ours, stated, limit, peer, rounds=101)
-    yield compare(f"one page, send to done, {bench.via}", ours, stated, limit=limit, peer=peer)
+    yield compare(f"one page, send to done, {bench.via}", ours, limit, Target("cost", 1.5), peer=peer)
+    yield compare(f"one page against a descriptor per buffer, {bench.via}", ours, stated)
 
 
 def overtake(bench: Session) -> Iterator[Result]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from pdfsm.bench.link import Load
-from pdfsm.bench.results import Contender, Result, Target, compare
+from pdfsm.bench.results import Result, Target, compare
 from pdfsm.bench.session import EMBEDDING, Session, under
 
 _COMPUTE_OVER_TRANSFER = 2
+_MANY_CORES = 16
 _RUN_PAGES = (1, 2, 4, 16, 64)
 
 
@@ -34,7 +36,7 @@ def unequal_tp(bench: Session) -> Iterator[Result]:
     bench.interleave(*ours.values(), write, limit)
     for (prefill, decode), each in ours.items():
         name = f"TP {prefill} to {decode}, {bench.via}"
-        yield compare(name, each, write, Target("speed", 0.8), limit=limit, size_bytes=size_bytes)
+        yield compare(name, each, write, Target("speed", 0.9), limit=limit, size_bytes=size_bytes)
 
 
 def local(bench: Session) -> Iterator[Result]:
@@ -44,13 +46,8 @@ def local(bench: Session) -> Iterator[Result]:
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     ours, memcpy = bench.pdfsm(load, transport="local").under(load), bench.copy("memcpy", load)
     bench.interleave(ours, memcpy, rounds=21)
-    yield compare("standard request, local", ours, memcpy, Target("speed", 0.4), size_bytes=size_bytes)
-    # Started only now, because its threads use the CPU even while another contender has its turn.
-    if (nixl := under(bench.peer("NIXL over UCX", load, kind="nixl"), load)) is not None:
-        ours, memcpy = (Contender(each.label, each.measure) for each in (ours, memcpy))
-        bench.interleave(ours, memcpy, nixl, rounds=11)
-        name = "standard request, local, against NIXL"
-        yield compare(name, ours, nixl, Target("speed", 1), limit=memcpy, size_bytes=size_bytes)
+    target = Target("speed", 1 if len(os.sched_getaffinity(0)) >= _MANY_CORES else 0.7)
+    yield compare("standard request, local", ours, memcpy, target, size_bytes=size_bytes)
 
 
 def one_page(bench: Session) -> Iterator[Result]:
@@ -85,7 +82,7 @@ def layerwise(bench: Session) -> Iterator[Result]:
         link.under(load, "pdfsm, sent after the last layer"),
     )
     bench.interleave(ours, plain)
-    yield compare(f"layerwise, left after the last layer, {bench.via}", ours, plain, Target("cost", 0.15))
+    yield compare(f"layerwise, left after the last layer, {bench.via}", ours, plain, Target("cost", 0.1))
 
 
 def embedding(bench: Session) -> Iterator[Result]:

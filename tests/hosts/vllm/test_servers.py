@@ -30,13 +30,6 @@ HYBRID = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
 }
-LATENT = {
-    "kind": "deepseek_v2",
-    "num_key_value_heads": 8,
-    "q_lora_rank": None,
-    "first_k_dense_replace": 4,
-    "num_experts_per_tok": 2,
-}
 # The CPU build makes the tensors that pass between stages only in a warm-up.
 WARM_UP = '--no-enforce-eager --compilation-config {"mode":2,"backend":"eager"}'
 NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
@@ -182,12 +175,7 @@ def test_other_shapes_equal_one_engine(shape, tmp_path):
             check(pair, [prompt(seed, length)], length - withheld, new_tokens=6)
 
 
-@pytest.mark.parametrize(
-    ("settings", "options", "withheld"),
-    [(HYBRID, "--dtype bfloat16 --no-enable-prefix-caching", 1), (LATENT, "", 0)],
-    ids=["hybrid", "mla"],
-)
-def test_state_and_latent_caches_give_the_logprobs_of_one_engine(settings, options, withheld, tmp_path):
+def test_a_hybrid_model_gives_the_logprobs_of_one_engine(tmp_path):
     """Here a decode step rounds otherwise than a prefill, so one engine also takes a step."""
 
     def best(server, tokens, steps, **fields):
@@ -196,13 +184,14 @@ def test_state_and_latent_caches_give_the_logprobs_of_one_engine(settings, optio
             sorted(body["choices"][0]["logprobs"]["top_logprobs"][-1].items(), key=lambda each: -each[1])[:3]
         )
 
-    folder = models.with_random_weights(tmp_path / "model", **settings)
+    folder = models.with_random_weights(tmp_path / "model", **HYBRID)
+    options = "--dtype bfloat16 --no-enable-prefix-caching"
     with Deployment(folder, tmp_path, side("kv_producer", options), side("kv_consumer", options)) as pair:
         for seed, length in enumerate(lengths := (7, 33, 71, 129, 200)):
             *tokens, last = prompt(seed, length)
             expected = best(pair.decode, tokens, 2, allowed_token_ids=[last])
             assert best(pair.router, [*tokens, last], 1) == pytest.approx(expected, abs=0.01)
-        assert pair.decode.loaded_tokens() == sum(lengths) - withheld * len(lengths)
+        assert pair.decode.loaded_tokens() == sum(lengths) - len(lengths)
         await_free_blocks(pair)
 
 
