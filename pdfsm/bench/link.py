@@ -111,8 +111,10 @@ class Link:
 
     def run(self, load: Load) -> tuple[list[Run], list[Run]]:
         if load.holds_gil:
-            for rank in self.receivers + self.senders:
+            for rank in self.receivers:
                 rank.submit("run_holding_gil")
+            for rank in self.senders:
+                rank.submit("run_holding_gil", layer_s=load.layer_s)
             return self.runs()
         both = {"busy": load.busy, **({"window": load.window} if load.window else {})}
         for rank in self.receivers:

@@ -9,7 +9,7 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -104,3 +104,14 @@ def _in_background(release: Callable[..., None], *arguments: object) -> None:
     """Releasing waits for all work on the GPU, and the last reference may be dropped on any thread."""
     with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
         threading.Thread(target=release, args=arguments, name="pdfsm-release", daemon=False).start()
+
+
+def merged_regions(regions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Mooncake refuses regions that overlap, and NIXL looks for a descriptor in only one."""
+    merged: list[list[int]] = []
+    for start, size_bytes in sorted(regions):
+        if merged and start < merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], start + size_bytes)
+        else:
+            merged.append([start, start + size_bytes])
+    return [(start, stop - start) for start, stop in merged]

@@ -23,6 +23,7 @@ from typing import Any
 from pdfsm import _ports
 from pdfsm.transport import mooncake_native, rdma_cards
 from pdfsm.transport.base import TransportError
+from pdfsm.transport.memory import merged_regions
 from pdfsm.wire.messages import format_addr
 
 WHEELS = {
@@ -168,7 +169,7 @@ class Engine:
 
     def register(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Only the batch call releases the GIL, and a card takes its time over each page."""
-        addresses, sizes = zip(*_merged(ranges), strict=True)
+        addresses, sizes = zip(*merged_regions(ranges), strict=True)
         if code := self.native.batch_register_memory(addresses, sizes):
             problem = f"Mooncake refused to register {sum(sizes)} bytes, with code {code}"
             if self._is_rdma and (limit_bytes := rdma_cards.lockable_bytes()) is not None:
@@ -253,17 +254,6 @@ def check_reach(target: str, data_port: bytes) -> None:
         except (OSError, ValueError) as error:
             cure = "Check the firewall, advertise_host and port_range"
             raise TransportError(f"Mooncake cannot reach {host}:{number}: {error}. {cure}") from None
-
-
-def _merged(regions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Mooncake refuses regions that overlap."""
-    merged: list[list[int]] = []
-    for start, size_bytes in sorted(regions):
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], start + size_bytes)
-        else:
-            merged.append([start, start + size_bytes])
-    return [(start, stop - start) for start, stop in merged]
 
 
 def _check_descriptors() -> None:

@@ -18,6 +18,7 @@ import torch
 
 from pdfsm.layout.plan import Indices
 from pdfsm.transport.base import TransportError
+from pdfsm.transport.memory import merged_regions
 
 Operation: TypeAlias = Literal["READ", "WRITE"]
 _OLDEST_VERSION = (1, 5, 2)
@@ -139,7 +140,7 @@ class Agent:
             ) from None
 
     def _register(self, memory: Memory) -> None:
-        regions = [(*region, memory.gpu or 0, "") for region in _merged(memory.regions)]
+        regions = [(*region, memory.gpu or 0, "") for region in merged_regions(memory.regions)]
         try:
             self._native.registerMem(self._nixl.nixlRegDList(self._kind(memory.gpu), regions))
         except Exception as error:
@@ -158,14 +159,3 @@ class Agent:
 def rows(addresses: Indices, lengths: Indices, gpu: int | None) -> Indices:
     """Descriptors, as NIXL takes them."""
     return np.stack([addresses, lengths, np.full_like(lengths, gpu or 0)], axis=1)
-
-
-def _merged(regions: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """NIXL looks for a descriptor in only one region."""
-    merged: list[list[int]] = []
-    for start, size_bytes in sorted(regions):
-        if merged and start < merged[-1][1]:
-            merged[-1][1] = max(merged[-1][1], start + size_bytes)
-        else:
-            merged.append([start, start + size_bytes])
-    return [(start, stop - start) for start, stop in merged]

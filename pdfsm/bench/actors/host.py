@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from pdfsm.bench.actors import timing
@@ -59,7 +61,9 @@ class Host:
         while len(run.ended_s) < len(self._jobs):
             while waiting and len(run.began_s) - len(run.ended_s) < window:
                 job = waiting.popleft()
-                run.began_s[job.room] = self._compute(job, layer_s) if layer_s else self._begin(job)
+                run.began_s[job.room] = (
+                    self._compute([job], layer_s, time.sleep) if layer_s else self._begin(job)
+                )
                 if gap_s and waiting:
                     time.sleep(gap_s)
             if busy:
@@ -72,12 +76,16 @@ class Host:
         run.grown_bytes = timing.peak_resident_bytes() - self._bare_bytes
         return run
 
-    def run_holding_gil(self) -> Run:
+    def run_holding_gil(self, layer_s: float = 0) -> Run:
         """Moves the jobs all at once. The host holds the GIL between polls, and never waits."""
         run, cpu_s = Run(), time.process_time()
         # The sender's lead has the receiver busy before the clock starts.
         self.rest_holding_gil(_LEAD_STEPS if self._is_sender else 0)
-        run.began_s = {job.room: self._begin(job) for job in self._jobs}
+        if layer_s:
+            done_s = self._compute(self._jobs, layer_s, lambda time_s: self._step_for(run, time_s))
+            run.began_s = {job.room: done_s for job in self._jobs}
+        else:
+            run.began_s = {job.room: self._begin(job) for job in self._jobs}
         # Each side starts anywhere in its step, or the times would depend on how the two line up.
         self._step(run, random.SystemRandom().uniform(0, BUSY_STEP_S))
         while len(run.ended_s) < len(self._jobs):
@@ -160,16 +168,22 @@ class Host:
             self._end.hand_over(job)
         return began_s
 
-    def _compute(self, job: Job, layer_s: float) -> float:
-        """Sleeps through each layer, as a host does while its GPU works. Returns when the last was done."""
+    def _compute(self, jobs: list[Job], layer_s: float, spend: Callable[[float], None]) -> float:
+        """One forward pass, in which the host `spend`s each layer's time. Returns when the last was done."""
         assert isinstance(self._end, KVEnd)
         sender = self._end.endpoint
-        sender.send(str(job.room), job.source, job.tokens, ready=sender.begin_forward())
+        ready = sender.begin_forward()
+        for job in jobs:
+            sender.send(str(job.room), job.source, job.tokens, ready=ready)
         for _ in range(self._setup.shape.buffers // 2):
-            time.sleep(layer_s)
+            spend(layer_s)
             done_s = time.monotonic()
             sender.step_counter.record_cache()
         return done_s
+
+    def _step_for(self, run: Run, time_s: float) -> None:
+        for _ in range(math.ceil(time_s / BUSY_STEP_S)):
+            self._step(run, BUSY_STEP_S)
 
     def _step(self, run: Run, hold_s: float) -> None:
         """The step's time includes its poll, where an endpoint may do work of its own."""

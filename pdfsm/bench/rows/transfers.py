@@ -73,16 +73,22 @@ def burst(bench: Session) -> Iterator[Result]:
 
 def layerwise(bench: Session) -> Iterator[Result]:
     """What is left to move after the last layer, when the layers take twice as long as the transfer."""
-    load = Load([bench.pages])
-    link = bench.pdfsm(load)
-    plain_s = sorted(link.move(load)["time_s"] for _ in range(3))[1]
-    layer_s = _COMPUTE_OVER_TRANSFER * plain_s / (bench.shape.buffers // 2)
-    ours, plain = (
-        link.under(load._replace(layer_s=layer_s)),
-        link.under(load, "pdfsm, sent after the last layer"),
-    )
-    bench.interleave(ours, plain)
-    yield compare(f"layerwise, left after the last layer, {bench.via}", ours, plain, Target("cost", 0.1))
+    requests = len(bench.burst.pages)
+    loads = {
+        "": Load([bench.pages]),
+        f", {requests} requests, busy hosts": Load([-(-bench.pages // requests)] * requests, holds_gil=True),
+    }
+    link = bench.pdfsm(max(loads.values(), key=lambda load: sum(load.pages)))
+    for work, load in loads.items():
+        plain_s = sorted(link.move(load)["time_s"] for _ in range(3))[1]
+        layer_s = _COMPUTE_OVER_TRANSFER * plain_s / (bench.shape.buffers // 2)
+        ours, plain = (
+            link.under(load._replace(layer_s=layer_s)),
+            link.under(load, "pdfsm, sent after the last layer"),
+        )
+        bench.interleave(ours, plain)
+        name = f"layerwise, left after the last layer{work}, {bench.via}"
+        yield compare(name, ours, plain, Target("cost", 0.1))
 
 
 def embedding(bench: Session) -> Iterator[Result]:

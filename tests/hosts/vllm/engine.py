@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import os
 import random
 import uuid
 from types import SimpleNamespace
@@ -17,7 +19,7 @@ BLOCKS, CONTENT = 32, 6
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`order` is the tensors' memory order: block, head, token (N) and content."""
+    """`order` is the tensors' memory order: layer, block, head, token (N) and content."""
 
     backend: str = "FLASH_ATTN"
     isa: str = ""
@@ -25,13 +27,18 @@ class Model:
     heads: int = 2
     block_size: int = 4
     kernel_block_size: int | None = None
-    order: str = "BNHC"
+    order: str = "LBNHC"
     name: str = "model"
+    device: str = "cpu"
 
-    def tensor(self, heads):
+    def tensors(self, heads):
+        """As in vLLM, all layers are views of one allocation of bytes."""
         tokens = self.kernel_block_size or self.block_size
-        sizes = {"B": BLOCKS * self.block_size // tokens, "H": heads, "N": tokens, "C": CONTENT}
-        return torch.zeros([sizes[axis] for axis in self.order]).permute(*map(self.order.index, "BHNC"))
+        blocks = BLOCKS * self.block_size // tokens
+        sizes = {"L": len(LAYERS), "B": blocks, "H": heads, "N": tokens, "C": CONTENT}
+        raw = torch.zeros(4 * math.prod(sizes.values()), dtype=torch.int8, device=self.device)
+        pool = raw.view(torch.float32).view([sizes[axis] for axis in self.order])
+        return dict(zip(LAYERS, pool.permute(*map(self.order.index, "LBHNC")), strict=True))
 
 
 def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
@@ -81,7 +88,7 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
 class Worker:
     def __init__(self, host, model, role, dp_index, settings):
         self.model, self.heads = model, heads_of(model.heads, host.rank, host.ranks)
-        self.tensors = {name: model.tensor(len(self.heads)) for name in LAYERS}
+        self.tensors = model.tensors(len(self.heads))
         vllm_config, kv_cache_config = configs(model, role, host.ranks, dp_index, **settings)
         self.connector = PdfsmConnector(vllm_config, "worker", kv_cache_config)
         self.connector.register_kv_caches(self.tensors)
@@ -99,7 +106,7 @@ class Worker:
             slot = blocks[position // size] * size + position % size
             for layer, tensor in enumerate(self.tensors.values()):
                 seed = torch.Generator().manual_seed(hash((token, position, layer)) % 2**32)
-                values = 1 + torch.rand(self.model.heads, CONTENT, generator=seed)
+                values = 1 + torch.rand(self.model.heads, CONTENT, generator=seed).to(tensor.device)
                 yield position, tensor[slot // tensor.shape[2], :, slot % tensor.shape[2]], values[self.heads]
 
     def compute(self, prompt, blocks):
@@ -125,8 +132,9 @@ class Request:
 class Engine:
     """`sending` and `loading` are the ids that vLLM would be waiting for. Reporting any other crashes it."""
 
-    def __init__(self, cluster, role, model=None, ranks=1, dp_index=0, **settings):
+    def __init__(self, cluster, role, model=None, ranks=1, dp_index=0, environment=(), **settings):
         self.model, self.side = model or Model(), cluster.side(ranks)
+        self.side.run(lambda _: os.environ.update(environment))
         self.sending, self.loading, self.outcomes, self.events = set(), set(), {}, []
         self._free = random.Random(role).sample(range(1, BLOCKS), BLOCKS - 1)
         arguments = self.model, role, dp_index, settings

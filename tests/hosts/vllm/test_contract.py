@@ -12,7 +12,7 @@ from tests.hosts.vllm.engine import Engine, Model
 from tests.ops.probes import free_ports
 
 PROMPT = range(100, 119)
-CPU = Model(backend="CPU_ATTN", isa="vec", order="BHNC")
+CPU = Model(backend="CPU_ATTN", isa="vec", order="LBHNC")
 MLA = Model(backend="FLASHMLA", spec="MLAAttentionSpec", heads=1)
 
 
@@ -53,8 +53,9 @@ def test_only_what_decode_lacks_is_loaded(cluster, path):
 @pytest.mark.parametrize(
     ("source", "senders", "destination", "receivers"),
     [
-        pytest.param(Model(), 2, Model("FLASHINFER", order="BHNC", block_size=8), 1, id="other-backend"),
-        pytest.param(Model(block_size=8, kernel_block_size=2), 1, Model(order="HBNC"), 2, id="split-blocks"),
+        pytest.param(Model(), 2, Model("FLASHINFER", order="LBHNC", block_size=8), 1, id="other-backend"),
+        pytest.param(Model(block_size=8, kernel_block_size=2), 1, Model(order="LHBNC"), 2, id="split-blocks"),
+        pytest.param(Model(order="BLHNC"), 1, Model(), 1, id="cross-layer"),
         pytest.param(Model(), 4, Model(), 2, id="replicated-heads"),
         pytest.param(CPU, 1, CPU, 2, id="opaque"),
         pytest.param(MLA, 2, MLA, 1, id="mla"),

@@ -49,7 +49,7 @@ def test_prefill_context_parallelism_on_decode():
 )
 def test_caches_that_cannot_be_mapped(model, tensor, message):
     with pytest.raises(ValueError, match=message):
-        start(*configs(model), {LAYERS[0]: model.tensor(2) if tensor is None else tensor})
+        start(*configs(model), {LAYERS[0]: model.tensors(2)[LAYERS[0]] if tensor is None else tensor})
 
 
 def test_versions(monkeypatch, caplog):

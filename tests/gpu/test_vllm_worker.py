@@ -1,0 +1,65 @@
+"""The vLLM connector's workers on caches that are allocated as vLLM does it, between graph replays."""
+
+import pytest
+import torch
+
+from tests.hosts.vllm.engine import Engine, Model
+from tests.hosts.vllm.test_contract import PROMPT, settle
+
+pytestmark = pytest.mark.gpu
+HALF_A_SECOND = 1_000_000_000
+
+
+def compute_by_graph(worker, blocks):
+    """The pass is still queued when this returns, so a connector that does not wait sends zeros."""
+    cells = list(worker.cells(PROMPT, blocks))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.cuda._sleep(HALF_A_SECOND)
+        for _, cell, values in cells:
+            cell.copy_(values)
+    graph.replay()
+    worker.kept = graph, cells
+
+
+def begin_capture(worker):
+    worker.count, worker.graph = torch.zeros(1, device="cuda").add_(1), torch.cuda.CUDAGraph()
+    worker.capture = torch.cuda.graph(worker.graph)
+    worker.capture.__enter__()
+    worker.count += 1
+
+
+def end_capture(worker):
+    worker.capture.__exit__(None, None, None)
+    worker.graph.replay()
+    return worker.count.item()
+
+
+@pytest.mark.parametrize(
+    ("order", "senders", "is_virtual", "transport", "path"),
+    [
+        ("LBNHC", 2, False, "auto", "cuda_ipc"),
+        ("BLHNC", 1, True, "auto", "device_ring"),
+        pytest.param("LBHNC", 1, False, "mooncake", "staged", marks=pytest.mark.mooncake),
+    ],
+)
+def test_a_prompt_moves_while_graphs_run_and_are_captured(
+    cluster, order, senders, is_virtual, transport, path
+):
+    model = Model(order=order, device="cuda")
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{is_virtual}"}
+    prefill = Engine(cluster, "kv_producer", model, senders, environment=environment, transport=transport)
+    decode = Engine(cluster, "kv_consumer", Model(device="cuda"), transport=transport)
+    source = prefill.add("r", PROMPT, {"do_remote_decode": True})
+    prefill.schedule(source)
+    prefill.poll()
+    decode.on_workers(begin_capture)
+    prefill.on_workers(lambda worker: compute_by_graph(worker, source.blocks))
+    source.num_computed_tokens = len(PROMPT)
+    request = decode.add("r", PROMPT, prefill.finish(source, "length"))
+    decode.schedule(request)
+    settle(prefill, decode)
+    assert decode.on_workers(end_capture) == [2]
+    assert decode.outcomes == {"r": "loaded"} and not decode.wrong_positions(request)
+    [choices] = decode.on_workers(lambda worker: worker.connector._worker.loading.receiver.transports())
+    assert {choice.path for choice in choices.values()} == {path}
