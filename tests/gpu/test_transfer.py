@@ -14,6 +14,7 @@ from pdfsm import BufferGroup, FailureReason
 from pdfsm.transport import mooncake_engine
 from pdfsm.transport.base import Handle
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
+from tests.conftest import skip_or_fail
 from tests.embedding import test_transfer as embeddings
 from tests.pools import attention, shuffled
 from tests.transfer.test_layouts import MLA, hybrid
@@ -82,6 +83,8 @@ def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
 
 @pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cpu", "cuda"), ("cuda", "cpu")], ids="-".join)
 def test_every_path_between_host_and_gpu(cluster, path, devices):
+    if "mooncake_path" in path and not mooncake_engine.supports_cuda():
+        skip_or_fail("gpu", "the direct path needs a CUDA build of Mooncake")
     shapes = [attention(device=device) for device in devices]
     sender, receiver = cluster.sender(shapes[0], **path), cluster.receiver(shapes[1], **path)
     transfer(sender, receiver, num_tokens=200, prefix_tokens=3)

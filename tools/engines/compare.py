@@ -68,6 +68,7 @@ class Vllm:
     def deploy(name, logs):
         def side(role, options=""):
             theirs = {"kv_connector": name, "kv_role": role, "kv_buffer_device": "cpu"}
+            theirs["kv_connector_extra_config"] = {"num_threads": 0}  # Each of its threads spins.
             transfer = vllm_servers.connector(role) if name == "pdfsm" else theirs
             return {"transfer": transfer, "options": f"--max-model-len 2048 {options}"}
 
