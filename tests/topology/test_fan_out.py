@@ -176,6 +176,26 @@ def test_a_claim_past_the_number_fails_alone(cluster, first):
     assert endings("r", sender) == [pdfsm.Succeeded("r")]
 
 
+@pytest.mark.parametrize("first", ["sender", "receiver"])
+def test_a_request_that_tries_again_takes_no_other_s_place(cluster, first):
+    sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
+    if first == "sender":
+        offer(sender, 2)
+    receiver.register("a", sender.info(1))
+    bootstraps(receiver, "a")
+    receiver.abort("a")
+    endings("a", receiver)
+    receiver.events.clear()
+    receiver.register("a", sender.info(1))
+    bootstraps(receiver, "a")
+    if first == "receiver":
+        offer(sender, 2)
+    else:
+        assert endings("a", receiver)[0].reason is Reason.ABORTED
+    claim(receiver, sender, "b")
+    arrives(receiver, "b")
+
+
 @pytest.mark.parametrize("count", [0, 257, 1.5, None])
 def test_a_wrong_number_of_receivers_is_refused(cluster, count):
     with pytest.raises(ValueError, match="receivers must be an integer from 1 to 256"):

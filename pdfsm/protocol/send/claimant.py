@@ -90,6 +90,12 @@ class Claimant:
             and info.rank not in stage.ranks
         )
 
+    def has_made(self, session: SendSession) -> bool:
+        """Whether the claim is this request's, as when it claims again over a new link."""
+        info = info_of(session)
+        stage = self.stages.get(info.pp_rank)
+        return session.claim.request == self.request and stage is not None and stage.epoch == info.epoch
+
     def add(self, session: SendSession) -> None:
         info, stages = info_of(session), self.stages
         if info.pp_rank not in stages:

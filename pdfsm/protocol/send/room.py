@@ -68,6 +68,10 @@ class Room(Record):
         return len(self.claimants) >= self.receivers and self._claimant_of(session) is None
 
     @guard
+    def has_failed_before(self, session: SendSession) -> bool:
+        return self._claimant_of(session) is None and bool(self._failed_tries(session))
+
+    @guard
     def is_shared(self, session: SendSession) -> bool:
         return session.claim.shared
 
@@ -133,6 +137,8 @@ class Room(Record):
         claimant = self._claimant_of(session)
         if claimant is None:
             self.contested |= bool(self._live())
+            for earlier in self._failed_tries(session):  # A request takes one place, however often it tries.
+                self.claimants.remove(earlier)
             if len(self.claimants) >= MAX_RECEIVERS:
                 self.claimants.remove(next(each for each in self.claimants if each.failure))
             claimant = Claimant(session.claim.request, info_of(session).pp_size, self.too_late)
@@ -198,6 +204,10 @@ class Room(Record):
         session.close(self.ending)
 
     @action
+    def reject_retry(self, session: SendSession) -> None:
+        session.close(self._failed_tries(session)[0].failure)
+
+    @action
     def reject_surplus(self, session: SendSession) -> None:
         session.close(self._surplus())
 
@@ -251,6 +261,9 @@ class Room(Record):
 
     def _live(self) -> list[Claimant]:
         return [each for each in self.claimants if each.failure is None]
+
+    def _failed_tries(self, session: SendSession) -> list[Claimant]:
+        return [each for each in self.claimants if each.failure is not None and each.has_made(session)]
 
     def _claimant_of(self, session: SendSession) -> Claimant | None:
         found = [each for each in self.claimants if each.admits(session)]
