@@ -25,7 +25,9 @@ _PROBES_AT_ONCE = 32
 _RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
 
 
-def check_sender(server: Address, secret: bytes | None, settings: Mapping[str, Any]) -> Iterator[Finding]:
+def check_sender(
+    server: Address, secret: bytes | None, settings: Mapping[str, Any] | None = None
+) -> Iterator[Finding]:
     """`settings` are those of a receiver on this machine."""
     try:
         socket.create_connection(server, _TIMEOUT_S).close()
@@ -52,7 +54,7 @@ def check_sender(server: Address, secret: bytes | None, settings: Mapping[str, A
     answering: list[tuple[str, SenderGroup, int]] = []
     yield from _check_ranks(table, answering)
     if answering:
-        yield from _check_links(server, answering, {**settings, "secret": secret})
+        yield from _check_links(server, answering, {**(settings or {}), "secret": secret})
     yield from _check_layouts(table)
 
 

@@ -156,10 +156,18 @@ class Engine:
         for _ in range(_START_ATTEMPTS):
             self._start(host, rdma_device)
             avoided = [*reversed(_fenced_ports)][: (_port_range[1] - _port_range[0]) // 8]
-            if not receives or set(avoided).isdisjoint(self._listeners):
+            # TCP has a listener for handshakes and one for data. Now and then it starts with only one.
+            if not rdma_device and len(self._listeners) < 2:
+                problem = (
+                    "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
+                    "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device. Or port_range is full"
+                )
+            elif receives and not set(avoided).isdisjoint(self._listeners):
+                problem = "Mooncake keeps choosing the ports of fenced engines: widen port_range"
+            else:
                 return
             self._stop()
-        raise TransportError("Mooncake keeps choosing the ports of fenced engines: widen port_range")
+        raise TransportError(problem)
 
     @property
     def data_port(self) -> bytes:
@@ -222,12 +230,6 @@ class Engine:
             raise TransportError(
                 f"Mooncake cannot use all of rdma_device {rdma_device!r}: install the card's driver for "
                 "libibverbs (Debian's ibverbs-providers), or set MC_LOG_LEVEL=INFO to see why"
-            )
-        if not rdma_device and len(self._listeners) < 2:  # One for handshakes, and TCP's for data.
-            self._stop()
-            raise TransportError(
-                "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
-                "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device"
             )
 
     def _stop(self) -> None:

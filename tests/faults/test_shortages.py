@@ -190,8 +190,7 @@ def test_22_receivers_exhaust_a_limit_of_256_descriptors(cluster):
     crowd.succeed(sender, crowd.begin(sender, "known", 300, 30, range(2)))
     refused = int(failures[-1].request_id[1:])
     crowd.side.run(lambda host: [each.close() for n, each in enumerate(host.members) if n != refused])
-    until(
-        lambda: sender.stats()[0].peers <= 1 and not sender.run(lambda host: planted.executor(host).tasks)[0]
-    )
+    until(lambda: sender.stats()[0].peers <= 1)
+    until(lambda: sender.run(lambda host: len(planted.executor(host).tasks)) == [0])
     crowd.succeed(sender, crowd.begin(sender, "again", 400, 30, [refused]))
     await_idle(sender)

@@ -90,6 +90,7 @@ def test_an_old_receiver_and_a_new_sender(cluster, old):
     sender.register("r", 1)
     table, genuine = json.loads(http_request(sender.port, "GET", ROUTE)[1]), json.loads(RECORDED["route"])
     ours, theirs = (each["pdfsm"].pop("groups")["0"] for each in (table, genuine))
+    assert table["pdfsm"].pop("missing") == ""  # Version 1 skips fields that it does not know.
     assert table == genuine and ours.keys() >= theirs.keys() and ours["layout"] == theirs["layout"]
     hello = recorded("Hello")
     hello[1][_ADDRESS], hello[2] = old.address, ours["epoch"]
@@ -119,7 +120,8 @@ def test_an_old_sender_and_a_new_receiver(cluster, old):
     welcome[1][_ADDRESS] = old.address
     old.say(receiver, link, 7, True, 0, [welcome])
     _, cancel[1], *claim = old.hear("Claim")[2]
-    assert claim == recorded("Claim")[2:]
+    known = recorded("Claim")[2:]
+    assert claim[: len(known)] == known  # Version 1 skips the fields that follow its own.
     old.say(receiver, link, 7, True, 1, [cancel])
     (ending,) = endings("r", receiver)
     assert ending.reason is Reason.TRANSPORT_ERROR and names_both(ending.detail)

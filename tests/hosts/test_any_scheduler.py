@@ -56,7 +56,7 @@ def test_the_batching_loop_is_under_100_lines():
 def test_events_can_be_awaited(capsys):
     runpy.run_path(str(DOCS / "examples" / "asyncio_events.py"), run_name="__main__")
     assert capsys.readouterr().out.splitlines() == [
-        "Succeeded(request_id='1') RemotePrefillDone(request_id='1', first_token=None)",
+        "Succeeded(request_id='1') RemotePrefillDone(request_id='1', first_token=None, num_tokens=32)",
         "the bytes match: True",
         "nobody sent room 2; requests in flight: 0",
     ]

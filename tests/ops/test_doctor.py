@@ -41,8 +41,9 @@ def test_a_healthy_sender_with_a_secret(cluster, monkeypatch, capsys):
     report = json.loads(output)
     good = [(each["topic"], each["text"]) for each in report["findings"] if each["status"] == "ok"]
     assert report["ok"] and "s3cret" not in output
-    topics = ["shared memory", "bootstrap", "version", "health", "ranks", "ranks", "layout"]
-    assert [topic for topic, _ in good][-7:] == topics
+    topics = ["shared memory", "bootstrap", "version", "health", "ranks", "ranks"]
+    topics += [*["way back", "data plane"] * 2, "layout"]
+    assert [topic for topic, _ in good][-len(topics) :] == topics
     assert good[-1][1] == "'kv': 2 layers, 64 pages of 4 tokens, 4 buffers of 4 heads x 8 torch.float16"
     for wrong in "", "other":
         monkeypatch.setenv("PDFSM_SECRET", wrong)

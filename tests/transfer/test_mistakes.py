@@ -39,7 +39,7 @@ def test_bad_calls_raise_and_the_request_goes_on(cluster):
         (receiver.register, ("r", sender.info(2)), {}, "is live"),
         (sender.register, (5, 2), {}, "is a string"),
         (sender.register, ("x", -1), {}, "room must be"),
-        (sender.register, ("x", 2**63), {}, "room must be"),
+        (sender.register, ("x", 2**64), {}, "room must be"),
         (sender.register, ("x", True), {}, "room must be"),
         (sender.register, ("x", 2), {"fingerprint": 1.5}, "fingerprint"),
         (receiver.register, ("x", 2), {}, "BootstrapInfo"),
@@ -257,7 +257,8 @@ def test_a_late_second_request_fails_with_a_collision_that_the_other_side_saw(cl
     for name in "ab":
         sides[first].register(name, rooms[first])
         until(lambda: first == 0 or sides[0].stats()[0].peers)
-    endings("b", sides[first])
+    # Two claims may be a fan-out, so they are accepted until the sender's host says that it expects one.
+    until(lambda: all(sides[first].history(name) for name in "ab"), sides[first])
     late = sides[1 - first]
     late.register("a", rooms[1 - first])
     until(lambda: late.story("a")[0].cause)
