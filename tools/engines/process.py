@@ -41,6 +41,7 @@ def until(condition, what, patience_s=PATIENCE_S):
 
 class HttpProcess:
     READY_PATH = "health"
+    headers = ()
 
     def __init__(self, command, port, log, environment):
         inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -86,7 +87,7 @@ class HttpProcess:
             return response.read().decode()
 
     def open(self, path, body, patience_s=PATIENCE_S):
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **dict(self.headers)}
         request = urllib.request.Request(f"{self.url}/{path}", json.dumps(body).encode(), headers)
         try:
             return _open(request, timeout=patience_s)

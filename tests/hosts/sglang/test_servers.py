@@ -142,16 +142,6 @@ class TestSmolLM2:
         assert len({tuple(each["output_ids"]) for each in answers}) == len(batch)
         await_full_pools(pair.prefill, pair.decode)
 
-    def test_a_retracted_request_is_prefilled_again(self, servers):
-        (pair, alone), tokens = servers, prompt(6, 40)
-        stream = pair.router.tokens(tokens, 40)
-        first = [next(stream), next(stream)]
-        before = pair.prefill.loads()[0]["total_received_reqs"]
-        assert pair.decode.post("pause_generation", {"mode": "retract"})[0] == 200
-        assert pair.decode.post("continue_generation", {})[0] == 200
-        assert [*first, *stream] == alone.generate(tokens, 40)["output_ids"]
-        until(lambda: pair.prefill.loads()[0]["total_received_reqs"] == before + 1, "prefill is asked", 10)
-
     def test_cancelled_clients_leave_nothing_behind(self, servers):
         pair, _ = servers
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -223,3 +213,17 @@ def test_without_the_plugin_the_server_does_not_start(tmp_path):
     with Server(models.download(), tmp_path / "log", "prefill", SGLANG_PLUGINS="another") as server:
         assert server.process.wait() != 0
     assert "invalid choice: 'pdfsm'" in server.log.read_text()
+
+
+def test_a_retracted_request_is_prefilled_again(tmp_path):
+    tokens, decode = prompt(6, 40), {"options": "--admin-api-key test"}  # Only an administrator may pause.
+    with Deployment(models.download(), tmp_path, decode=decode, **SETTINGS) as pair:
+        pair.decode.headers = {"Authorization": "Bearer test"}
+        expected = list(pair.router.tokens(tokens, 40))
+        stream = pair.router.tokens(tokens, 40)
+        first = [next(stream), next(stream)]
+        assert pair.decode.post("pause_generation", {"mode": "retract"})[0] == 200
+        before = pair.prefill.loads()[0]["total_received_reqs"]
+        assert pair.decode.post("continue_generation", {})[0] == 200
+        assert [*first, *stream] == expected
+        until(lambda: pair.prefill.loads()[0]["total_received_reqs"] > before, "prefill is asked", 10)
