@@ -200,7 +200,7 @@ def test_the_queue_pairs_of_a_receiver_that_left_are_freed(cluster, cable):
         listing = subprocess.run(
             ["rdma", "resource", "show", "qp"], capture_output=True, text=True, check=True
         )
-        return listing.stdout.count(f" pid {sender.ranks[0].process.pid} ")
+        return sum("rxe0" in line and " RC " in line for line in listing.stdout.splitlines())
 
     sender, staying = connected_pair(cluster, "direct")
     before, leaving = queue_pairs(), start_receiver(cluster.side())
