@@ -55,7 +55,7 @@ class RdmaWriter:
             time.sleep(_CLOSING_POLL_INTERVAL_S)
         with self._lock:
             if not self._is_closed:
-                relay.retire_queue_pairs(self.engine.name, is_idle=not self._abandoned & batches)
+                self._native.free_queue_pairs(self.engine.native, relay.cards.copy())
 
     def outcome(self, batch: int) -> Status:
         """Once it is not pending, the batch is freed."""

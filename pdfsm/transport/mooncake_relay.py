@@ -46,23 +46,8 @@ class Relay:
         self.alias = format_addr((f"::ffff:{ip}" if "MC_USE_IPV6" in os.environ else ip, number))
         """What the engine calls the peer."""
         self._is_first = True
-        self._replies: dict[tuple[str, str], tuple[int, dict[str, object]]] = {}
-        """The peer's answer to the last handshake of each pair of cards."""
-
-    def retire_queue_pairs(self, engine_name: str, is_idle: bool) -> None:
-        """No call frees them, but the engine drops connected ones on a handshake that contradicts them.
-
-        That handshake would create those that a failure has dropped. So the peer's own goes first, which
-        connects them, unless a write could still use them.
-        """
-        host, _, port = engine_name.rpartition(":")
-        for (_, ours), (kind, reply) in list(self._replies.items()):
-            wrong = reply | {"peer_nic_path": f"retired@{ours.rpartition('@')[2]}", "qp_num": []}
-            for message in (reply, wrong) if is_idle else (wrong,):
-                with contextlib.suppress(OSError, ValueError):
-                    _ask(
-                        (host.strip("[]"), int(port)), kind, json.dumps(message).encode(), HANDSHAKE_TIMEOUT_S
-                    )
+        self.cards: set[str] = set()
+        """Those of the peer's that the engine has shaken hands with, as it names them."""
 
     def answer(self, engine: socket.socket) -> None:
         """Without a reply, the engine fails the writes that needed it."""
@@ -85,8 +70,8 @@ class Relay:
             self._fetch_metadata(HANDSHAKE_TIMEOUT_S)  # If it is still there, then it gave that reply.
             reply = _renamed(reply, name, self.alias)
             match json.loads(reply):
-                case {"local_nic_path": str(theirs), "peer_nic_path": str(ours), "qp_num": [_, *_]} as fields:
-                    self._replies[theirs, ours] = kind, dict(fields)
+                case {"local_nic_path": str(card)}:
+                    self.cards.add(card)
             return reply
         except (OSError, ValueError) as error:
             self.error = f"Mooncake's handshake with {self._name} failed: {error}"

@@ -18,6 +18,8 @@ from pdfsm.protocol.link.request import Request
 
 _QUIET_S = 0.5
 """Longer than any message or transfer takes without a fault."""
+_TRANSFER_S = 0.1
+"""Longer than each of a long series of transfers takes."""
 _SIDES: dict[str, tuple[type[GroupRequest], type[GroupRequest]]] = {
     "kv": (KVSend, KVReceive),
     "embedding": (EmbeddingSend, EmbeddingReceive),
@@ -160,7 +162,10 @@ class Router:
         is_smooth = not (affected.by_any_fault or self._hasty) and all(
             each.flaw in (None, "abort", "mismatch") and not each.queue_s for each in scenario.requests
         )
-        if is_smooth and (took_s := self.clock.now - sides[0].created_s) > 2 * _QUIET_S:
+        moved_bytes = max(rank.request.moved_bytes if rank.request else 0 for rank in sides[-1].ranks)
+        transfers = moved_bytes / max(path.max_transfer_bytes * path.max_in_flight for path in scenario.paths)
+        took_s = self.clock.now - sides[0].created_s
+        if is_smooth and took_s > max(2 * _QUIET_S, transfers * _TRANSFER_S):
             raise Violation(
                 Property.TOLD_AT_ONCE, f"{routed.name} took {took_s:.2f} s with nothing to wait for"
             )
