@@ -23,9 +23,7 @@ class Entry:
 
     def verdict(self, signal: str, rule: str) -> list[Any] | None:
         """What the votes carry, oldest first, once `rule` is met. For "absent", the missing ranks."""
-        votes = self.votes.get(signal)
-        if not votes or signal in self.fired:
-            return None
+        votes = self.votes[signal]
         if rule == "absent":
             return sorted(self.absent) or None
         if self.absent or (rule == "all" and len(votes) < self.voters):

@@ -72,9 +72,15 @@ class Driver:
 
     def signal(self, record: Record, signal: str, fact: object = None) -> None:
         """Runs to completion: what an action raises is fired after it, in order."""
-        self._queue.append((record, signal, fact))
+        queue = self._queue
+        queue.append((record, signal, fact))
         if not self._firing:
-            self._fire_queued()
+            self._firing = True
+            try:
+                while queue:
+                    self._fire(*queue.popleft())
+            finally:
+                self._firing = False
 
     def next_deadline(self) -> float:
         return min((next(iter(due.values())) for due in self.clocks.values() if due), default=math.inf)
@@ -139,6 +145,8 @@ class Driver:
             self._review(machine, record)
         while self._is_live(record):
             for signal, rule in machine.agreed:
+                if signal not in entry.votes or signal in entry.fired:
+                    continue
                 verdict = entry.verdict(signal, rule)
                 if verdict is not None and rule == "absent":
                     del self.voters[record.key]
@@ -150,14 +158,6 @@ class Driver:
                     break
             else:
                 return
-
-    def _fire_queued(self) -> None:
-        self._firing = True
-        try:
-            while self._queue:
-                self._fire(*self._queue.popleft())
-        finally:
-            self._firing = False
 
     def _fire(self, record: Record, signal: str, fact: object) -> None:
         machine, source = self.machines[record.SPEC], record.state
@@ -177,7 +177,7 @@ class Driver:
     def _review(self, machine: Machine, record: Record) -> None:
         """Brings the record's clocks, votes and conditions in line with what is now true."""
         deadlines = machine.deadlines[record.state]
-        for clock in record.running[:]:
+        for clock in record.running[:] if record.running else ():
             if clock not in deadlines:
                 self._stop(machine, record, clock)
         if record.state in machine.final:

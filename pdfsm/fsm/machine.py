@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import transitions
@@ -11,19 +11,20 @@ from pdfsm.fsm.functions import UserFunction
 from pdfsm.fsm.record import Record, vocabulary
 from pdfsm.fsm.spec import Spec, Transition
 
-_Callback: TypeAlias = Callable[[Any, Any], Any]
+_Method: TypeAlias = tuple[Callable[..., Any], bool]
+"""With whether it takes the signal's fact."""
 
 
-def _with_fact(method: Callable[..., Any]) -> _Callback:
-    return method if method.__code__.co_argcount > 1 else lambda record, _fact: method(record)
+def _callables(methods: Mapping[str, Callable[..., Any]], names: Iterable[str]) -> list[_Method]:
+    return [(methods[name], methods[name].__code__.co_argcount > 1) for name in names]
 
 
 def _calling(function: UserFunction, name: str) -> Callable[..., bool]:
     return lambda record, fact=None: record.call_user(function, name, fact)
 
 
-def _emitting(name: str) -> _Callback:
-    return lambda record, _fact: record.user_event(name)
+def _emitting(name: str) -> Callable[[Record], object]:
+    return lambda record: record.user_event(name)
 
 
 class Firing:
@@ -37,21 +38,53 @@ class Firing:
         self.events: list[object] | None = None
 
 
-class _QuietState(transitions.State):
-    def enter(self, event_data: Any) -> None:
-        """States have no callbacks here."""
+class _Bound:
+    """A spec's transition with its methods."""
 
-    exit = enter
+    def __init__(self, transition: Transition, machine: Machine) -> None:
+        self.transition = transition
+        self.guards = [(*each, True) for each in _callables(machine._guards, transition.if_)]
+        self.guards += [(*each, False) for each in _callables(machine._guards, transition.unless)]
+        self.actions = _callables(machine._actions, transition.do)
+        if (text := transition.fail) is not None:
+            self.actions.insert(0, (lambda record: record.fail_by_policy(text), False))
+        self.emits = _callables(machine._events, transition.events)
+
+    def holds(self, firing: Firing) -> bool:
+        for test, has_fact, wanted in self.guards:
+            if bool(test(firing.record, firing.fact) if has_fact else test(firing.record)) is not wanted:
+                return False
+        return True
+
+    def take(self, firing: Firing) -> None:
+        firing.taken, record, fact = self.transition, firing.record, firing.fact
+        for act, has_fact in self.actions:
+            act(record, fact) if has_fact else act(record)
+        if self.emits:
+            firing.events = [
+                emit(record, fact) if has_fact else emit(record) for emit, has_fact in self.emits
+            ]
+
+
+class _QuietTransition(transitions.Transition):
+    """The library's own logs every step, some at INFO, the level at which servers run."""
+
+    def __init__(self, *arguments: Any, bound: _Bound) -> None:
+        super().__init__(*arguments)
+        self._bound = bound
+
+    def execute(self, event_data: Any) -> bool:
+        (firing,), bound = event_data.args, self._bound
+        if bound.guards and not bound.holds(firing):
+            return False
+        if self.dest:
+            event_data.machine.set_state(event_data.machine.states[self.dest], firing.record)
+        bound.take(firing)
+        return True
 
 
 class _QuietMachine(transitions.Machine):
-    """The library's own logs every step at INFO, the level at which servers run."""
-
-    state_cls = _QuietState
-
-    def callbacks(self, funcs: Any, event_data: Any) -> None:
-        for each in funcs:
-            each(*event_data.args)
+    transition_cls = _QuietTransition
 
 
 class Machine:
@@ -67,15 +100,14 @@ class Machine:
         self._machine = _QuietMachine(
             model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
         )
+        rows: dict[tuple[str, str], list[_Bound]] = {}
         for each in spec.transitions:
-            self._machine.add_transition(
-                each.on,
-                list(each.sources),
-                each.to,
-                conditions=[self._condition(each)] if each.guarded else None,
-                after=self._effect(each),
-            )
-        self.handled = {(source, each.on) for each in spec.transitions for source in each.sources}
+            bound = _Bound(each, self)
+            self._machine.add_transition(each.on, list(each.sources), each.to, bound=bound)
+            for source in each.sources:
+                rows.setdefault((source, each.on), []).append(bound)
+        self.handled = set(rows)
+        self._staying = {key: row for key, row in rows.items() if not any(each.transition.to for each in row)}
         self.final = {name for name, state in spec.states.items() if state.final}
         self.agreed = [(name, signal.agree) for name, signal in spec.signals.items() if signal.agree]
         watched = [(name, each, self._guards[each.when]) for name, each in spec.signals.items() if each.when]
@@ -94,33 +126,13 @@ class Machine:
         }
 
     def fire(self, record: Record, signal: str, fact: object) -> Firing:
+        """Most signals cannot change the state, and for those a trigger would cost more than the actions."""
         firing = Firing(record, fact)
-        self._machine.events[signal].trigger(record, firing)
+        if (row := self._staying.get((record.state, signal))) is None:
+            self._machine.events[signal].trigger(record, firing)
+            return firing
+        for each in row:
+            if not each.guards or each.holds(firing):
+                each.take(firing)
+                break
         return firing
-
-    def _condition(self, transition: Transition) -> Callable[[Firing], bool]:
-        wanted = [(_with_fact(self._guards[name]), True) for name in transition.if_]
-        wanted += [(_with_fact(self._guards[name]), False) for name in transition.unless]
-
-        def holds(firing: Firing) -> bool:
-            for test, value in wanted:  # noqa: SIM110
-                if bool(test(firing.record, firing.fact)) is not value:
-                    return False
-            return True
-
-        return holds
-
-    def _effect(self, transition: Transition) -> Callable[[Firing], None]:
-        actions = [_with_fact(self._actions[name]) for name in transition.do]
-        if (text := transition.fail) is not None:
-            actions.insert(0, lambda record, _fact: record.fail_by_policy(text))
-        emits = [_with_fact(self._events[name]) for name in transition.events]
-
-        def effect(firing: Firing) -> None:
-            firing.taken = transition
-            for act in actions:
-                act(firing.record, firing.fact)
-            if emits:
-                firing.events = [emit(firing.record, firing.fact) for emit in emits]
-
-        return effect

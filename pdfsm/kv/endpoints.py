@@ -129,9 +129,9 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
                 f"request {request_id!r} has had its last chunk: pass last=False for those before it"
             )
         num_tokens = integer("num_tokens", num_tokens, earlier.num_tokens, MAX_TOKENS)
-        if not isinstance(ready, ForwardStep | None):
+        if ready is not None and not isinstance(ready, ForwardStep):
             raise ValueError(f"ready must be what begin_forward returned, not {ready!r}")
-        if first_token is not LATER:
+        if first_token is not None and first_token is not LATER:
             self._check_token(first_token)
         memory = Memory(self._bases, earlier.extend(pages, num_tokens, bool(last)), self._cache)
         chunk = KVChunk(

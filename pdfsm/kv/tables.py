@@ -10,7 +10,7 @@ import numpy as np
 
 from pdfsm._events import integer
 from pdfsm.layout.buffers import GroupLayout, Layout
-from pdfsm.layout.plan import Indices, extended
+from pdfsm.layout.plan import Indices, are_below, extended
 from pdfsm.layout.planner import UNOWNED
 
 MAX_SLOTS = 1024
@@ -108,7 +108,7 @@ def masked_groups(layout: Layout, pages: Pages) -> frozenset[int]:
 
 
 def _by_group(layout: Layout, pages: Pages) -> list[Any]:
-    if not isinstance(pages, Mapping) and len(layout.groups) == 1:
+    if len(layout.groups) == 1 and (isinstance(pages, list) or not isinstance(pages, Mapping)):
         return [pages]
     names = [group.name for group in layout.groups]
     if not isinstance(pages, Mapping):
@@ -158,12 +158,11 @@ def _table(
         raise ValueError(f"{num_tokens} tokens need {used.stop} pages of group {group.name!r}, not {length}")
     copy: Indices = table.astype(np.int64)
     first = 0 if used is None else max(0, used.start - start)
-    copy[:first] = UNOWNED
-    outside = copy[first:].view(np.uint64) >= group.pages  # Negative pages wrap around.
-    if owned is not None:
-        outside &= owned[first:]
-    if outside.any():
-        page = table[first + outside.argmax()]
+    if first:
+        copy[:first] = UNOWNED
+    if not are_below(copy[first:] if owned is None else copy[first:][owned[first:]], group.pages):
+        given = table[first:] if owned is None else table[first:][owned[first:]]
+        page = given[(given < 0) | (given >= group.pages)][0]
         raise ValueError(
             f"page {page} is out of range: group {group.name!r} has pages 0 to {group.pages - 1}"
         )
@@ -175,7 +174,7 @@ def _array(
 ) -> np.ndarray[Any, Any]:
     wanted = "booleans" if kinds == "b" else "integers"
     try:
-        if isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) == 1:
+        if isinstance(values, (list, tuple, range)) or getattr(values, "ndim", 0) == 1:
             values, start, stop = values[start:stop], 0, None  # Converting the rest would cost the most.
         array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
     except (TypeError, ValueError, RuntimeError) as error:

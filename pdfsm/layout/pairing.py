@@ -49,13 +49,15 @@ class ShardMapping:
     item_bytes: int
     region: tuple[int, ...]
     """Equal for the mappings of different senders that fill the same destination."""
+    block: int = attrs.field(init=False)
+    unit_bytes: int = attrs.field(init=False)
 
-    @property
-    def block(self) -> int:
+    @block.default
+    def _block(self) -> int:
         return self.shape[self.token_axis]
 
-    @property
-    def unit_bytes(self) -> int:
+    @unit_bytes.default
+    def _unit_bytes(self) -> int:
         return self.item_bytes * math.prod(self.shape) // self.block
 
     def extent_bytes(self, side: Placement) -> int:

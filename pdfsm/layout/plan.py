@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 Indices: TypeAlias = npt.NDArray[np.int64]
-_COPIED_ENTRIES = 4096
+_COPIED_ENTRIES, _FEW_VALUES = 4096, 32
 
 
 @attrs.frozen(eq=False)
@@ -84,6 +84,13 @@ def descriptors(plan: Plan) -> tuple[Indices, Indices, Indices]:
         destinations.append((rect.dst.bases[:, None] + dst[starts]).ravel())
         lengths.append(np.tile(np.diff(starts, append=len(src)) * rect.run_bytes, len(rect.src.bases)))
     return np.concatenate(sources), np.concatenate(destinations), np.concatenate(lengths)
+
+
+def are_below(values: Indices, stop: int) -> bool:
+    """And not negative. For a few values, Python is quicker than numpy."""
+    if len(values) > _FEW_VALUES:
+        return int(values.view(np.uint64).max()) < stop
+    return not (listed := values.tolist()) or (min(listed) >= 0 and max(listed) < stop)
 
 
 def extended(table: Indices, start: int, entries: npt.NDArray[np.integer]) -> Indices:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import attrs
 import numpy as np
 
 from pdfsm.layout.pairing import Placement, ShardMapping
-from pdfsm.layout.plan import Indices, Rect, Side
+from pdfsm.layout.plan import Indices, Rect, Side, are_below
 from pdfsm.layout.slices import Slice, Units, as_indices
 
 UNOWNED = -1
 """In a page table: this rank does not hold that page."""
+_Geometry: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+"""A rectangle's shape, the strides of both sides, and its run."""
 
 
 @attrs.frozen(eq=False)
@@ -38,26 +41,22 @@ def plan(
     for wanted in slices:
         mapping = mappings[wanted.mapping]
         for units, block in _blocks(wanted.units, mapping.block):
-            shape = (*mapping.shape[: mapping.token_axis], block, *mapping.shape[mapping.token_axis + 1 :])
+            sizes, *strides, run_bytes = _geometry(mapping, block, type(src) is Memory, type(dst) is Memory)
             row_bytes = block * mapping.unit_bytes
             buffer_bytes = len(units) * row_bytes
-            ends = (src, mapping.src), (dst, mapping.dst)
-            strides = [
-                at.strides if isinstance(end, Memory) else _packed(shape, mapping.item_bytes)
-                for end, at in ends
-            ]
-            sizes, *merged, run_bytes = _merge(shape, strides[0], strides[1], mapping.item_bytes)
-            sides = []
-            for (end, at), steps in zip(ends, merged, strict=True):
+            size_bytes, sides = (wanted.last - wanted.first) * buffer_bytes, []
+            for end, at, steps in (src, mapping.src, strides[0]), (dst, mapping.dst, strides[1]):
                 if isinstance(end, Memory):
-                    bases = end.bases[at.buffers[wanted.first : wanted.last]] + at.first_head_bytes
-                    sides.append(Side(bases, _rows(mapping, at, end, units, block), steps))
+                    bases = end.bases[at.buffers[wanted.first : wanted.last]]
+                    rows = _rows(mapping, at, end, units, block)
+                    sides.append(
+                        Side(bases + at.first_head_bytes if at.first_head_bytes else bases, rows, steps)
+                    )
                 else:
-                    start = end + packed_bytes
-                    bases = start + np.arange(0, (wanted.last - wanted.first) * buffer_bytes, buffer_bytes)
+                    bases = np.arange(0, size_bytes, buffer_bytes) + (end + packed_bytes)
                     sides.append(Side(bases, np.arange(0, buffer_bytes, row_bytes), steps, packed=True))
             rects.append(Rect(sides[0], sides[1], sizes, run_bytes))
-            packed_bytes += (wanted.last - wanted.first) * buffer_bytes
+            packed_bytes += size_bytes
     return rects
 
 
@@ -71,14 +70,14 @@ def mean_run_bytes(mappings: Sequence[ShardMapping]) -> int:
     return size_bytes // runs
 
 
-def _blocks(units: Units, block: int) -> list[tuple[Indices, int]]:
+def _blocks(units: Units, block: int) -> list[tuple[Units, int]]:
     """The first units of whole blocks, which lie inside one page on both sides, and the loose units."""
     if block == 1 or len(units) < block:
-        return [(as_indices(units), 1)]
+        return [(units, 1)]
     if isinstance(units, range) and units.step == 1:
         low, high = -(-units.start // block) * block, units.stop // block * block
         if (low, high) == (units.start, units.stop):
-            return [(np.arange(low, high, block), block)]
+            return [(range(low, high, block), block)]
         starts = np.arange(low, high, block)
         loose = np.concatenate([np.arange(units.start, low), np.arange(high, units.stop)])
     else:
@@ -89,37 +88,51 @@ def _blocks(units: Units, block: int) -> list[tuple[Indices, int]]:
     return [(each, size) for each, size in ((starts, block), (loose, 1)) if len(each)]
 
 
-def _rows(mapping: ShardMapping, placement: Placement, memory: Memory, units: Indices, block: int) -> Indices:
+def _rows(mapping: ShardMapping, placement: Placement, memory: Memory, units: Units, block: int) -> Indices:
     table, group = memory.tables[placement.group], placement.layout
+    per_page = 1 if mapping.whole_pages else group.page_size
+    if isinstance(units, range) and units.step == block == per_page and group.dcp_size == 1:
+        pages = table[units.start // block : -(-units.stop // block)]
+        if len(pages) == len(units):
+            return _offsets(placement, pages)
+    units = as_indices(units)
     if group.slots and len(table) == 1:
         units = np.zeros_like(units)  # One state serves as both the working copy and the checkpoint.
     if group.dcp_size > 1:
         units, dealt_to = np.divmod(units, group.dcp_size)
         if (dealt_to != group.dcp_rank).any():
             raise ValueError(f"a token of group {group.name!r} belongs to another rank")
-    per_page = 1 if mapping.whole_pages else group.page_size
     entries = units // per_page if per_page > 1 else units
     try:
         pages = table[entries]
     except IndexError:
         raise ValueError(f"a token lies past the page table of group {group.name!r}") from None
-    if pages.view(np.uint64).max() >= group.pages:  # Negative pages wrap around.
-        raise ValueError(f"a page lies outside the {group.pages} pages of group {group.name!r}")
-    rows: Indices = pages * placement.page_stride_bytes
+    rows = _offsets(placement, pages)
     if block < per_page:
         rows += (units - entries * per_page) * placement.token_stride_bytes
     return rows
 
 
+def _offsets(placement: Placement, pages: Indices) -> Indices:
+    group = placement.layout
+    if not are_below(pages, group.pages):
+        raise ValueError(f"a page lies outside the {group.pages} pages of group {group.name!r}")
+    return pages * placement.page_stride_bytes
+
+
 @functools.lru_cache(maxsize=1024)
+def _geometry(mapping: ShardMapping, block: int, from_cache: bool, to_cache: bool) -> _Geometry:
+    shape = (*mapping.shape[: mapping.token_axis], block, *mapping.shape[mapping.token_axis + 1 :])
+    packed = _packed(shape, mapping.item_bytes)
+    src, dst = mapping.src.strides if from_cache else packed, mapping.dst.strides if to_cache else packed
+    return _merge(shape, src, dst, mapping.item_bytes)
+
+
 def _packed(shape: tuple[int, ...], item_bytes: int) -> tuple[int, ...]:
     return tuple(item_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _merge(
-    shape: tuple[int, ...], src: tuple[int, ...], dst: tuple[int, ...], item_bytes: int
-) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]:
+def _merge(shape: tuple[int, ...], src: tuple[int, ...], dst: tuple[int, ...], item_bytes: int) -> _Geometry:
     """Folds together the axes that follow each other on both sides. The innermost becomes the run."""
     merged = [(item_bytes, 1, 1)]
     for size, src_stride, dst_stride in reversed(list(zip(shape, src, dst, strict=True))):

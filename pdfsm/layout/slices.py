@@ -63,9 +63,10 @@ def as_indices(units: Units) -> Indices:
 
 
 def size_bytes(mappings: Sequence[ShardMapping], slices: Iterable[Slice]) -> int:
-    return sum(
-        (each.last - each.first) * len(each.units) * mappings[each.mapping].unit_bytes for each in slices
-    )
+    total = 0
+    for each in slices:
+        total += (each.last - each.first) * len(each.units) * mappings[each.mapping].unit_bytes
+    return total
 
 
 def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int) -> list[Slice]:
@@ -88,6 +89,6 @@ def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int)
             if count < len(units):
                 todo.appendleft(Slice.of(each.mapping, each.first, split, units[count:]))
             return [Slice.of(each.mapping, each.first, split, units[:count])]
-        taken.append(msgspec.structs.replace(each, last=split))
+        taken.append(each if split == each.last else msgspec.structs.replace(each, last=split))
         limit_bytes -= buffers * len(units) * mapping.unit_bytes
     return taken

@@ -66,9 +66,10 @@ class Journal(Observer):
             self._live[record.id], self.accounts[record] = record, Account(record.state, now)
 
     def fired(self, record: Record, signal: str, source: str, now: float) -> None:
-        account = self.accounts.get(record)
-        if account is None:
-            return
+        if (account := self.accounts.get(record)) is not None:
+            self.note_fired(record, account, signal, source, now)
+
+    def note_fired(self, record: Record, account: Account, signal: str, source: str, now: float) -> None:
         account.note((signal, source, record.state, False), now)
         if source != record.state:
             self._restage(record, account, now)

@@ -98,7 +98,7 @@ class Monitor(Observer):
     def fired(self, record: Record, signal: str, source: str, now: float) -> None:
         account = self.journal.accounts.get(record)
         if account is not None:
-            self.journal.fired(record, signal, source, now)
+            self.journal.note_fired(record, account, signal, source, now)
         if source != record.state:
             self._counts.transitions[record.SPEC, source, signal, record.state] += 1
             if isinstance(record, Peer):

@@ -194,7 +194,7 @@ def test_transitions_fires_on_slotted_records_without_holding_them(monkeypatch):
     side.register(0, "a")
     side.abort(0, "a")
     side.poll()
-    assert fired == ["registered", "registered", "abort", "left", "fault", "drained"]
+    assert fired == ["registered", "left", "fault", "drained"]  # Only what can change a state.
     assert not hasattr(side.requests[0]["a"], "__dict__")
     assert all(not machine._machine.models for machine in shipped_machines().values())
     side.requests[0].clear()

@@ -185,6 +185,8 @@ class RecvRequest(Request):
     @guard
     def has_mixed_origins(self, receipts: list[Receipt]) -> bool:
         """Sender ranks that meant different requests by one room cannot know it, but the receivers can."""
+        if len(receipts) == 1:
+            return max(map(len, receipts[0].origins), default=0) > 1
         rooms = zip(*(receipt.origins for receipt in receipts), strict=True)
         return any(len({origin for origins in room for origin in origins}) > 1 for room in rooms)
 
