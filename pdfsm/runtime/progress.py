@@ -146,17 +146,14 @@ class ProgressThread:
     def _work(self, then: Callable[[], None] | None) -> float:
         executor, driver = self.executor, self.manager.driver
         self.feed(_MAX_CALLS_PER_TURN)
-        messages = self._network.channel.receive()
-        for parts in messages:
-            self._deliver(parts)
-        is_behind = len(messages) == MAX_RECEIVED_AT_ONCE
+        is_behind = self._read_socket()
         worked = executor.step(self._advance_clock)
         if driver.next_deadline() <= driver.now and not is_behind:  # What is unread may be a sign of life.
             driver.expire()
             executor.step()
         interval_s = executor.poll_interval_s()
         if worked and interval_s is not None and interval_s < _LINGER_BELOW_INTERVAL_S:
-            self._linger()
+            is_behind = self._linger(is_behind)
         if then is not None:
             then()
             executor.step()
@@ -174,11 +171,21 @@ class ProgressThread:
             self.busy, due = True, 0.0
         return due
 
-    def _linger(self) -> None:
+    def _read_socket(self) -> bool:
+        """Returns whether messages may be left."""
+        messages = self._network.channel.receive()
+        for parts in messages:
+            self._deliver(parts)
+        return len(messages) == MAX_RECEIVED_AT_ONCE
+
+    def _linger(self, is_behind: bool) -> bool:
+        """Messages that come meanwhile are work for that time."""
         size_bytes = sum([each.size_bytes for job in self.executor.running for each in job.ranges])
         until = time.monotonic() + min(_LEAST_LINGER_S + size_bytes / _GPU_BYTES_PER_S, _LONGEST_LINGER_S)
         while self.executor.running and time.monotonic() < until:
+            is_behind = is_behind or self._read_socket()
             self.executor.step()
+        return is_behind
 
     def _advance_clock(self) -> None:
         """A turn long overdue means that this process did not run. That is no peer's silence or slowness."""
