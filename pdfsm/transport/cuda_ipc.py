@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 import weakref
 
@@ -113,14 +112,28 @@ class DeviceRingTransport(Transport):
     def connect(self, descriptor: Descriptor) -> Connection:
         if (ring := _own_rings.get(descriptor.name)) is not None:
             return RingConnection(self._setup.copier, ring)
-        return _Imported(self._setup, descriptor)
+        return _ImportedRing(self._setup, descriptor)
+
+
+class _ImportedRing(_Imported):
+    """The handle of a freed ring can open its successor. A file that the fence closes tells them apart."""
+
+    def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
+        map_shared(descriptor.name, _WORD_BYTES).close()
+        super().__init__(setup, descriptor)
+        try:  # This process may have been frozen in between.
+            map_shared(descriptor.name, _WORD_BYTES).close()
+        except TransportError:
+            self.close()
+            raise
 
 
 class _DeviceRing(Registration):
     def __init__(self, ring: Block, device: torch.device) -> None:
-        self.address, self._ring = ring.address, ring
-        self.descriptor = Descriptor(secrets.token_hex(16), data=export_memory(device, [ring.address]))
+        self.address, self._ring, self._file = ring.address, ring, SharedFile(_WORD_BYTES)
+        self.descriptor = Descriptor(self._file.name, data=export_memory(device, [ring.address]))
         _own_rings[self.descriptor.name] = ring
 
     def fence(self) -> None:
         """A frozen sender keeps the old ring mapped, so the next one is new memory."""
+        self._file.close()

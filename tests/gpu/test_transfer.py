@@ -11,8 +11,9 @@ import torch
 
 import pdfsm
 from pdfsm import BufferGroup, FailureReason
-from pdfsm.transport import mooncake_engine
-from pdfsm.transport.base import Handle
+from pdfsm.transport import cuda_ipc, mooncake_engine
+from pdfsm.transport.base import Handle, TransportError
+from pdfsm.transport.setup import Setup
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.conftest import skip_or_fail
 from tests.embedding import test_transfer as embeddings
@@ -336,6 +337,22 @@ def test_graphs_are_captured_while_bytes_move(cluster, transport, expandable):
     endings("r", sender, receiver)
     assert sender.run(end_capture) == receiver.run(end_capture) == [2.0]
     succeed("r", sender, receiver)
+
+
+@pytest.mark.parametrize("fenced", ["before", "during"])
+def test_a_ring_that_is_fenced_before_it_is_mapped_is_refused(monkeypatch, fenced):
+    device = torch.device("cuda", 0)
+    setup = Setup(pdfsm.Config(staging_bytes=1 << 21), False, "127.0.0.1", device, [], None, None)
+    transport, imported = cuda_ipc.DeviceRingTransport(setup), cuda_ipc.ImportedMemory
+    ring = transport.register()
+    monkeypatch.setattr(cuda_ipc, "_own_rings", {})
+    transport.connect(ring.descriptor).close()
+    if fenced == "before":
+        ring.fence()
+    else:
+        monkeypatch.setattr(cuda_ipc, "ImportedMemory", lambda *args: ring.fence() or imported(*args))
+    with pytest.raises(TransportError, match="cannot be mapped"):
+        transport.connect(ring.descriptor)
 
 
 def test_receivers_have_unmapped_the_cache_when_close_returns(cluster):
