@@ -41,6 +41,10 @@ def test_the_installed_wheel_is_complete_and_runs(tmp_path):
         assert specs
         assert {path.name: path.read_bytes() for path in package.glob(pattern)} == specs
 
+    plugins = "importlib.metadata.distribution('pdfsm').entry_points.select(group='sglang.srt.plugins')"
+    program = f"import importlib.metadata; print({plugins}['pdfsm'].load().__code__.co_filename)"
+    assert Path(output(python, "-c", program, cwd=tmp_path)).is_relative_to(package)
+
     assert "follows the specs" in output(pdfsm, "trace", ROOT / "tests/compat/traces_v1/fence", cwd=tmp_path)
 
     assert "collision" in output(pdfsm, "check", "--scenario=collision", cwd=tmp_path)
