@@ -8,7 +8,6 @@ import hashlib
 import math
 import operator
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -69,13 +68,15 @@ os.register_at_fork(after_in_child=_disown_endpoints)
 @attrs.frozen(eq=False)
 class _Waiter:
     has_news: Callable[[], bool]
-    alarms: set[queue.SimpleQueue[None]] = attrs.Factory(set)
-    """One for each sleeping thread. An interrupt could leave a `threading.Event` locked for good."""
+    alarms: set[threading.Lock] = attrs.Factory(set)
+    """A held lock for each sleeping thread. An interrupt could leave a `threading.Event` locked for good,
+    and `SimpleQueue.get` sleeps for ever if its timeout runs out as it begins."""
 
     def wake(self) -> None:
         for alarm in self.alarms.copy():
-            if alarm.empty():
-                alarm.put(None)
+            if alarm.locked():
+                with contextlib.suppress(RuntimeError):  # Another thread was quicker.
+                    alarm.release()
 
 
 @attrs.frozen
@@ -161,15 +162,16 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
         deadline = time.monotonic() + seconds("timeout_s", timeout_s)
-        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        alarm = threading.Lock()
+        alarm.acquire()
         try:
             self._waiter.alarms.add(alarm)
             while not self._closed and True not in [each.has_news() for each in self._mates[:]]:
                 self._progress.take_over()
-                alarm.get(timeout=min(max(0.0, deadline - time.monotonic()), threading.TIMEOUT_MAX))
+                left_s = max(0.0, deadline - time.monotonic())
+                if not alarm.acquire(timeout=min(left_s, threading.TIMEOUT_MAX)):
+                    return False
             return True
-        except queue.Empty:
-            return False
         finally:
             self._waiter.alarms.discard(alarm)
 

@@ -90,7 +90,8 @@ class Initiator:
     def __init__(self, agent: Agent, operation: Operation, gpu: int | None, wake: Callable[[], None]) -> None:
         self.operation, self.gpu, self.is_retired = operation, gpu, False
         self._agent, self._wake = agent, wake
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # A `SimpleQueue` sleeps for ever if its timeout runs out as it begins to wait.
+        self._calls: queue.Queue[Callable[[], None]] = queue.Queue()
         self._posted: dict[Request, int] = {}
         self._targets: dict[str, set[Target]] = {}
         self._lock, self._is_abandoned, self._is_destroyed = threading.Lock(), False, False
