@@ -15,7 +15,7 @@ import pdfsm
 
 _context = multiprocessing.get_context("forkserver")
 # Each process is forked from one that has imported torch, so it starts in milliseconds.
-_context.set_forkserver_preload(["pdfsm.kv.endpoints", "pdfsm.embedding.endpoints", "tests.pools", "pytest"])
+_context.set_forkserver_preload(["tests.preload"])
 PATIENCE_S = 60
 
 

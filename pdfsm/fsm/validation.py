@@ -27,7 +27,8 @@ def _unknown(key: str, kind: str, names: Iterable[str | None], known: Collection
 
 
 def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Problems:
-    guards = vocabulary(record, "guard")
+    guards, actions = vocabulary(record, "guard"), vocabulary(record, "action")
+    events = {*vocabulary(record, "event"), *spec.events}
     clocks = [name for name, signal in spec.signals.items() if signal.after]
     yield from _unknown("name", "lifecycle", [spec.name], [record.SPEC])
     yield from _unknown("initial", "state", [spec.initial], spec.states)
@@ -55,9 +56,9 @@ def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Prob
         yield from _unknown(f"{key}.on", "signal", [each.on], spec.signals)
         yield from _unknown(f"{key}.if", "guard", each.if_, guards)
         yield from _unknown(f"{key}.unless", "guard", each.unless, guards)
-        yield from _unknown(f"{key}.do", "action", each.do, vocabulary(record, "action"))
+        yield from _unknown(f"{key}.do", "action", each.do, actions)
         yield from _unknown(f"{key}.restart", "deadline", each.restart, clocks)
-        yield from _unknown(f"{key}.emit", "event", each.events, {*vocabulary(record, "event"), *spec.events})
+        yield from _unknown(f"{key}.emit", "event", each.events, events)
 
 
 def _additions(
