@@ -37,8 +37,8 @@ _MAX_FINGERPRINT = 128
 _CLOSE_TIMEOUT_S = 10.0
 # Calls that follow each other this closely are a burst, and the next turn takes them together.
 _BURST_GAP_S = 0.0003
-# A long burst takes a turn after so many, so that the peer works on those while the host passes the rest.
-_BURST_CALLS = 16
+# A long burst takes a turn after so many, so that the peers work on those while the host passes the rest.
+_BURST_CALLS_PER_PEER = 16
 _ManagerT = TypeVar("_ManagerT", bound=Manager[Peer], covariant=True)
 _RequestT = TypeVar("_RequestT", bound=Request)
 _sharing: dict[int, list[_Waiter]] = {}
@@ -279,7 +279,8 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
     def _hand_over(self, request: _RequestT, signal: str, fact: object, last: bool = False) -> None:
         """Bytes wait for this, so it does not wait for another thread to get the GIL."""
         noted = self._handed if last else {}
-        if time.monotonic() - self._handed_s < _BURST_GAP_S and len(self._progress.inbox) < _BURST_CALLS:
+        is_due = len(self._progress.inbox) >= _BURST_CALLS_PER_PEER * (len(self._manager.peers) or 1)
+        if time.monotonic() - self._handed_s < _BURST_GAP_S and not is_due:
             self._submit(noted, request, self._driver.signal, request, signal, fact)
         else:
             with DeferredSignals():
