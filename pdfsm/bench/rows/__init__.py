@@ -50,5 +50,6 @@ GPU = _by_name(
     gpu.gpu_no_ipc,
     gpu.gpu_staged,
     gpu.gpu_busy_host,
+    gpu.gpu_busy_step,
     nixl.gpu_nixl,
 )

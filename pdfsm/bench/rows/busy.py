@@ -24,12 +24,12 @@ def busy_host(bench: Session) -> Iterator[Result]:
             yield from against_idle(bench, bench.mooncake, transport="mooncake", path=path)
 
 
-def busy_step(bench: Session) -> Iterator[Result]:
+def busy_step(bench: Session, device: str = "cpu") -> Iterator[Result]:
     """A busy host's step, with its poll, while requests move flat out over Mooncake and while none do."""
     if not bench.has_mooncake:
         return
     load = Load([-(-bench.pages // 4)] * 8, holds_gil=True)
-    link = bench.pdfsm(load, transport="mooncake")
+    link = bench.pdfsm(load, transport="mooncake", device=device)
 
     def rest() -> Sample:
         for rank in link.senders + link.receivers:
@@ -38,13 +38,14 @@ def busy_step(bench: Session) -> Iterator[Result]:
 
     ours, resting = link.under(load), Contender("pdfsm with nothing to move", rest)
     bench.interleave(ours, resting)
+    via = bench.mooncake if device == "cpu" else f"GPU, {bench.mooncake}"
     target = Target("cost", 1.5) if len(os.sched_getaffinity(0)) >= _STEP_TARGET_CORES else None
     if target is None:
         bench.note(
             f"busy-step has a target from {_STEP_TARGET_CORES} cores: with fewer, hosts wait for a core"
         )
     for side in ("prefill", "decode"):
-        name = f"busy {side} host's step, p99, {bench.mooncake} ({link.path()})"
+        name = f"busy {side} host's step, p99, {via} ({link.path()})"
         yield compare(name, ours, resting, target, key=f"{side}_step_p99_s")
 
 

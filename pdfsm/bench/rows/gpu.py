@@ -125,3 +125,8 @@ def gpu_busy_host(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
         )
     if bench.has_mooncake:
         yield from busy.against_idle(bench, f"GPU, {bench.mooncake}", transport="mooncake", device=device)
+
+
+def gpu_busy_step(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """As busy-step, between device tensors."""
+    yield from busy.busy_step(bench, device)
