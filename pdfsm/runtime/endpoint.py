@@ -8,7 +8,6 @@ import hashlib
 import math
 import operator
 import os
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
@@ -29,6 +28,7 @@ from pdfsm.protocol.send.request import SendRequest
 from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.sleeper import SOCKET
 from pdfsm.runtime.startup import LocalBuffers, start
+from pdfsm.runtime.waiter import Waiter
 from pdfsm.wire.messages import format_addr, printable
 from pdfsm.wire.routes import Payload
 
@@ -41,8 +41,6 @@ _BURST_GAP_S = 0.0003
 _BURST_CALLS_PER_PEER = 16
 _ManagerT = TypeVar("_ManagerT", bound=Manager[Peer], covariant=True)
 _RequestT = TypeVar("_RequestT", bound=Request)
-_sharing: dict[int, list[_Waiter]] = {}
-"""The open endpoints of each group. A host sleeps in one of them, and then polls them all."""
 _open: set[Endpoint[Any, Any]] = set()
 
 
@@ -59,24 +57,9 @@ def _disown_endpoints() -> None:
         endpoint._group.close()
         endpoint._inherited = endpoint._progress  # Freeing it would wait for the parent's threads.
         endpoint._progress, endpoint._is_grouped = cast(Any, _Inherited()), False
-    _sharing.clear()
 
 
 os.register_at_fork(after_in_child=_disown_endpoints)
-
-
-@attrs.frozen(eq=False)
-class _Waiter:
-    has_news: Callable[[], bool]
-    alarms: set[threading.Lock] = attrs.Factory(set)
-    """A held lock for each sleeping thread. An interrupt could leave a `threading.Event` locked for good,
-    and `SimpleQueue.get` sleeps for ever if its timeout runs out as it begins."""
-
-    def wake(self) -> None:
-        for alarm in self.alarms.copy():
-            if alarm.locked():
-                with contextlib.suppress(RuntimeError):  # Another thread was quicker.
-                    alarm.release()
 
 
 @attrs.frozen
@@ -127,7 +110,9 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                     cast(_ManagerT, rank.progress.manager),
                     rank.progress.manager.driver,
                 )
-                self._join_mates(group, resources)
+                self._waiter = Waiter(group, self._has_news)
+                self._progress.on_news = self._waiter.wake_group
+                resources.callback(self._waiter.close)
                 resources.callback(atexit.unregister, self.close)
                 atexit.register(self.close)
                 resources.callback(_open.discard, self)
@@ -161,19 +146,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        deadline = time.monotonic() + seconds("timeout_s", timeout_s)
-        alarm = threading.Lock()
-        alarm.acquire()
-        try:
-            self._waiter.alarms.add(alarm)
-            while not self._closed and True not in [each.has_news() for each in self._mates[:]]:
-                self._progress.take_over()
-                left_s = max(0.0, deadline - time.monotonic())
-                if not alarm.acquire(timeout=min(left_s, threading.TIMEOUT_MAX)):
-                    return False
-            return True
-        finally:
-            self._waiter.alarms.discard(alarm)
+        return self._waiter.wait(seconds("timeout_s", timeout_s), self._progress.take_over)
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
         """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
@@ -206,7 +179,6 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             with DeferredSignals(), self._resources:
                 self._closed = True
                 self._end_requests()
-                self._waiter.wake()
         events, self._events = self._events, []
         return events
 
@@ -317,29 +289,11 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         assert self._sync.bootstrap is not None
         return self._sync.bootstrap[1]
 
-    # Waiting.
-
-    def _join_mates(self, group: object, resources: contextlib.ExitStack) -> None:
-        key = id(self if group is None else group)
-        self._waiter, self._mates = _Waiter(self._has_news), _sharing.setdefault(key, [])
-        self._mates.append(self._waiter)
-        self._progress.on_news = self._wake_mates
-        resources.callback(self._leave_mates, key)
-
-    def _leave_mates(self, key: int) -> None:
-        self._mates.remove(self._waiter)
-        if not self._mates:
-            _sharing.pop(key, None)
+    # Polling.
 
     def _has_news(self) -> bool:
         is_awaited = self._is_grouped and self._sync.polls < self._progress.polls_wanted
         return self._driver.urgent or is_awaited or bool(self._events)
-
-    def _wake_mates(self) -> None:
-        for each in self._mates[:]:
-            each.wake()
-
-    # Polling.
 
     def _poll_alone(self) -> None:
         self._progress.turn_inline(self._count_own_votes)

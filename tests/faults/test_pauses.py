@@ -104,7 +104,7 @@ def test_a_peer_that_froze_during_the_pause_is_still_given_up(cluster):
 def test_a_wait_whose_time_runs_out_as_it_begins_returns(cluster):
     def wait_briefly(host):
         # With this clock, exactly a microsecond is left. Now and then the kernel takes longer.
-        sys.modules["pdfsm.runtime.endpoint"].time = types.SimpleNamespace(monotonic=float)
+        sys.modules["pdfsm.runtime.waiter"].time = types.SimpleNamespace(monotonic=float)
         return any(host.endpoint.wait(1e-6) for _ in range(50_000))
 
     assert cluster.receiver(SHAPE, transport="local").run(wait_briefly) == [False]
