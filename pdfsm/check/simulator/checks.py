@@ -39,8 +39,11 @@ def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
     flawed = [side for side in sides if side.flaw]
     for rank in (rank for side in sides for rank in side.ranks):
         event, flaw = rank.ending, routed.flaw or ""
+        # A stage that expects the right length may be done before another one finds that it does not.
         is_concerned = any(
-            each.host.instance.is_sender or each.sample == rank.group.sample for each in flawed
+            each.host.instance.is_sender
+            or (each is rank.group if flaw == "mismatch" else each.sample == rank.group.sample)
+            for each in flawed
         )
         if isinstance(event, Failed):
             if event.reason not in _CAUSES.get(flaw, ()) or (

@@ -39,6 +39,8 @@ class Router:
         """The requests that reuse a room while news of its last use may still be about."""
         self.is_timed = all(each.kind != "pause" for each in scenario.faults)
         """Whether a request that nothing holds up must end soon."""
+        self.has_unnoticed_deaths = False
+        """Whether a rank may still take a dead peer for a live one, until its timeout."""
 
     def add(self, routed: RoutedRequest) -> None:
         self.unended += 1
@@ -94,6 +96,8 @@ class Router:
             self.clock.after(follower.start_s, self._start, follower)
 
     def check_progress_without_polls(self) -> None:
+        if self.has_unnoticed_deaths:
+            return
         for routed, sides in self._sides.items():
             receiver, is_due = sides[-1], self._waited_s(sides) > 2 * _QUIET_S
             is_fair = not self.affected.by_any_fault and routed.flaw is None and routed not in self._hasty
@@ -135,9 +139,8 @@ class Router:
             own = [*senders, *(each for each in receivers if each.sample == sample)]
             if not (self.affected.has_the_way_to(routed, receiver) or any(each.flaw for each in own)):
                 checks.check_success(own)
-                is_quiet = (
-                    self.is_timed and not self.scenario.operation_fault_rate + self.scenario.call_fault_rate
-                )
+                fault_rate = self.scenario.operation_fault_rate + self.scenario.call_fault_rate
+                is_quiet = self.is_timed and not (self.has_unnoticed_deaths or fault_rate)
                 done_s = max(each.ended_s for each in own[len(senders) :])
                 if is_quiet and (waited_s := self._waited_s(own) - (self.clock.now - done_s)) > 3 * _QUIET_S:
                     problem = f"{own[-1].id} waited {waited_s:.2f} s for another receiver"
@@ -157,7 +160,7 @@ class Router:
 
     def _check_time(self, routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
         scenario, affected = self.scenario, self.affected
-        if not self.is_timed or len(scenario.requests) > 6:
+        if not self.is_timed or self.has_unnoticed_deaths or len(scenario.requests) > 6:
             return
         is_smooth = not (affected.by_any_fault or self._hasty) and all(
             each.flaw in (None, "abort", "mismatch") and not each.queue_s for each in scenario.requests

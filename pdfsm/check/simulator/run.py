@@ -97,7 +97,7 @@ class Run:
             clock.sleep(0.1)  # For the last goodbyes to arrive, and a broken buffer to be tried again.
             self._wait_for(self._disturbance, Property.CAN_FINISH)
             clock.say("", "The faults have stopped.")
-            self._router.is_timed &= not self.affected.by_any_fault  # A death may not have been noticed.
+            self._router.has_unnoticed_deaths = self.affected.by_any_fault
             self.affected.clear()
             if had_work_faults or not pairs:
                 routed = clock.random.choice(scenario.requests)
