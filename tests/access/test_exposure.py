@@ -135,7 +135,7 @@ def test_mooncake_exposes_no_more_than_the_path_needs(cluster, name):
         lambda host: sorted((each.data_ptr(), each.numel()) for each in host.pool.bytes.values())
     )
     assert sender.run(lambda host: host.registered) == [[]]
-    assert receiver.run(lambda host: [sorted(spans) for spans in host.registered]) == [
+    assert receiver.run(lambda host: sorted(host.registered)) == [
         cache if name == "direct" else [(info.descriptor.addresses[0], STAGING_BYTES)]
     ]
     assert sender.run(can_write_the_cache) == [name == "direct"]
