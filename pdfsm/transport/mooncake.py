@@ -29,6 +29,8 @@ _MIN_TCP_RUN_BYTES = 512 << 10
 _MIN_RDMA_RUN_BYTES = 32 << 10
 _MAX_OUTSTANDING = 256
 _TCP_CONNECTIONS, _MIN_PART_BYTES = 4, 256 << 10
+# The engine writes in order of submission. It is given only this much, so that a small write can go first.
+_MAX_SUBMITTED_BYTES, _SMALL_WRITE_BYTES = 24 << 20, 4 << 20
 _POLL_INTERVAL_S = 0.0002
 # A transfer is a few milliseconds of the link.
 _TCP = Caps("mooncake", "direct", "write", 16 << 20, 4, carrier="TCP", carrier_setting="rdma_device")
@@ -172,14 +174,14 @@ class _Registration(Registration):
 
 class _Connection(Connection):
     def __init__(self, engine: Engine, descriptor: Descriptor) -> None:
-        self._engine, self._target = engine, descriptor.name
+        self.engine, self.target, self.submitted_bytes = engine, descriptor.name, 0
         self.addresses = np.array(descriptor.addresses, np.int64)
 
     def submit(self, plan: Plan) -> Handle:
-        return _Write(self._engine, self._target, plan)
+        return _Write(self, plan)
 
     def close(self) -> None:
-        self._engine.destroy()
+        self.engine.destroy()
 
 
 class _Write(Handle):
@@ -187,33 +189,41 @@ class _Write(Handle):
 
     poll_interval_s = _POLL_INTERVAL_S
 
-    def __init__(self, engine: Engine, target: str, plan: Plan) -> None:
-        self._engine, self._target = engine, target
+    def __init__(self, connection: _Connection, plan: Plan) -> None:
+        self._connection = connection
         runs = list(zip(*(column.tolist() for column in descriptors(plan)), strict=True))
         self._waiting = deque(runs if len(runs) >= _TCP_CONNECTIONS else _split(runs))
-        self._submitted: deque[int] = deque()
+        self._is_small = sum([each.size_bytes for each in plan]) <= _SMALL_WRITE_BYTES
+        self._submitted: deque[tuple[int, int]] = deque()
 
     def poll(self) -> Status:
         try:
-            return "in_doubt" if self.error else self._advance()
+            if not self.error:
+                return self._advance()
         except TransportError as error:
             self.error = str(error)
-            return "in_doubt"
+        self._connection.submitted_bytes -= sum(size_bytes for _, size_bytes in self._submitted)
+        return "in_doubt"
 
     def cancel(self) -> None:
         self.error = "the write was given up"
 
     def _advance(self) -> Status:
-        native, submitted = self._engine.native, self._submitted
-        while submitted and (status := native.transfer_check_status(submitted[0])):
-            submitted.popleft()
+        connection, waiting, submitted = self._connection, self._waiting, self._submitted
+        native, target = connection.engine.native, connection.target
+        while submitted and (status := native.transfer_check_status(submitted[0][0])):
+            connection.submitted_bytes -= submitted.popleft()[1]
             if status < 0:
-                raise TransportError(f"Mooncake's write to {self._target} failed")
-        while self._waiting and len(submitted) < _MAX_OUTSTANDING:
-            if (batch := native.transfer_submit_write(self._target, *self._waiting.popleft())) in NO_BATCH:
-                raise TransportError(f"Mooncake cannot reach {self._target}")
-            submitted.append(batch)
-        return "pending" if submitted else "done"
+                raise TransportError(f"Mooncake's write to {target} failed")
+        while waiting and len(submitted) < _MAX_OUTSTANDING:
+            if connection.submitted_bytes >= _MAX_SUBMITTED_BYTES and not self._is_small:
+                break
+            source, destination, size_bytes = waiting.popleft()
+            if (batch := native.transfer_submit_write(target, source, destination, size_bytes)) in NO_BATCH:
+                raise TransportError(f"Mooncake cannot reach {target}")
+            submitted.append((batch, size_bytes))
+            connection.submitted_bytes += size_bytes
+        return "pending" if submitted or waiting else "done"
 
 
 def _split(runs: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:

@@ -104,13 +104,17 @@ def _least_bytes(session: RecvSession) -> int:
 def _cut(peer: SenderPeer, limit_bytes: int) -> list[RecvSegment]:
     """As much as fits, of as many requests as it takes. One that has more goes to the back."""
     segments: list[RecvSegment] = []
+    free_bytes = limit_bytes
     while peer.waiting and len(segments) < MAX_SEGMENTS:
         session = next(iter(peer.waiting))
-        if _least_bytes(session) > limit_bytes:
+        if _least_bytes(session) > free_bytes:
             break
-        taken = slices.take(session.mappings, session.todo, limit_bytes)
+        # A transfer ends as a whole, so a request that can fill one alone does not delay those before it.
+        if segments and slices.size_bytes(session.mappings, session.todo) > limit_bytes:
+            break
+        taken = slices.take(session.mappings, session.todo, free_bytes)
         segments.append(RecvSegment(session, taken, slices.size_bytes(session.mappings, taken)))
-        limit_bytes -= segments[-1].size_bytes
+        free_bytes -= segments[-1].size_bytes
         del peer.waiting[session]
         if session.todo:
             peer.waiting[session] = None

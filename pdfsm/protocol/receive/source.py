@@ -139,7 +139,12 @@ class RecvSession:
             else:
                 self.todo.append(each)
         if self.todo and self.is_open and self.peer.is_open:
-            self.peer.waiting[self] = self.peer.backlog[self.peer] = None
+            waiting = self.peer.waiting
+            last = None if self in waiting or self.transfers else next(reversed(waiting), None)
+            waiting[self] = self.peer.backlog[self.peer] = None
+            if last is not None and last.transfers:
+                # It has just had its turn, and goes on moving meanwhile.
+                waiting[last] = waiting.pop(last)
 
     def close(self, failure: Failure | None) -> None:
         listening = self.peer.sessions.pop(self.claim_id, None) is not None
