@@ -24,7 +24,7 @@ def fail_writes(host, targets, step):
 
     def faulty(real):
         def call(self, *args):
-            if self._target in targets:
+            if (self if step == "submit" else self._connection).target in targets:
                 raise TransportError("the planted error")
             return real(self, *args)
 
