@@ -202,7 +202,8 @@ class _Write(Handle):
                 return self._advance()
         except TransportError as error:
             self.error = str(error)
-        self._connection.submitted_bytes -= sum(size_bytes for _, size_bytes in self._submitted)
+        while self._submitted:
+            self._connection.submitted_bytes -= self._submitted.popleft()[1]
         return "in_doubt"
 
     def cancel(self) -> None:
