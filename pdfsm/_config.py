@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
+import ipaddress
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, Literal
 
 import attrs
 
+from pdfsm._environment import CONNECTOR_OPTIONS, read_variables, variable_of
 from pdfsm._events import integer
 
+MAX_MODEL_ID = 256
 MAX_STAGES = 256
 MAX_TIMEOUT_S = 1e9
 TRANSPORT_GROUP = "pdfsm.transports"
@@ -69,6 +74,7 @@ class Config:
     pp_rank: int = 0
     pp_size: int = 1
     secret: str | bytes | None = attrs.field(default=None, repr=False)
+    model_id: str | None = None
 
     transport: str = "auto"
     # The values need not be hashable, and may be credentials.
@@ -95,7 +101,18 @@ class Config:
     trace_max_bytes: int = 1 << 30
     spec_dir: str | PurePath | None = None
 
+    @classmethod
+    def from_env(cls, **defaults: Any) -> Config:
+        """`PDFSM_HOST` sets `host`, and so on. `defaults` are for the fields that no variable sets."""
+        given = {name: value for name, value in variables().items() if name not in CONNECTOR_OPTIONS}
+        try:
+            return cls(**(defaults | given))
+        except ValueError as error:
+            named = [variable_of(name) for name in given if re.search(rf"\b{name}\b", str(error))]
+            raise ValueError(f"check {' and '.join(named)}: {error}" if named else str(error)) from None
+
     def __attrs_post_init__(self) -> None:
+        check_model_id(self.model_id)
         for name, (low, high) in _INTEGERS.items():
             object.__setattr__(self, name, integer(name, getattr(self, name), low, high))
         for name, choices in _CHOICES.items():
@@ -170,10 +187,27 @@ class Config:
 _TIMEOUTS = [field.name for field in attrs.fields(Config) if field.name.endswith("_timeout_s")]
 
 
+def variables() -> dict[str, Any]:
+    return read_variables({field.name: str(field.type) for field in attrs.fields(Config)} | CONNECTOR_OPTIONS)
+
+
+def check_model_id(value: object) -> None:
+    if value is not None and not (
+        isinstance(value, str) and 0 < len(value) <= MAX_MODEL_ID and value.isprintable()
+    ):
+        raise ValueError(
+            f"model_id must be None or 1 to {MAX_MODEL_ID} printable characters, not {value!r:.300}"
+        )
+
+
 def _host(name: str, value: object) -> str:
-    if not isinstance(value, str) or not value.strip("[]") or any(each in value for each in "/ \0"):
-        raise ValueError(f"{name} must be an address or a host name, not {value!r}")
-    return value.strip("[]")
+    host = value.strip("[]") if isinstance(value, str) else ""
+    with contextlib.suppress(ValueError):
+        ipaddress.IPv6Address(host)
+        return host
+    if not re.fullmatch(r"[\w.-]{1,255}", host):
+        raise ValueError(f"{name} must be an address or a host name, without a port, not {value!r}")
+    return host
 
 
 def timeouts(config: Config) -> dict[str, float]:
@@ -186,4 +220,4 @@ def timeouts(config: Config) -> dict[str, float]:
 
 
 def secret_key(config: Config) -> bytes | None:
-    return config.secret.encode() if isinstance(config.secret, str) else config.secret
+    return config.secret.encode(errors="surrogateescape") if isinstance(config.secret, str) else config.secret

@@ -40,6 +40,8 @@ class FailureReason(enum.Enum):
     """Two live requests share a room."""
     LAYOUT_MISMATCH = "layout_mismatch"
     """The two sides hold data that cannot be mapped onto each other."""
+    MODEL_MISMATCH = "model_mismatch"
+    """The two sides have different model ids, or only one has any."""
     REQUEST_MISMATCH = "request_mismatch"
     """The two sides disagree on the request: its fingerprint, tokens or rows."""
     TRANSPORT_ERROR = "transport_error"

@@ -35,8 +35,8 @@ PATHS = {
 
 
 def skip_or_fail(need, why):
-    """Skips, unless PDFSM_REQUIRE lists `need`, as it does in CI."""
-    if need in os.environ.get("PDFSM_REQUIRE", "").split(","):
+    """Skips, unless TEST_REQUIRE lists `need`, as it does in CI."""
+    if need in os.environ.get("TEST_REQUIRE", "").split(","):
         pytest.fail(f"{need} is required, but {why}")
     pytest.skip(why)
 

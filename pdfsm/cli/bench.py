@@ -3,7 +3,7 @@
 Each row runs its contenders in real processes, round by round in turn, and checks every byte. The targets
 are set for the default model, TP and transport. A missed target is shown, and only a failed row exits with 1.
 
-For two hosts, set PDFSM_BENCH_SECRET to the same text on both, and run:
+For two hosts, set PDFSM_SECRET to the same text on both, and run:
   on the decode host:   pdfsm bench --serve 7000 --host DECODE_IP
   on the prefill host:  pdfsm bench --connect DECODE_IP:7000 --host PREFILL_IP
 Mooncake has no authentication, so do this only on a network that you trust.
@@ -21,6 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pdfsm._config import Config
 from pdfsm.cli import UsageError
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from pdfsm.bench.session import Settings
     from pdfsm.bench.work import Place
 
-_SECRET = "PDFSM_BENCH_SECRET"
 # Each flag's default for the rows, for --quick and for --trace.
 _SHAPE = {
     "layers": (32, 2, 1),
@@ -195,8 +195,12 @@ def _place(args: argparse.Namespace, folder: str) -> Place:
     from pdfsm.bench.work import Place
 
     is_half = args.serve is not None or args.connect is not None
-    if is_half and not os.environ.get(_SECRET):
-        raise UsageError(f"two halves need {_SECRET} set to the same text on both hosts")
+    try:
+        secret = Config.from_env().secret if is_half else None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if is_half and secret is None:
+        raise UsageError("two halves need PDFSM_SECRET set to the same text on both hosts")
     if args.peers is not None and not Path(args.peers, "tokenspeed").is_dir():
         raise UsageError(f"{args.peers} holds no peers: `tools/run bench-peers` installs and runs them")
     try:
@@ -207,9 +211,7 @@ def _place(args: argparse.Namespace, folder: str) -> Place:
     if host == "0.0.0.0":
         raise UsageError("--host must be the one address at which the other half reaches this host")
     peers = args.peers and os.path.abspath(args.peers)
-    return Place(
-        host, folder, peers, args.rdma_device, os.environ[_SECRET] if is_half else None, args.verbose
-    )
+    return Place(host, folder, peers, args.rdma_device, os.fsdecode(secret) if secret else None, args.verbose)
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:

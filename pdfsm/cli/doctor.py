@@ -10,13 +10,12 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import re
 from collections.abc import Iterator
 
 import attrs
 
-from pdfsm._config import Config
+from pdfsm._config import Config, secret_key
 from pdfsm.cli import UsageError
 from pdfsm.doctor.findings import Finding
 
@@ -42,21 +41,20 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
     from pdfsm.doctor import memory, network, rdma, sender
-    from pdfsm.hosts._environment import environment_settings
     from pdfsm.transport import mooncake_engine
 
     try:
-        settings = environment_settings()
-        if port_range := Config(**settings).port_range:
-            mooncake_engine.keep_within(port_range)
+        config = Config.from_env()
+        if config.port_range:
+            mooncake_engine.keep_within(config.port_range)
     except ValueError as error:
-        raise UsageError(f"a PDFSM_ variable is wrong: {error}") from None
+        raise UsageError(str(error)) from None
     yield from network.check_mooncake()
     yield from rdma.check_rdma()
     yield from memory.check_cuda()
     yield from memory.check_shared_memory()
     if server is not None:
-        yield from sender.check_sender(server, os.environb.get(b"PDFSM_SECRET") or None, settings)
+        yield from sender.check_sender(server, secret_key(config))
 
 
 def _address(text: str) -> tuple[str, int]:

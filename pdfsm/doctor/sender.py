@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from pdfsm._config import Config
 from pdfsm.doctor.findings import Finding, ok, problem
@@ -25,10 +24,7 @@ _PROBES_AT_ONCE = 32
 _RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
 
 
-def check_sender(
-    server: Address, secret: bytes | None, settings: Mapping[str, Any] | None = None
-) -> Iterator[Finding]:
-    """`settings` are those of a receiver on this machine."""
+def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
     try:
         socket.create_connection(server, _TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
@@ -54,8 +50,11 @@ def check_sender(
     answering: list[tuple[str, SenderGroup, int]] = []
     yield from _check_ranks(table, answering)
     if answering:
-        yield from _check_links(server, answering, {**(settings or {}), "secret": secret})
+        yield from _check_links(server, answering, secret)
     yield from _check_layouts(table)
+    for dp_rank, group in sorted(table.groups.items()):
+        if group.model_id is not None:
+            yield ok("model", f"DP group {dp_rank} has the model id {group.model_id!r}")
 
 
 def _cure(why: str) -> str:
@@ -89,10 +88,10 @@ def _check_ranks(table: RouteTable, answering: list[tuple[str, SenderGroup, int]
 
 
 def _check_links(
-    server: Address, ranks: list[tuple[str, SenderGroup, int]], settings: Mapping[str, Any]
+    server: Address, ranks: list[tuple[str, SenderGroup, int]], secret: bytes | None
 ) -> Iterator[Finding]:
     try:
-        visitor = Visitor(Config(**{"host": own_address_towards(server), **settings}))
+        visitor = Visitor(Config.from_env(host=own_address_towards(server), secret=secret))
     except (OSError, ValueError, ImportError, TransportError) as error:
         yield problem(
             "way back", f"this machine cannot act as a receiver: {error}", "check the PDFSM_ variables"

@@ -145,6 +145,7 @@ class _Routes:
                 sizes = {
                     "prefill_tp_size": latest and latest.world_size,
                     "prefill_dp_size": latest and latest.dp_size,
+                    "model_id": self.registry.model_id(),
                 }
                 return 200, msgspec.json.encode(sizes | {"pdfsm": self.registry.table()})
         if address is None:

@@ -25,11 +25,11 @@ class Registrar:
         self,
         client: BootstrapClient,
         registration: Registration,
-        error: Callable[[], str],
+        news: Callable[[], dict[str, object]],
         unreachable: dict[Address, str],
     ) -> None:
-        """What receivers report through the server goes into `unreachable`."""
-        self._client, self._registration, self._error = client, registration, error
+        """`news` are the fields of the listing that change. What receivers report goes into `unreachable`."""
+        self._client, self._registration, self._news = client, registration, news
         self._unreachable, self._complainers = unreachable, set[Address]()
         self._stirred, self._stopping = threading.Event(), False
         self.tried = threading.Event()
@@ -40,7 +40,7 @@ class Registrar:
         failures = 0
         while not self._stopping:
             try:
-                self._note(self._put(error=self._error()))
+                self._note(self._put(**self._news()))
                 failures, self.problem = 0, ""
             except BootstrapError as error:
                 failures, server = failures + 1, format_addr(self._client.server)

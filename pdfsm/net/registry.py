@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import msgspec
@@ -99,6 +99,9 @@ class Registry:
         self._table = RouteTable(protocol, payload, dp_size, groups, ", ".join(missing[:_LISTED_STAGES]))
         return self._table
 
+    def model_id(self) -> str | None:
+        return _model_id(entry.registration for entry in self._entries.values())
+
     def errors(self, now: float) -> list[str]:
         if self.latest is None:
             return ["no rank has registered"]
@@ -129,7 +132,16 @@ class Registry:
         if listing is None:
             return foreign_group(addresses)
         pp_rank = stage if pp_size > 1 else None
-        return SenderGroup(listing.epoch, addresses, listing.layout, wire=listing.wire, pp_rank=pp_rank)
+        return SenderGroup(
+            listing.epoch, addresses, listing.layout, wire=listing.wire, pp_rank=pp_rank,
+            model_id=_model_id(members),
+        )  # fmt: skip
+
+
+def _model_id(registrations: Iterable[Registration]) -> str | None:
+    """None while the ranks differ."""
+    found = {each.pdfsm.model_id if each.pdfsm else None for each in registrations}
+    return found.pop() if len(found) == 1 else None
 
 
 def _name(dp_rank: int, stage: int, pp_size: int) -> str:

@@ -42,6 +42,7 @@ FAMILIES = {
     "peers_lost": ("counter", "Links that ended without a goodbye, by signal."),
     "peer_silence_seconds": ("gauge", "How long the quietest peer has been silent."),
     "healthy": ("gauge", "1 while the rank's threads and its group work, and receivers can find a sender."),
+    "model_info": ("gauge", "1, with the model id that new requests take as a label."),
     "trace_lost_rows": ("counter", "Trace rows that a slow or full disk cost."),
 }
 LOSSES = {"peer_timeout": "silent", "disconnected": "disconnected", "gap": "gap"}
@@ -90,6 +91,8 @@ class Source:
         yield "oldest_request_seconds", {}, age_s
         yield "moved_bytes", {}, self.manager.ctx.moved_bytes
         yield "healthy", {}, not self.error()
+        if (model_id := self.manager.ctx.model_id) is not None:
+            yield "model_info", {"model_id": model_id}, 1
         for reason, count in self.counts.failures.items():
             yield "failures", {"reason": reason.value}, count
         if self.trace is not None:

@@ -18,6 +18,7 @@ from pdfsm.observe.counts import Counts
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.journal import Account, Journal
 from pdfsm.observe.tracing import Tracer
+from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
@@ -75,6 +76,10 @@ class Monitor(Observer):
         if self._tracer is not None:
             specs = {name: machine.spec for name, machine in manager.driver.machines.items()}
             self._tracer.begin(manager.ctx.info, specs, spec_digest)
+
+    def log_model_id(self, ctx: Context) -> None:
+        level = logging.DEBUG if ctx.info.rank else logging.INFO
+        _log.log(level, "the %s endpoint has the model id %r", self._spec, ctx.model_id)
 
     def register_metrics(self, registry: CollectorRegistry | None, name: str | None) -> None:
         if self._source is None:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar, cast
 import attrs
 from prometheus_client import CollectorRegistry
 
-from pdfsm._config import Config
+from pdfsm._config import Config, check_model_id
 from pdfsm._events import FINAL_EVENTS, Event, FailureReason, seconds
 from pdfsm.fsm.agreement import Vote
 from pdfsm.net.group import Group, GroupError
@@ -104,6 +104,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 resources.callback(self._group.close)
                 rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
                 self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
+                self._publish = rank.publish
                 self._progress, self._flags = rank.progress, rank.sleeper.flags
                 self._is_grouped = self._sync.doorbell is not None
                 self._manager, self._driver = (
@@ -125,6 +126,13 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         """Asks for the request to fail. Success may still win, so wait for the final event."""
         if (request := self._live.get(request_id)) is not None:
             self._progress.submit(self._driver.signal, request, "abort", printable(str(detail)))
+
+    def set_model_id(self, model_id: str | None) -> None:
+        """For the requests that are registered from now on. Live ones keep the id that they have."""
+        check_model_id(model_id)
+        if model_id != self._manager.ctx.model_id:
+            self._manager.ctx.model_id = model_id
+            self._publish()
 
     def poll(self) -> list[Event]:
         """The events since the last poll. Every rank of a group must call it equally often."""

@@ -59,6 +59,8 @@ class Rank:
     monitor: Monitor
     progress: ProgressThread
     sleeper: Sleeper
+    publish: Callable[[], None]
+    """Tells the log and the bootstrap server of a new model id."""
 
 
 def start(
@@ -121,12 +123,21 @@ def start(
     monitor.watch(manager, progress.lock, lambda: progress.error, lifecycles.digest)
     resources.callback(progress.stop)
     threads.start("progress", progress.run)
+    registrar = None
     if sync.bootstrap is not None:
         # The advertised name is for peers. It may not lead here, or not before this rank is listed.
         own_server = group.hosts.get(0) or own_address(ip), sync.bootstrap[1]
         registrar = _stay_listed(progress, threads, payload, config.bootstrap or own_server, resources)
         monitor.listing_problem = lambda: registrar.problem
-    return Rank(local, sync, monitor, progress, sleeper)
+
+    def publish() -> None:
+        monitor.log_model_id(manager.ctx)
+        if registrar is not None:
+            registrar.refresh()
+
+    if config.model_id is not None:
+        monitor.log_model_id(manager.ctx)
+    return Rank(local, sync, monitor, progress, sleeper, publish)
 
 
 def _start_copier(
@@ -148,7 +159,8 @@ def _stay_listed(
     server: Address,
     resources: contextlib.ExitStack,
 ) -> Registrar:
-    info, config = progress.manager.ctx.info, progress.manager.ctx.config
+    ctx = progress.manager.ctx
+    info, config = ctx.info, ctx.config
     layout = None if info.rank else info.layout
     listing = Listing(
         ROUTES_VERSION,
@@ -163,7 +175,10 @@ def _stay_listed(
     registration = Registration(world_size, config.dp_size, *info.address, engine_rank, pdfsm=listing)
     client = BootstrapClient(server, secret_key(config))
     registrar = Registrar(
-        client, registration, lambda: printable(progress.error), progress.manager.ctx.unreachable
+        client,
+        registration,
+        lambda: {"error": printable(progress.error), "model_id": ctx.model_id},
+        ctx.unreachable,
     )
     progress.on_error = registrar.refresh
     resources.callback(registrar.stop)

@@ -77,6 +77,7 @@ class Receipt(_Record, frozen=True, tag="Receipt"):
     origins: tuple[tuple[bytes, ...], ...]
     token: Token | None
     num_tokens: Tokens = 0
+    model_id: Name | None = None
 
 
 class Served(_Record, frozen=True, tag="Served"):
@@ -257,13 +258,15 @@ class Claim(_Record, frozen=True, tag="Claim"):
     """From a receiver in stages: how many buffers all of the sender's stages hold."""
     superseded: bool = False
     """It ended before first contact, and another request took its room. It counts only among several."""
+    model_id: Name | None = None
 
 
 class Accept(_Record, frozen=True, tag="Accept"):
-    """`origin` names the sender's request. It is `None` until that is registered."""
+    """`origin` names the sender's request, and `model_id` its model. `None` until it is registered."""
 
     claim_id: Number
     origin: Annotated[bytes, Meta(max_length=32)] | None
+    model_id: Name | None = None
 
 
 class DstReady(_Record, frozen=True, tag="DstReady"):

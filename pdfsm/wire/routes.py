@@ -30,6 +30,7 @@ class Listing(msgspec.Struct, frozen=True):
     wire: int = 1
     pp_rank: Number = 0
     pp_size: Stages = 1
+    model_id: Name | None = None
 
     def __post_init__(self) -> None:
         if self.pp_rank >= self.pp_size:
@@ -79,6 +80,8 @@ class SenderGroup(msgspec.Struct, frozen=True):
     pp_rank: int | None = None
     """None without pipeline stages."""
     later_stages: Annotated[tuple[SenderGroup, ...], Meta(max_length=MAX_STAGES)] = ()
+    model_id: Name | None = None
+    """For routers. Requests compare their own, since this one may change."""
 
     @property
     def stages(self) -> tuple[SenderGroup, ...]:

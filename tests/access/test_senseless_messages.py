@@ -12,7 +12,7 @@ import pdfsm
 from pdfsm.protocol.send import writes
 from tests.access.manager_pair import SCENES, ManagerPair, closed, opened
 
-EXAMPLES = int(os.environ.get("PDFSM_FUZZ_EXAMPLES", "100"))
+EXAMPLES = int(os.environ.get("TEST_FUZZ_EXAMPLES", "100"))
 NUMBERS = [
     0,
     1,

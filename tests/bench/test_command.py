@@ -105,13 +105,13 @@ def test_a_trace_is_replayed_by_two_halves(tmp_path):
         for n in range(40)
     ]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, trace)))
-    secret = {"PDFSM_BENCH_SECRET": "both know it"}
+    secret = {"PDFSM_SECRET": "both know it"}
     with subprocess.Popen(
         [*BENCH, "--serve", "0"], stdout=subprocess.PIPE, text=True, env=os.environ | secret, cwd=ROOT
     ) as decode:
         try:
             address = decode.stdout.readline().split()[-1]
-            assert "same secret" in bench("--connect", address, status=2, PDFSM_BENCH_SECRET="another")[1]
+            assert "same secret" in bench("--connect", address, status=2, PDFSM_SECRET="another")[1]
             report, _ = bench("--connect", address, "--trace", tmp_path / "trace.jsonl", **secret)
         finally:
             decode.terminate()
@@ -132,10 +132,10 @@ def test_a_trace_is_replayed_by_two_halves(tmp_path):
         ("--trace t --speed nan", "--speed"),
         ("--json /nowhere/out.json", "cannot write"),
         ("--peers /nowhere", "holds no peers"),
-        ("--serve 0", "PDFSM_BENCH_SECRET"),
+        ("--serve 0", "PDFSM_SECRET"),
     ],
 )
 def test_bad_flags_are_refused_at_once(capsys, monkeypatch, arguments, cause):
-    monkeypatch.delenv("PDFSM_BENCH_SECRET", raising=False)
+    monkeypatch.delenv("PDFSM_SECRET", raising=False)
     assert cli.main(["bench", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err

@@ -14,7 +14,7 @@ from tests.pools import attention
 
 IN_THE_GUEST = [
     pytest.mark.opt_in,
-    pytest.mark.skipif("PDFSM_RDMA_GUEST" not in os.environ, reason="run tools/run rdma"),
+    pytest.mark.skipif("TEST_RDMA_GUEST" not in os.environ, reason="run tools/run rdma"),
 ]
 SHAPE = attention(page_size=16, heads=2, dim=64)
 # The guest is slow.
@@ -32,7 +32,7 @@ def start_receiver(side, shape=SHAPE, **config):
 
 
 def run(command):
-    assert "PDFSM_RDMA_GUEST" in os.environ
+    assert "TEST_RDMA_GUEST" in os.environ
     return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
 
 

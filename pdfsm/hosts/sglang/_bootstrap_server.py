@@ -10,7 +10,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVBootstrapServer
 from sglang.srt.runtime_context import get_parallel, get_serving
 
 from pdfsm._config import Config
-from pdfsm.hosts._environment import environment_settings
+from pdfsm.engine.settings import read_config
 from pdfsm.hosts.sglang._directory import DP_RANK_PATH, INFO_PATH, Placement, PrefillInfo
 from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
 from pdfsm.net.http_server import Reply
@@ -34,7 +34,7 @@ class PdfsmBootstrapServer(BaseKVBootstrapServer):  # type: ignore[misc]
             # SGLang's own code asks this, and knows no secret.
             "/query_dp_ranks": HostRoute(self._find_dp_ranks, is_signed=False),
         }
-        secret = environment_settings().get("secret")
+        secret = read_config().secret
         config = Config(host=host, advertise_host="unused", port=port, secret=secret)
         self._server = BootstrapServer(config, _host_routes=routes)
 

@@ -17,9 +17,9 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
-from pdfsm._config import Config, secret_key
+from pdfsm._config import Config, secret_key, variables
 from pdfsm._events import Event, Failed, FailureReason
-from pdfsm.hosts._environment import environment_settings, with_cards
+from pdfsm.engine.settings import read_config, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
 from pdfsm.hosts.sglang._directory import Directory, parse_address
@@ -156,9 +156,9 @@ def _check_supported(scheduler: Any) -> None:
 
 
 def _read_config(kv_args: Any, sends: bool) -> Config:
-    parallel, options, settings = get_parallel(), get_disagg(), environment_settings()
+    parallel, options = get_parallel(), get_disagg()
     defaults = {
-        "host": settings.get("host") or get_local_ip_auto(),
+        "host": variables().get("host") or get_local_ip_auto(),  # That call may probe the network.
         "bootstrap_timeout_s": _BOOTSTRAP_TIMEOUT_S,
         "claim_timeout_s": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
         "verify": bool(options.disaggregation_enable_kv_checksum),
@@ -170,7 +170,7 @@ def _read_config(kv_args: Any, sends: bool) -> Config:
     if sends:  # The first node's HTTP process runs the server.
         host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
         defaults["bootstrap"] = own_address(host), options.disaggregation_bootstrap_port
-    return with_cards(Config(**(defaults | settings)), _cards(kv_args))
+    return with_cards(read_config(**defaults), _cards(kv_args))
 
 
 def _cards(kv_args: Any) -> str | None:

@@ -8,7 +8,6 @@ import enum
 import http.client
 import importlib
 import json
-import os
 import queue
 import random
 import urllib.parse
@@ -21,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from pdfsm.hosts.tokenspeed._records import TransferPoll
-from pdfsm.hosts.tokenspeed._settings import failure_probability
+from pdfsm.hosts.tokenspeed._settings import failure_probability, from_environment
 from pdfsm.wire.messages import format_addr
 
 _MAX_QUOTED_BYTES = 200
@@ -96,8 +95,8 @@ def register_disaggregation_server(
     ) as connection:
         connection.connect()
         # Without a setting, the address that reaches the balancer is the one that it can reach.
-        host = os.environ.get("PDFSM_ADVERTISE_HOST") or connection.sock.getsockname()[0]
-        record.registry_url = f"http://{format_addr((host.strip('[]'), server_port))}"
+        host = from_environment().advertise_host or connection.sock.getsockname()[0]
+        record.registry_url = f"http://{format_addr((host, server_port))}"
         body = json.dumps(dataclasses.asdict(record))
         connection.request(
             "POST", f"{url.path.rstrip('/')}/register", body, {"Content-Type": "application/json"}

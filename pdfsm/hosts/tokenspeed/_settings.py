@@ -9,14 +9,14 @@ from typing import Any
 import attrs
 
 from pdfsm._config import Config
-from pdfsm.hosts._environment import environment_settings, read_variable, with_cards
+from pdfsm.engine.settings import read_config, with_cards
 from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def from_environment(**given: Any) -> Config:
-    return Config(**{"transport": "mooncake", **environment_settings(), **given})
+    return read_config(transport="mooncake", **given)
 
 
 def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs, *, sends: bool) -> Config:
@@ -36,4 +36,7 @@ def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs,
 def failure_probability() -> float:
     """For tests of the host: the chance that one poll fails one request."""
     variable = "DISAGGREGATION_TEST_FAILURE_PROB"
-    return float(read_variable(variable, "float")) if os.environ.get(variable) else 0.0
+    try:
+        return float(os.environ.get(variable) or 0)
+    except ValueError:
+        raise ValueError(f"{variable} must be a number, not {os.environ[variable]!r}") from None

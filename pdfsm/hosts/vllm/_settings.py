@@ -10,7 +10,7 @@ import attrs
 import msgspec
 
 from pdfsm._config import Config
-from pdfsm.hosts._environment import environment_settings
+from pdfsm.engine.settings import connector_options, read_config
 
 # Each DP engine serves its own bootstrap, and its responses say where.
 _CONFIG_FIELDS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size"}
@@ -37,9 +37,10 @@ def read_settings(given: Mapping[str, Any], dp_index: int = 0, port: int = 0) ->
         "claim_timeout_s": _CLAIM_TIMEOUT_S,
     }
     fields = {name: value for name, value in given.items() if name in _CONFIG_FIELDS}
-    config = Config(**(defaults | environment_settings() | fields))
+    config = attrs.evolve(read_config(has_own_port=True, **(defaults | fields)), **fields)
     try:
-        options = msgspec.convert({"trust_transfer_id": config.secret is None, **given}, Options)
+        unsigned = {"trust_transfer_id": config.secret is None}
+        options = msgspec.convert({**unsigned, **connector_options(), **given}, Options)
     except msgspec.ValidationError as error:
         raise ValueError(f"a setting of pdfsm is wrong: {error}") from None
     return attrs.evolve(config, port=config.port and config.port + dp_index), options

@@ -22,6 +22,8 @@ def _ignore(_name: str, _error: Exception) -> None:
 class Context:
     def __init__(self, info: PeerInfo, config: Config, is_sender: bool, driver: Driver, seed: int) -> None:
         self.info, self.config, self.is_sender, self.driver = info, config, is_sender, driver
+        self.model_id = config.model_id
+        """For the requests that are registered from now on."""
         self.commands: list[Command] = []
         self.closed = False
         self.moved_bytes = 0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pdfsm._events import Bootstrapped, Failed, FailureReason, UserEvent
 from pdfsm._request_view import RequestView
 from pdfsm.fsm.record import Record, action, event, guard
+from pdfsm.protocol.link import model_ids
 from pdfsm.protocol.link.commands import EventWatch, ReadyEvent
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.peer import Peer
@@ -26,6 +27,7 @@ class Request(Record):
         "failure",
         "fingerprint",
         "id",
+        "model_id",
         "moved_bytes",
         "rooms",
         "verdict",
@@ -46,7 +48,7 @@ class Request(Record):
         super().__init__(f"{','.join(map(str, rooms))} {request_id}".encode(errors="surrogatepass"))
         self.ctx, self.collisions = ctx, collisions
         self.id, self.rooms, self.fingerprint = request_id, rooms, fingerprint
-        self.moved_bytes = 0
+        self.model_id, self.moved_bytes = ctx.model_id, 0
         self.watch: EventWatch | None = None
         self.failure: Failure | None = None
         """Why this rank stopped. The group's choice among those is the `verdict`."""
@@ -62,6 +64,10 @@ class Request(Record):
 
     def fail(self, reason: FailureReason, problem: str) -> None:
         self.note_failure(self.ctx.failure(reason, problem))
+
+    def model_failure(self, peer: Peer, theirs: str | None) -> Failure:
+        problem = model_ids.difference(self.model_id, theirs, "this rank", peer.name)
+        return self.ctx.failure(FailureReason.MODEL_MISMATCH, problem)
 
     def limit(self, name: str) -> str:
         return f"{name}={getattr(self.ctx.config, name):g}"

@@ -79,9 +79,14 @@ class RecvManager(Manager[SenderPeer]):
         elif session.peer.terms.refusal is not None:
             session.signal("broken", session.peer.terms.refusal)
         elif isinstance(message, Accept):
-            assert isinstance(session.source.request, RecvRequest)
-            session.source.request.note_accept(session, message.origin)
-            session.signal("accepted", session)
+            request = session.source.request
+            assert isinstance(request, RecvRequest)
+            # The sender compares them too, unless it knows no ids, like TokenSpeed.
+            if message.origin is not None and message.model_id != request.model_id:
+                session.signal("broken", request.model_failure(session.peer, message.model_id))
+            else:
+                request.note_accept(session, message.origin)
+                session.signal("accepted", session)
         else:
             if message.tables:
                 session.tables = tables.unpack(message.tables, session.tables)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from pdfsm._events import BootstrapInfo, FailureReason
 from pdfsm.fsm.record import action, guard
 from pdfsm.layout.pairing import ShardMapping
+from pdfsm.protocol.link import model_ids
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.route import Routes
@@ -16,6 +17,10 @@ from pdfsm.wire import tables
 from pdfsm.wire.messages import ChunkReady, DstReady, Failure, Finished, Receipt, format_addr
 
 _LISTED_PAGES = 256
+_MIXED_REQUESTS = (
+    "the sender's ranks filled one room from different requests. "
+    "Give each request a room of its own, and one id on all ranks and stages."
+)
 
 
 class RecvRequest(Request):
@@ -110,7 +115,9 @@ class RecvRequest(Request):
     def receipt(self) -> Receipt:
         origins = [tuple(sorted({each.origin or b"" for each in source.sessions})) for source in self.sources]
         token = next((each.chunk.token for each in self.sessions if each.chunk.token), None)
-        return Receipt(tuple(origins), token, self.sessions[0].chunk.stop if self.sessions else 0)
+        return Receipt(
+            tuple(origins), token, self.sessions[0].chunk.stop if self.sessions else 0, self.model_id
+        )
 
     @property
     def unsafe(self) -> Failure | None:
@@ -184,9 +191,11 @@ class RecvRequest(Request):
 
     @guard
     def has_mixed_origins(self, receipts: list[Receipt]) -> bool:
-        """Sender ranks that meant different requests by one room cannot know it, but the receivers can."""
+        """Sender ranks that filled a room from different requests or models cannot know it. Receivers can."""
         if len(receipts) == 1:
             return max(map(len, receipts[0].origins), default=0) > 1
+        if any(each.model_id != receipts[0].model_id for each in receipts):
+            return True
         rooms = zip(*(receipt.origins for receipt in receipts), strict=True)
         return any(len({origin for origins in room for origin in origins}) > 1 for room in rooms)
 
@@ -289,12 +298,13 @@ class RecvRequest(Request):
             self.ctx.signal(rival, "broken", self.failure)
 
     @action
-    def fail_mixed_origins(self) -> None:
-        detail = (
-            "the sender's ranks filled one room from different requests. "
-            "Give each request a room of its own, and one id on all ranks and stages."
-        )
-        self.adopt_failure([Failure(FailureReason.ROOM_COLLISION.value, detail, by_sender=False)])
+    def fail_mixed_origins(self, receipts: list[Receipt]) -> None:
+        reason, detail = FailureReason.ROOM_COLLISION, _MIXED_REQUESTS
+        first, *others = dict.fromkeys(each.model_id for each in receipts)
+        if others:
+            reason = FailureReason.MODEL_MISMATCH
+            detail = model_ids.difference(first, others[0], "one rank of each side", "another")
+        self.adopt_failure([Failure(reason.value, detail, by_sender=False)])
 
     @action
     def fail_peer(self, session: RecvSession) -> None:

@@ -83,7 +83,9 @@ class Routes:
         ]
         for each in sessions:
             each.peer.sessions[each.claim_id] = each
-            each.peer.send(Claim(each.claim_id, info.room, each.fanout, *about, source.is_superseded))
+            each.peer.send(
+                Claim(each.claim_id, info.room, each.fanout, *about, source.is_superseded, request.model_id)
+            )
         return sessions
 
     def dial(self, group: SenderGroup) -> list[tuple[SenderPeer, int]]:

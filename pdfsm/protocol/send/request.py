@@ -179,8 +179,9 @@ class SendRequest(RoomRequest):
 
     @guard
     def fingerprints_differ(self, session: SendSession) -> bool:
-        theirs = session.claim.fingerprint
-        return None not in (self.fingerprint, theirs) and self.fingerprint != theirs
+        """The model's, which is its id, or the prompt's, which counts only if both sides give one."""
+        ours, theirs = self.fingerprint, session.claim.fingerprint
+        return self.model_id != session.claim.model_id or (None not in (ours, theirs) and ours != theirs)
 
     @guard
     def is_out_of_bounds(self, requested: RequestedSegment) -> bool:
@@ -199,7 +200,7 @@ class SendRequest(RoomRequest):
     @action
     def accept_claim(self, session: SendSession) -> None:
         self.destination_of(session).add(session)
-        session.peer.send(Accept(session.claim.claim_id, self.digest))
+        session.peer.send(Accept(session.claim.claim_id, self.digest, self.model_id))
 
     @action
     def queue_chunk(self, chunk: Chunk) -> None:
@@ -283,6 +284,8 @@ class SendRequest(RoomRequest):
         self.note_failure(self.fingerprint_failure(session))
 
     def fingerprint_failure(self, session: SendSession) -> Failure:
+        if self.model_id != session.claim.model_id:
+            return self.model_failure(session.peer, session.claim.model_id)
         return self.ctx.failure(
             FailureReason.REQUEST_MISMATCH,
             f"room {self.rooms[0]} has the fingerprint {self.fingerprint!r} here and "

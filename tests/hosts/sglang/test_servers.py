@@ -46,7 +46,7 @@ SHAPES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    if "PDFSM_SGLANG_SERVERS" not in os.environ:
+    if "TEST_SGLANG_SERVERS" not in os.environ:
         pytest.skip("this needs SGLang: run tools/run sglang")
 
 

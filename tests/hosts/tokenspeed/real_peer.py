@@ -8,7 +8,7 @@ from unittest import mock
 
 from tests.hosts.tokenspeed.frames_peer import ARENA_BYTES, FAILED, LOOPBACK, SUCCESS, Arena, use_tcp
 
-PATH_VARIABLE = "PDFSM_TOKENSPEED_PATH"
+PATH_VARIABLE = "TEST_TOKENSPEED_PATH"
 # Imported on the way to the embedding classes, and never used by them. Several need a GPU.
 UNUSED = (
     "tokenspeed_kernel", "tokenspeed_kernel.platform", "tokenspeed.runtime.utils.server_args",

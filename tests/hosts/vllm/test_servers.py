@@ -43,7 +43,7 @@ SHAPES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    if "PDFSM_VLLM_SERVERS" not in os.environ:
+    if "TEST_VLLM_SERVERS" not in os.environ:
         pytest.skip("this needs vLLM: run tools/run vllm")
 
 

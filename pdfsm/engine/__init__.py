@@ -1,0 +1,1 @@
+"""What the adapters of all engines share: what the bytes mean, and where the settings come from."""
