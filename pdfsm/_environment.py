@@ -26,6 +26,7 @@ _SAFEGUARDS = ("secret", "verify", "spec_dir", "port_range", "trust_transfer_id"
 _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
 )
+_UNEXPANDED = re.compile(r"\$\(\w+\)|\$\{\w+\}")
 _FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -59,6 +60,10 @@ def read_variables(types: Mapping[str, str]) -> dict[str, Any]:
             nearest = difflib.get_close_matches(variable.upper(), known, 1, 0.0)[0]
             raise ValueError(f"pdfsm has no variable {variable!r}. The nearest is {nearest}")
         name = known[variable]
+        if _UNEXPANDED.fullmatch(text):
+            raise ValueError(
+                f"{variable} is {text!r}, which was not expanded: define that variable before it"
+            )
         if text:
             settings[name] = _parse(variable, text, types[name])
         elif name in _SAFEGUARDS:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from pdfsm._config import Config, timeouts
-from pdfsm.compat.spec_folder import read_folder
+from pdfsm.compat.spec_folder import read_folder, skipped_files
 from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest
 from pdfsm.fsm import loader
 from pdfsm.fsm.functions import Functions
@@ -35,6 +35,7 @@ class Lifecycles(NamedTuple):
     machines: Mapping[str, Machine]
     digest: str
     """Of the merged specs, and of the Python files that they name."""
+    skipped: list[Path]
 
 
 def load_lifecycles(directory: str | PurePath | None) -> Lifecycles:
@@ -55,7 +56,8 @@ def _load(directory: Path) -> Lifecycles:
     specs = {record: loader.validate(merged[record.SPEC], record, known, functions) for record in RECORDS}
     digest = hashlib.sha256(msgspec.msgpack.encode([list(specs.values()), functions.sources]))
     machines = {record.SPEC: Machine(spec, record, functions.found) for record, spec in specs.items()}
-    return Lifecycles(machines, digest.hexdigest()[:16])
+    skipped = [] if directory == loader.shipped_specs() else skipped_files(directory, merged)
+    return Lifecycles(machines, digest.hexdigest()[:16], skipped)
 
 
 @functools.cache

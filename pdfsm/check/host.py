@@ -53,6 +53,7 @@ class Progress:
     places: range
     calls_made: int = 0
     request: Any = None
+    model_id: str | None = None
     tokens_sent: int = 0
     bootstrapped: bool = False
     holds_slot: bool = False
@@ -78,17 +79,23 @@ class Host:
         self.manager, self.memory, self.pool, self.scenario = manager, memory, pool, pool.scenario
         self.gathers: list[EmbeddingRecvRequest] | None = [] if self.scenario.sharded else None
         self.has_failed = False
+        self.model_id: str | None = None
         self.scripts: dict[str, Progress] = {}
         for index, script in enumerate(self.scenario.sends if manager.IS_SENDER else self.scenario.receives):
             place = 0 if script.after else 2 * index
             places = range(place, place + len(script.rooms))
             self.scripts[script.id] = Progress(script, places, ended=place_on_side not in script.ranks)
+            if place_on_side in script.updated:
+                self.update()
 
     def call(self, request_id: str) -> None:
         progress = self.scripts[request_id]
         for word in progress.script.calls[progress.calls_made].split():
             getattr(self, f"_{word}")(progress)
         progress.calls_made += 1
+
+    def update(self) -> None:
+        self.model_id = self.manager.ctx.model_id = "updated"
 
     def check_alarms(self, may_be_written: Callable[[str], bool]) -> None:
         """Pages may be called unsafe only while something can still write them."""
@@ -135,6 +142,7 @@ class Host:
             return f"Bootstrapped({event.request_id})"
         if isinstance(event, Failed):
             self.has_failed, outcome = True, f", {event.reason.name}"
+            self._check_no_foreign_write(progress)
             if event.reason is FailureReason.FENCE_FAILED:
                 self._check_alarm(progress, event)
             if progress.script.spared and event.reason is not FailureReason.POLICY:
@@ -145,6 +153,7 @@ class Host:
             raise Violation(Property.ONE_ENDING, f"{event.request_id} gets {name} without Bootstrapped")
         else:
             outcome = "" if self.manager.IS_SENDER else f", from {self._check_contents(progress, event)}"
+            outcome += f" of the model {progress.model_id}" * bool(outcome and progress.model_id)
         self._release(progress, isinstance(event, Failed) and event.reason is FailureReason.FENCE_FAILED)
         return f"{name}({event.request_id}{outcome})"
 
@@ -158,6 +167,12 @@ class Host:
                     problem = f"the failure of {event.request_id} does not name the unsafe pages {pages}"
                     raise Violation(Property.FENCE_FAILED_IS_TRUE, problem)
 
+    def _check_no_foreign_write(self, progress: Progress) -> None:
+        for address in self._cells(progress):
+            found: Any = self.memory.values.get(address)
+            if isinstance(found, Value) and found.model_id != progress.model_id:
+                raise Violation(Property.HANDS_OFF, f"{progress.script.id} was sent another model's {found}")
+
     def _check_contents(self, progress: Progress, event: Event) -> str:
         """Each room was filled by one sender request that may be meant. Returns which."""
         script, origins = progress.script, []
@@ -165,7 +180,7 @@ class Host:
             meant = [
                 each.id for each in self.scenario.sends if room in each.rooms and each.after == script.after
             ]
-            for address, wanted in self.pool.cells(place, "").items():
+            for address, wanted in self.pool.cells(place, "", progress.model_id).items():
                 found: Any = self.memory.values.get(address)
                 if wanted.token < self.scenario.prefix_tokens:
                     continue
@@ -196,7 +211,7 @@ class Host:
         self.scripts[progress.script.id] = Progress(progress.script, progress.places, ended=True)
 
     def _cells(self, progress: Progress) -> dict[int, Value]:
-        cells = [self.pool.cells(place, progress.script.id) for place in progress.places]
+        cells = [self.pool.cells(place, progress.script.id, progress.model_id) for place in progress.places]
         return {address: value for each in cells for address, value in each.items()}
 
     def _ready(self, progress: Progress, start: int, stop: int) -> Stream | None:
@@ -208,7 +223,11 @@ class Host:
 
     # The words of a script.
 
+    def _update(self, progress: Progress) -> None:
+        self.update()
+
     def _register(self, progress: Progress) -> None:
+        progress.model_id = self.model_id
         manager, pool, script, is_kv = self.manager, self.pool, progress.script, self.scenario.payload == "kv"
         infos = [BootstrapInfo(*SERVER, room) for room in script.rooms]
         if manager.IS_SENDER and is_kv:

@@ -22,6 +22,7 @@ class Value(NamedTuple):
     layer: int
     token: int
     head: int
+    model_id: str | None
 
 
 class Pool(NamedTuple):
@@ -73,11 +74,11 @@ class Pool(NamedTuple):
         return Memory(np.array(self.bases, np.int64), (pages,) * groups)
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
-    def cells(self, place: int, request: str) -> dict[int, Value]:
+    def cells(self, place: int, request: str, model_id: str | None) -> dict[int, Value]:
         """What belongs where, worked out without the planner."""
         cell_bytes = self.scenario.cell_bytes
         return {
-            base + (page * len(self.heads) + index) * cell_bytes: Value(request, layer, token, head)
+            base + (page * len(self.heads) + index) * cell_bytes: Value(request, layer, token, head, model_id)
             for layer, base in zip(self.layers, self.bases, strict=True)
             for token, page in enumerate(self.pages(place))
             for index, head in enumerate(self.heads)

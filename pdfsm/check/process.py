@@ -103,6 +103,9 @@ class Process:
         if self.manager.IS_SENDER:  # As after `release`, which is harder to survive than a plain abort.
             self.host.overwrite(request_id)
 
+    def update(self) -> None:
+        self.host.update()
+
     def invert(self, guard: str) -> None:
         self.manager.ctx.shared[user_code.INVERTED] = guard
 

@@ -35,6 +35,8 @@ class Fault(enum.StrEnum):
     """A rank casts votes, or its host aborts, between handing in its ballot and counting."""
     GUARD = "guard"
     """From now on a user's Python guard gives the opposite answer on one rank."""
+    UPDATE = "update"
+    """One rank's host loads other weights, and calls `set_model_id`."""
 
 
 @attrs.frozen
@@ -52,6 +54,8 @@ class Script:
     receivers: int = 1
     ranks: tuple[int, ...] = (0, 1, 2)
     """The processes of its side that take part."""
+    updated: tuple[int, ...] = ()
+    """Those of them that have other weights from the start."""
     spared: bool = False
     """No fault touches it, so it must succeed."""
 
@@ -133,5 +137,5 @@ class Scenario:
     @property
     def every_ending_is_told(self) -> bool:
         """No word is lost and no room is ambiguous, so nobody may be left to wait for `claim_timeout_s`."""
-        gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG, Fault.GUARD}
+        gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG, Fault.GUARD, Fault.UPDATE}
         return gentle and not self.doomed and not any(script.after for script in self.sends)

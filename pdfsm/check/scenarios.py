@@ -134,6 +134,27 @@ _QUICK = {each.name: each for each in (
         paths=(_READ_IN_PLACE,), instant=_SETUP,
     ),
 
+    # Weights that change.
+    Scenario("update", "either side updates its weights, at any time", 2, "update abort", instant=_SETUP),
+    Scenario(
+        "update-both", "both sides update with one request in flight, and serve it and the next", 0,
+        sends=_pair(evolve(_SPARED_SEND, calls=("register", "update", "send")), calls=_SEND.calls, after="a"),
+        receives=_pair(
+            evolve(_SPARED_RECEIVE, calls=("register", "update", "receive")), calls=_RECEIVE.calls, after="a",
+        ),
+        paths=(_WRITE,), instant=_SETUP,
+    ),
+    Scenario(
+        "update-ranks", "one rank of each side has updated, and those two are partners", 0, doomed=True,
+        sends=(evolve(_SEND, updated=(1,)),), receives=(evolve(_RECEIVE, updated=(1,)),),
+        senders=2, receivers=2, heads=2, paths=(_WRITE,), instant=(*_SETUP, "write"),
+    ),
+    Scenario(
+        "update-fan-out", "one of two receivers has updated", 0, doomed=True, receivers=2, independent=True,
+        sends=(evolve(_SPARED_SEND, receivers=2),), paths=(_WRITE,), instant=_SETUP,
+        receives=_pair(evolve(_RECEIVE, ranks=(0,), updated=(0,)), ranks=(1,), spared=True),
+    ),
+
     # Paths that fail.
     Scenario(
         "fallback", "paths fail to connect or register, and the next is taken", 3, "fail",
@@ -231,6 +252,11 @@ _DEEP = (
     _deeper("fan-out-read", "direct", 1, "abort timeout fail hang crash", paths=(_WRITE,)),
     _deeper("samples", "group", 1, "abort", senders=2, heads=2),
     _deeper("samples", "surplus", 0, "", receives=(*_pair(_RECEIVE), evolve(_RECEIVE, id="c")), doomed=True),
+    _deeper("sender-stages", "update", 2, "update"),
+    _deeper("receiver-stages", "update", 2, "update"),
+    _deeper("two-senders", "update", 2, "update"),
+    _deeper("two-receivers", "update", 2, "update"),
+    _deeper("two-items", "update", 2, "update"),
     _deeper("collision", "more", 1, "abort"),
     _deeper("fallback", "under-way", 1, "fail", **_BOTH_SPARED, tokens=1, paths=(_SHARED, _WRITE)),
     _deeper(

@@ -73,6 +73,8 @@ def _host_steps(process: Process) -> Iterator[Step]:
         is_shared = spec == "kv_send" and any(each.receivers > 1 for each in process.scenario.sends)
         for guard in user_code.guard_names(driver.machines["kv_fan_out" if is_shared else spec]):
             yield Step(Fault.GUARD, f"{guard} gives the opposite answer from now on", ("invert", guard))
+    if Fault.UPDATE in process.scenario.faults and process.host.model_id is None:
+        yield Step(Fault.UPDATE, "the host updates its weights", ("update",))
     if process.in_group:
         yield Step(Free.DUE, "its collective fails", ("leave_group",), ("broken_group",))
     elif driver.votes:

@@ -72,7 +72,7 @@ def _explore(args: argparse.Namespace, scenarios: list[Scenario], rows: list[dic
     """Fills in the rows, up to the first counterexample. Returns what kept it from exploring."""
     import attrs
 
-    from pdfsm._lifecycles import load_machines
+    from pdfsm._lifecycles import load_lifecycles
     from pdfsm.check.search import TooLarge, check
     from pdfsm.check.snapshots import NotPlainData
     from pdfsm.fsm.loader import shipped_specs
@@ -82,7 +82,9 @@ def _explore(args: argparse.Namespace, scenarios: list[Scenario], rows: list[dic
     if not directory.is_dir():
         raise UsageError(f"{directory} is not a folder of specs")
     try:
-        machines = load_machines(directory)
+        machines, _, skipped = load_lifecycles(directory)
+        for path in skipped:
+            print(f"pdfsm check: {path} is skipped, as it is part of no lifecycle", file=sys.stderr)
         if not args.json:
             print(f"The {len(machines)} specs in {directory} are valid.", flush=True)
         for scenario, row in zip(scenarios, rows, strict=True):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pdfsm.compat import v1_names
@@ -17,21 +16,48 @@ LIFECYCLES = (
     "kv_send", "kv_fan_out", "kv_receive", "embedding_send", "embedding_receive",
     "transfer", "recv_buffer", "peer", "room", "route",
 )  # fmt: skip
+_SPEC_KEYS = {"extends", "initial", "transitions", "signals", "states", "hooks"}
 
 
 def read_folder(folder: Path) -> dict[str, Merged]:
     """The lifecycles of this release, for `loader.validate`. Edits to version 1 files are carried over."""
-    if not any(folder.glob("[!.]*.toml")):
-        raise SpecError(folder, "folder", "holds no *.toml file" if folder.is_dir() else "does not exist")
+    if not folder.is_dir():
+        raise SpecError(folder, "folder", "does not exist")
     found = {name: _read(name, folder) for name in LIFECYCLES}
-    used = {file.path.name for merged in found.values() for file in merged.files}
-    for path, table in _spec_files(folder):
-        if table["version"] == VERSION and not (path.name in used or _shipped(path.stem).exists()):
-            problem = f"no spec extends it, and the lifecycles are {', '.join(LIFECYCLES)}"
-            nearest = difflib.get_close_matches(path.stem, [*LIFECYCLES, "send", "receive"], 1, 0.0)[0]
-            raise SpecError(path, "file", f"would have no effect: {problem}. The nearest is {nearest}.toml")
+    _refuse_lost_specs(folder, found)
     _check_timeouts(found.values())
     return found
+
+
+def skipped_files(folder: Path, lifecycles: Mapping[str, Merged]) -> list[Path]:
+    """What looks like a spec, in the folder or one level down, and is part of no lifecycle."""
+    used = {file.path for merged in lifecycles.values() for file in merged.files}
+    paths = [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]
+    return sorted(each for each in paths if ".toml" in each.name.lower() and each not in used)
+
+
+def _refuse_lost_specs(folder: Path, lifecycles: Mapping[str, Merged]) -> None:
+    """Backups and other programs' TOML files may stand beside the specs."""
+    skipped = skipped_files(folder, lifecycles)
+    for path in (each for each in skipped if each.parent == folder):
+        stem = path.name.lower().removesuffix(".txt").removesuffix(".toml")
+        if path.suffix == ".toml" and not _shipped(path.stem).exists():
+            _refuse_if_spec(path)
+        elif _shipped(stem).exists() and not (folder / f"{stem}.toml").exists():
+            raise SpecError(path, "file", f"would have no effect: rename it to {stem}.toml")
+    if not set(folder.glob("[!.]*.toml")) - set(skipped):
+        names = ", ".join(str(each.relative_to(folder)) for each in skipped)
+        problem = f"gives no spec. It skips {names}" if skipped else "holds no *.toml file"
+        raise SpecError(folder, "folder", f"{problem}. A spec is a file like kv_receive.toml, in this folder")
+
+
+def _refuse_if_spec(path: Path) -> None:
+    """A file that cannot be read may be one."""
+    if spec_file.parse(path).keys() & _SPEC_KEYS:
+        spec_file.read(path)
+        problem = f"no spec extends it, and the lifecycles are {', '.join(LIFECYCLES)}"
+        nearest = difflib.get_close_matches(path.stem, [*LIFECYCLES, "send", "receive"], 1, 0.0)[0]
+        raise SpecError(path, "file", f"would have no effect: {problem}. The nearest is {nearest}.toml")
 
 
 def _check_timeouts(lifecycles: Iterable[Merged]) -> None:
@@ -73,13 +99,6 @@ def _read(name: str, folder: Path) -> Merged:
         raise SpecError(merged.path, "version", f"must be {VERSION}, since version 1 had no such file")
     released = Merged([spec_file.read(_frozen(old_name))])
     return carry_over(released, merged, loader.merge(_shipped(name), folder))
-
-
-def _spec_files(folder: Path) -> Iterator[spec_file.SpecFile]:
-    """Skips other TOML files. One that a lifecycle needs is refused where it is needed."""
-    for path in sorted(folder.glob("[!.]*.toml")):
-        with contextlib.suppress(SpecError):
-            yield spec_file.read(path)
 
 
 def _is_version_1(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
 import sys
@@ -13,6 +14,17 @@ from typing import Any, TypeAlias
 from pdfsm.fsm.spec import SpecError, unknown
 
 UserFunction: TypeAlias = Callable[[Any], object]
+_DEFERRING = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+_NEVER_RUNS = "is async or a generator, so its body would never run. Write it as a plain function"
+
+
+def _run(function: UserFunction, request: object) -> object:
+    """A decorator can hide from the loader what a function is."""
+    result = function(request)
+    if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        getattr(result, "close", bool)()
+        raise TypeError(f"it {_NEVER_RUNS}")
+    return result
 
 
 class Functions:
@@ -35,7 +47,9 @@ class Functions:
             inspect.signature(function).bind(None)
         except TypeError:
             return f"{name} must take one argument, a pdfsm.RequestView"
-        self.found[name] = function
+        if any(test(each) for test in _DEFERRING for each in (function, type(function).__call__)):
+            return f"{name} {_NEVER_RUNS}"
+        self.found[name] = functools.partial(_run, function)
         return None
 
     def _load(self, stem: str) -> types.ModuleType:

@@ -37,16 +37,20 @@ class SpecFile(NamedTuple):
     """Exactly the keys that the file has, with their types checked."""
 
 
-def read(path: Path) -> SpecFile:
+def parse(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SPEC_BYTES + 1)
         if len(data) > MAX_SPEC_BYTES:
             raise SpecError(path, "file", f"larger than the limit of {MAX_SPEC_BYTES} bytes")
         # Editors on Windows save a byte order mark, CRLF or UTF-16.
-        table = tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read())
     except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise SpecError(path, "file", str(error)) from None
+
+
+def read(path: Path) -> SpecFile:
+    table = parse(path)
     if table.get("version") not in (1, VERSION):
         raise SpecError(
             path, "version", f"is {table.get('version')!r}, and this release reads 1 and {VERSION}"

@@ -18,6 +18,7 @@ def problems(spec: Spec, record: type[Record], timeouts: Collection[str], functi
     yield from _signals(spec)
     yield from _transitions(spec)
     yield from _states(spec)
+    yield from _dead_rules(spec)
 
 
 def _unknown(key: str, kind: str, names: Iterable[str | None], known: Collection[str]) -> _Problems:
@@ -156,6 +157,24 @@ def _states(spec: Spec) -> _Problems:
                 yield f"{key}={signal}", f"waits without a way out: nothing happens on {signal!r}"
         if not any(spec.states[other].final for other in _reach(spec, name)):
             yield key, "waits without a way out: no final state can be reached from it"
+
+
+def _dead_rules(spec: Spec) -> _Problems:
+    """A user's own failures, events and Python that nothing could set off."""
+    running = {name for state in spec.states.values() for name in state.deadlines}
+    for name, signal in spec.signals.items():
+        if signal.when and is_python(signal.when) and not any(each.on == name for each in spec.transitions):
+            yield f"signals.{name}", "would have no effect: no transition is on it"
+    for index, each in enumerate(spec.transitions):
+        key, names = f"transitions[{index}]", each.if_ + each.unless + each.do
+        if each.fail is None and not set(each.events) & set(spec.events) and not any(map(is_python, names)):
+            continue
+        if spec.signals[each.on].after and each.on not in running:
+            yield key, f"can never fire: no state lists {each.on!r} among its deadlines"
+        if each.on == "registered" and spec.initial not in each.sources:
+            yield key, f"can never fire: 'registered' comes only in {spec.initial}"
+        if both := set(each.if_) & set(each.unless):
+            yield key, f"can never fire: {min(both)} is under both `if` and `unless`"
 
 
 def _reach(spec: Spec, start: str) -> set[str]:

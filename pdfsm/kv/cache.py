@@ -112,6 +112,7 @@ class KVCache:
             raise ValueError(f"two buffers are named {twice[0]!r}")
         if len(devices := {str(buffer.tensor.device) for buffer in self._buffers}) > 1:
             raise ValueError(f"all buffers must be on one device, not on {' and '.join(sorted(devices))}")
+        self._layers = tuple(sorted({int(buffer.layer) for buffer in self._buffers}))
         self._groups = {each.group: (groups or {}).get(each.group, BufferGroup()) for each in self._buffers}
         if unused := (groups or {}).keys() - self._groups.keys():
             raise ValueError(f"no buffer belongs to group {min(unused)!r}")
@@ -154,7 +155,7 @@ class KVCache:
     def _describe(self, rank: int, ranks: int) -> tuple[Layout, Indices, list[torch.Tensor]]:
         """The layout of this cache as one rank of a group, with each buffer's address and tensor."""
         leaves = [leaf for buffer in self._buffers for leaf in _split_segments(buffer, ranks)]
-        places = {layer: place for place, layer in enumerate(sorted({leaf.layer for leaf in leaves}))}
+        places = {layer: place for place, layer in enumerate(self._layers)}
         groups = list(self._groups)
         layout = Layout(
             tuple(self._group_layout(name, rank) for name in groups),

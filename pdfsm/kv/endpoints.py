@@ -14,7 +14,7 @@ from pdfsm.kv.metadata import MetadataBuffers
 from pdfsm.kv.page_owners import PageOwners
 from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.kv.slots import Slot, Slots
-from pdfsm.kv.steps import ForwardStep, StepCounter
+from pdfsm.kv.steps import ForwardStep, StepCounter, records_needed
 from pdfsm.kv.tables import Pages, SourceTables, destination_tables, masked_groups, prefixes_by_group
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
@@ -105,10 +105,11 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
     def begin_forward(self, layers: int | None = None) -> ForwardStep:
         """Call once per forward pass that records on `step_counter`, then `record_cache()` after each layer.
 
-        `layers` is how often the pass records, if not once for each layer of the cache.
+        `layers` is how often the pass records. It must be given if some layers have no KV.
         """
-        layers = self._layers if layers is None else integer("layers", layers, 1, 1 << 20)
-        return self.step_counter._reserve(layers)
+        layers = None if layers is None else integer("layers", layers, 1, 1 << 20)
+        needed = records_needed(self._cache._layers, layers, self.config.pp_rank == 0)
+        return self.step_counter._reserve(layers or self._layers, needed)
 
     def send(
         self,

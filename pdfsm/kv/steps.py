@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
+import functools
 import sys
 import threading
 from typing import ClassVar
@@ -95,7 +97,7 @@ class StepCounter:
     def query_ready_aux_step(self) -> int:
         return self._reached[_AUX] % self.COUNT_NUM_MAX
 
-    def _reserve(self, layers: int) -> ForwardStep:
+    def _reserve(self, layers: int, needed: tuple[int, ...]) -> ForwardStep:
         """Reserves a pass's steps, beyond any that were recorded without a reservation, as in a warm-up.
 
         Records from Python are counted as they are queued, on whichever stream. Only the GPU knows how often
@@ -112,7 +114,7 @@ class StepCounter:
             else:
                 first = (first + self._excess(queued + self._reached[_REPLAYED], first)) % self.COUNT_NUM_MAX
             self._reserved = ((first + layers) % self.COUNT_NUM_MAX, aux)
-        return ForwardStep(self, first, layers)
+        return ForwardStep(self, first, layers, needed)
 
     def _take_snapshot(self) -> int:
         if len(self._unsettled) == _SNAPSHOTS:
@@ -161,16 +163,35 @@ class StepCounter:
 
 @attrs.frozen
 class ForwardStep:
-    """One forward pass's reservation on the step counter: a step for each of its first `layers` layers."""
+    """One forward pass's reservation of `layers` records on the step counter."""
 
     counter: StepCounter = attrs.field(repr=False)
     first: int
     layers: int
+    needed: tuple[int, ...] = attrs.field(repr=False)
+    """For each layer of the cache, the records after which it is computed."""
 
     def layers_done(self) -> int:
-        """How many layers have been computed, or `sys.maxsize` once all have."""
+        """How many layers of the cache have been computed, or `sys.maxsize` once the pass is over."""
         done = self.counter._steps_since(self.first)
-        return sys.maxsize if done >= self.layers else done
+        return sys.maxsize if done >= self.layers else bisect.bisect_right(self.needed, done)
+
+
+@functools.lru_cache(maxsize=16)
+def records_needed(numbers: tuple[int, ...], records: int | None, is_first_stage: bool) -> tuple[int, ...]:
+    """`numbers` are the model's for the cache's layers, and `records` is what `begin_forward` was given."""
+    count, last = len(numbers), numbers[-1]
+    least = last + 1 - (0 if is_first_stage else numbers[0])
+    if records is not None and records >= least:
+        # A later stage's pass may begin with layers that have no KV, so it is counted back from its end.
+        return tuple(min(number + 1, records - (last - number)) for number in numbers)
+    if least == count or (records is not None and records <= count):
+        return tuple(range(1, count + 1))
+    shown = ", ".join(map(str, numbers[:8])) + ", ..." * (count > 8)
+    raise ValueError(
+        f"the cache has only the layers {shown}, so begin_forward must be told how often the pass records: "
+        f"layers={count} if after each of those, or else its number of layers, which is at least {least}"
+    )
 
 
 def _zeros(*, pinned: bool) -> torch.Tensor:

@@ -7,11 +7,12 @@ from pdfsm.fsm.loader import shipped_specs
 from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.requests import KVSendRequest
 from pdfsm.protocol.link.commands import PublishStops
+from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive import request as receive_request
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.transport.staging import _StagedWrite
-from pdfsm.wire.messages import Token
+from pdfsm.wire.messages import Receipt, Token
 from pdfsm.wire.routes import SenderGroup
 from tests.check import specs
 
@@ -121,3 +122,15 @@ def test_a_dropped_receiver_that_goes_on_reading(monkeypatch):
     monkeypatch.setattr(KVFanOutRequest, "publish_stop", lambda self: None)
     assert broken_property("fan-out-read", "") is None
     assert broken_property("fan-out-read", "silence") is Property.DONE_MEANS_RIGHT
+
+
+def test_a_request_whose_model_id_follows_its_endpoint_s(monkeypatch):
+    monkeypatch.setattr(Request, "model_id", property(lambda self: self.ctx.model_id, lambda *_: None))
+    assert broken_property("update", "") is None
+    assert broken_property("update", "update") is Property.DONE_MEANS_RIGHT
+    assert broken_property("update-both", "") is Property.NO_NEEDLESS_FAILURE
+
+
+def test_ranks_that_do_not_compare_their_model_ids(monkeypatch):
+    monkeypatch.setattr(receive_request, "Receipt", lambda *fields: Receipt(*fields[:-1]))
+    assert broken_property("update-ranks", "") is Property.RANKS_AGREE

@@ -110,7 +110,7 @@ def test_a_finished_warm_up_is_not_taken_for_the_next_pass(device):
     for _ in range(2):
         record(counter, 3)
         reached(counter)
-        step = counter._reserve(3)
+        step = counter._reserve(3, (1, 2, 3))
         for expected in (0, 1, 2):
             assert done(step) == [expected]
             counter.record_cache()
@@ -120,9 +120,9 @@ def test_a_finished_warm_up_is_not_taken_for_the_next_pass(device):
 @on_every_device
 def test_passes_are_reserved_ahead_by_either_call(device):
     counter = StepCounter(device)
-    first = counter._reserve(2)
+    first = counter._reserve(2, (1, 2))
     counter.advance_step(4, 1)
-    third = counter._reserve(2)
+    third = counter._reserve(2, (1, 2))
     record(counter, 6)
     assert done(first, third) == [sys.maxsize, 0]
     counter.record_cache()
@@ -137,7 +137,7 @@ def test_a_warm_up_queued_on_another_stream_is_not_taken_for_the_next_pass():
     with torch.cuda.stream(torch.cuda.Stream()), busy_stream():
         record(counter, 3)
         with torch.cuda.stream(here):
-            step = counter._reserve(3)
+            step = counter._reserve(3, (1, 2, 3))
     assert done(step) == [0]
     record(counter, 3)
     assert done(step) == [sys.maxsize]
@@ -149,7 +149,7 @@ def test_finished_and_queued_replays_are_not_taken_for_the_next_passes():
     graph = captured_pass(counter, 3)
     graph.replay()
     reached(counter)
-    steps = [counter._reserve(3)]
+    steps = [counter._reserve(3, (1, 2, 3))]
     assert done(*steps) == [0]
     graph.replay()
     assert done(*steps) == [sys.maxsize]
@@ -157,7 +157,7 @@ def test_finished_and_queued_replays_are_not_taken_for_the_next_passes():
     reached(counter)
     with busy_stream():
         graph.replay()
-        steps += counter._reserve(3), counter._reserve(3)
+        steps += counter._reserve(3, (1, 2, 3)), counter._reserve(3, (1, 2, 3))
         assert [step.layers_done() for step in steps] == [sys.maxsize, 0, 0]
     assert done(*steps) == [sys.maxsize, 0, 0]
     graph.replay()
@@ -170,7 +170,7 @@ def test_an_eager_pass_may_overtake_the_stream_that_reserved_it():
     counter = StepCounter("cuda")
     captured_pass(counter, 3)
     with busy_stream():
-        step = counter._reserve(3)
+        step = counter._reserve(3, (1, 2, 3))
         with torch.cuda.stream(torch.cuda.Stream()):
             record(counter, 3)
     assert done(step) == [sys.maxsize]

@@ -12,6 +12,7 @@ from pdfsm.fsm.agreement import Entry
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.layout.ring import Ring
+from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.transfer import Transfer
@@ -110,6 +111,16 @@ BUGS = {
         Property.DONE_MEANS_RIGHT,
         replace(Transfer, "source_was_held", lambda self, job: True),
         _faulty("read"),
+    ),
+    "a request takes the model id of the moment at which it meets its peer": Bug(
+        Property.DONE_MEANS_RIGHT,
+        replace(Request, "model_id", property(lambda self: self.ctx.model_id, lambda self, value: None)),
+        lambda scenario: scenario.updates,
+    ),
+    "ranks do not compare their model ids": Bug(
+        Property.DONE_MEANS_RIGHT,
+        replace(RecvRequest, "has_mixed_origins", lambda self, receipts: False),
+        lambda scenario: scenario.updates and any(each.ranks > 1 for each in scenario.receivers),
     ),
     "the host's stream is not awaited": Bug(
         Property.HANDS_OFF, replace(RecvRequest, "await_event", lambda self, ready: None)

@@ -45,6 +45,7 @@ def test_a_fixed_set_of_schedules_keeps_every_promise():
     for spec in ("transfer", "recv_buffer"):
         states = {state for name, state, _ in edges if name == spec}
         assert {state for (name, state, _), is_taken in edges.items() if name == spec and is_taken} == states
+    assert counts["outcome", "model_mismatch"]
     assert counts["batches"] and counts["outcome", "done"] > counts["requests"] / 3
 
 

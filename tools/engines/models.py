@@ -26,7 +26,7 @@ def download(name=SMOL):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))
 
 
-def with_random_weights(folder, kind="llama", **settings):
+def with_random_weights(folder, kind="llama", seed=0, **settings):
     """A real architecture whose heads and layers divide evenly, as SmolLM2's do not. It has its tokenizer."""
     import torch
     import transformers
@@ -43,7 +43,7 @@ def with_random_weights(folder, kind="llama", **settings):
         # Large enough that each token depends on the whole prompt.
         "initializer_range": 0.1,
     }
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **(shape | settings))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for name in _TOKENIZER_FILES:
@@ -51,12 +51,25 @@ def with_random_weights(folder, kind="llama", **settings):
     return folder
 
 
-def random_lora(folder):
+def greedy(folder, tokens, count):
+    """The tokens that transformers continues with."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        for _ in range(count):
+            tokens = [*tokens, int(model(torch.tensor([tokens])).logits[0, -1].argmax())]
+    return tokens[-count:]
+
+
+def random_lora(folder, seed=0):
     """For the model that `with_random_weights` makes by default."""
     import torch
     from safetensors.torch import save_file
 
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
     shapes = {"A": (8, 256), "B": (256, 8)}
     name = "base_model.model.model.layers.{}.self_attn.q_proj.lora_{}.weight"
     weights = {

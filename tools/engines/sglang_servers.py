@@ -105,7 +105,9 @@ class Deployment(contextlib.ExitStack):
         super().__init__()
         with contextlib.ExitStack() as stack:
             self.prefill, self.decode = (
-                stack.enter_context(Server(model, logs / f"{role}.log", role, **(both | (own or {}))))
+                stack.enter_context(
+                    Server(log=logs / f"{role}.log", role=role, **({"model": model} | both | (own or {})))
+                )
                 for role, own in (("prefill", prefill), ("decode", decode))
             )
             self.prefill.await_start()

@@ -115,7 +115,8 @@ class Deployment(contextlib.ExitStack):
             self.prefill, self.decode = (
                 stack.enter_context(
                     Server(
-                        model, logs / f"{role}.log", **({"transfer": connector(role)} | both | (own or {}))
+                        log=logs / f"{role}.log",
+                        **({"model": model, "transfer": connector(role)} | both | (own or {})),
                     )
                 )
                 for role, own in (("kv_producer", prefill), ("kv_consumer", decode))

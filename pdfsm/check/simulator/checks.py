@@ -34,7 +34,7 @@ _WALKED = ("pdfsm.protocol", "pdfsm.fsm", "pdfsm.kv", "pdfsm.embedding", "pdfsm.
 _is_walked: dict[type, bool] = dict.fromkeys((dict, list, tuple, set, deque, OrderedDict), True)
 
 
-def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
+def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest], is_mixed: bool) -> None:
     """For a request that no fault has touched: it fails only through a flaw of its own, and says which."""
     flawed = [side for side in sides if side.flaw]
     for rank in (rank for side in sides for rank in side.ranks):
@@ -46,6 +46,8 @@ def check_endings(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
             for each in flawed
         )
         if isinstance(event, Failed):
+            if event.reason is FailureReason.MODEL_MISMATCH and is_mixed:
+                continue
             if event.reason not in _CAUSES.get(flaw, ()) or (
                 flaw == "abort" and ABORT_DETAIL not in event.detail
             ):

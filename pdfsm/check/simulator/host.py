@@ -35,7 +35,12 @@ class Scheduler:
         self.backlog: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         """The calls that wait for a poll or a freeze to end."""
         self.gathers: list[EmbeddingRecvRequest] = []
-        self.is_alone, self.is_closing = process.instance.ranks == 1, False
+        self.is_alone, self.is_closing, self.version = process.instance.ranks == 1, False, 0
+
+    def update(self, version: int) -> None:
+        if version > self.version:
+            self.process.clock.say(self.name, f"set_model_id({version})")
+            self.version, self.process.manager.ctx.model_id = version, f"version={version}"
 
     def poll_alone(self) -> None:
         self.process.turn(self._count_own_votes)

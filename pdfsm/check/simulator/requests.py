@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from pdfsm._events import BootstrapInfo, Bootstrapped, Event, Failed, FailureReason, FirstToken
@@ -17,6 +17,7 @@ from pdfsm.protocol.link.request import Request
 ABORT_DETAIL = "the user left"
 LAYER_S = 0.01
 _LAG_S = 0.004
+_CONTENTS_PER_VERSION = 1000
 
 
 class Router(Protocol):
@@ -27,6 +28,10 @@ class Router(Protocol):
         """The items that a receiver cannot tell from its own."""
 
     def note_ended(self, routed: RoutedRequest) -> None: ...
+
+
+def has_mixed_versions(sides: Iterable[GroupRequest]) -> bool:
+    return len({rank.version for side in sides for rank in side.ranks if rank.request is not None}) > 1
 
 
 class StreamEvent:
@@ -45,6 +50,8 @@ class RankRequest:
         self.request: Request | None = None
         self.ending: Event | None = None
         self.token: FirstToken | None = None
+        self.version = 0
+        """Of the weights, as it was registered. Its values follow from that too."""
         self.addresses: list[int] = []
         """Of its pages or tensors."""
         self.handed_over_s: float | None = None
@@ -71,11 +78,11 @@ class RankRequest:
         clock.at(self._stream_free_s, self._work, work, arguments)
 
     def compute(self, cells: Mapping[int, int], content: int) -> None:
-        self.memory.values.update({address: value(content, at) for address, at in cells.items()})
+        self.memory.values.update({address: self._value(content, at) for address, at in cells.items()})
 
     def holds(self, cells: Mapping[int, int], content: int) -> bool:
         values = self.memory.values
-        return all(values.get(address) == value(content, at) for address, at in cells.items())
+        return all(values.get(address) == self._value(content, at) for address, at in cells.items())
 
     def lend(self, is_busy: bool) -> StreamEvent | None:
         """Lets pdfsm write `addresses`: now, or once the host's earlier work on them has ended."""
@@ -103,6 +110,8 @@ class RankRequest:
             if not self.is_bootstrapped:
                 raise Violation(Property.ONE_ENDING, f"{self.where} succeeded without Bootstrapped")
             self.group.check(self, event)
+            if not self.process.instance.is_sender and has_mixed_versions([self.group]):
+                raise Violation(Property.DONE_MEANS_RIGHT, f"{self.where} is done on mixed weights")
         if self.process.pool is not None and self.slot_frees != 1:
             raise Violation(Property.NO_LEAK, f"{self.where} freed its slot {self.slot_frees} times")
         if isinstance(event, Failed) and event.reason is FailureReason.FENCE_FAILED:
@@ -117,6 +126,9 @@ class RankRequest:
         if not self.is_over:
             self.is_over = True
             self.group.note_retired()
+
+    def _value(self, content: int, at: int) -> int:
+        return value(content + _CONTENTS_PER_VERSION * self.version, at)
 
     def _work(self, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         if not self.is_over:
@@ -228,6 +240,7 @@ class GroupRequest:
                 self.host.wake()
 
     def _register(self, rank: RankRequest) -> None:
+        rank.version = rank.scheduler.version
         rank.request, rank.scheduler.live[self.id] = self.create(rank), rank
         rank.process.submit(rank.process.manager.register, rank.request)
 

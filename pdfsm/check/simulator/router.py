@@ -12,7 +12,7 @@ from pdfsm.check.simulator.clock import Clock
 from pdfsm.check.simulator.embedding import EmbeddingReceive, EmbeddingSend
 from pdfsm.check.simulator.host import Host
 from pdfsm.check.simulator.kv import KVReceive, KVSend
-from pdfsm.check.simulator.requests import GroupRequest, RankRequest
+from pdfsm.check.simulator.requests import GroupRequest, RankRequest, has_mixed_versions
 from pdfsm.check.simulator.scenario import Instance, Item, RoutedRequest, Scenario
 from pdfsm.protocol.link.request import Request
 
@@ -78,9 +78,11 @@ class Router:
             return
         del self._sides[routed]
         self.unended -= 1
+        # Requests that collide meet each other's sides.
+        is_mixed = has_mixed_versions(sides) or (routed.flaw == "collision" and bool(self.scenario.updates))
         if is_sound := self._is_sound(routed):
             self._check_time(routed, sides)
-            checks.check_endings(routed, sides)
+            checks.check_endings(routed, sides, is_mixed)
         elif routed.flaw is None and routed not in self._hasty and not self.affected.has_a_side_of(routed):
             checks.check_that_news_came(sides[-1])
         if routed.more_receivers and routed not in self._hasty and routed.flaw != "collision":
@@ -91,7 +93,7 @@ class Router:
         if follower := self._followers.pop(routed, None):
             # News of a failure may still be on its way, or be kept for a side that never came.
             has_settled = routed.flaw in ("abort", "mismatch", "stuck") and follower.start_s >= _QUIET_S
-            if not is_sound or not (routed.flaw is None or has_settled):
+            if not is_sound or is_mixed or not (routed.flaw is None or has_settled):
                 self._hasty.add(follower)
             self.clock.after(follower.start_s, self._start, follower)
 
@@ -101,7 +103,7 @@ class Router:
         for routed, sides in self._sides.items():
             receiver, is_due = sides[-1], self._waited_s(sides) > 2 * _QUIET_S
             is_fair = not self.affected.by_any_fault and routed.flaw is None and routed not in self._hasty
-            if is_due and is_fair and isinstance(receiver, KVReceive):
+            if is_due and is_fair and isinstance(receiver, KVReceive) and not has_mixed_versions(sides):
                 for rank in receiver.ranks:
                     if not rank.is_over and not receiver.is_in_place(rank, receiver.item.content):
                         raise Violation(
@@ -137,7 +139,8 @@ class Router:
         senders, receivers = sides[: len(routed.items)], sides[len(routed.items) :]
         for sample, receiver in enumerate(routed.receivers):
             own = [*senders, *(each for each in receivers if each.sample == sample)]
-            if not (self.affected.has_the_way_to(routed, receiver) or any(each.flaw for each in own)):
+            is_flawed = any(each.flaw for each in own) or has_mixed_versions(own)
+            if not (self.affected.has_the_way_to(routed, receiver) or is_flawed):
                 checks.check_success(own)
                 fault_rate = self.scenario.operation_fault_rate + self.scenario.call_fault_rate
                 is_quiet = self.is_timed and not (self.has_unnoticed_deaths or fault_rate)

@@ -18,6 +18,7 @@ from pdfsm.check.simulator.seeds import LINK_FAULTS, draw
 from pdfsm.check.simulator.work import WorkScheduler
 
 _PATIENCE_S = 60.0
+_UPDATE_S = 0.004
 
 
 def simulate(seed: int, transcript: Transcript | None = None, coverage: Coverage | None = None) -> Run:
@@ -45,6 +46,7 @@ class Run:
     ) -> None:
         self.scenario, self.clock, self.affected = scenario, Clock(seed, transcript), Affected()
         self.hosts: dict[Instance, Host] = {}
+        self._versions: dict[Instance, int] = {}
         self._machines, self._network = (
             (coverage or shipped_coverage()).machines,
             Network(self.clock, scenario),
@@ -60,6 +62,8 @@ class Run:
                 self.clock.say("", str(path))
         for instance in scenario.instances:
             self._start(instance, instance.name, instance.name)
+        for time_s, instance, version in scenario.updates:
+            self.clock.after(time_s, self._update, instance, version)
         for fault in scenario.faults:
             if not fault.at_transfer:
                 self._strike_after(fault.time_s, fault)
@@ -169,6 +173,8 @@ class Run:
         self._network.add(processes)
         self.hosts[instance] = Host(clock, name, processes)
         self.hosts[instance].on_down = self._restart
+        for scheduler in self.hosts[instance].schedulers:
+            scheduler.update(self._versions.get(instance, 0))
         if clock.transcript:
             clock.say(name, str(instance))
 
@@ -178,6 +184,17 @@ class Run:
         self._affect(earlier.instance)
         same_ports = not any(each.is_listening for each in earlier.processes) and self.clock.chance(0.5)
         self._start(earlier.instance, name, earlier.processes[0].address[0] if same_ports else name)
+
+    def _update(self, instance: Instance, version: int) -> None:
+        self._versions[instance], host = max(version, self._versions.get(instance, 0)), self.hosts[instance]
+        for index, each in enumerate(host.schedulers):
+            self.clock.after(
+                index * self.scenario.update_lag_s + self.clock.jitter(_UPDATE_S),
+                host.call,
+                each,
+                each.update,
+                version,
+            )
 
     def _affect(self, instance: Instance) -> None:
         self.affected.add(instance)

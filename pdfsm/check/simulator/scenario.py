@@ -99,6 +99,9 @@ class Scenario:
     receivers: list[Instance] = attrs.Factory(list)
     requests: list[RoutedRequest] = attrs.Factory(list)
     faults: list[Fault] = attrs.Factory(list)
+    updates: list[tuple[float, Instance, int]] = attrs.Factory(list)
+    """When an instance takes which weights. Each rank is `update_lag_s` behind the one before."""
+    update_lag_s: float = 0.0
     _contents: int = 0
 
     @property

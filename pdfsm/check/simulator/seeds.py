@@ -14,7 +14,7 @@ from pdfsm.wire.routes import Payload
 FLAWS = ("abort",) * 6 + ("collision",) * 2 + ("mismatch", "lonely", "absent_rank", "late_rank", "stuck")
 LINK_FAULTS = ("reset", "black_hole", "lost_message", "long_delay")
 PROCESS_FAULTS = ("crash", "freeze", "close")
-LARGE_EVERY, CROWDED_EVERY, BURST_EVERY, TOPOLOGY_EVERY = 1000, 200, 4, 8
+LARGE_EVERY, CROWDED_EVERY, BURST_EVERY, TOPOLOGY_EVERY, UPDATES_EVERY = 1000, 200, 4, 8, 3
 _SMALLEST_RING_BYTES = 4096
 _EMBEDDING_PATHS = (("staged",), ("staged",), ("shared",), ("shared", "staged"))
 _KV_PATHS = (
@@ -64,7 +64,19 @@ def draw(seed: int) -> Scenario:
         at_transfer = dice.choice((0, 0, 0, 1, 1, 1, 2, 3)) * (10 if large else 1)
         sender = dice.choice(request.items[:1] if has_topology else request.items).sender
         scenario.faults.append(Fault(kind, time_s, sender, request.receiver, at_transfer))
+    if seed % UPDATES_EVERY == 0:
+        _roll_out(dice, scenario)
     return scenario
+
+
+def _roll_out(dice: random.Random, scenario: Scenario) -> None:
+    """New weights reach every instance while requests come and go, at once or bit by bit."""
+    scenario.update_lag_s = dice.choice((0, 0, 0.1))
+    for version in range(1, dice.choice((2, 2, 3))):
+        start_s, spread_s = dice.choice(scenario.requests).start_s, dice.choice((0, 0.02, 0.1))
+        scenario.updates += [
+            (start_s + dice.uniform(0, spread_s), each, version) for each in scenario.instances
+        ]
 
 
 def _draw_paths(dice: random.Random, payload: Payload) -> tuple[Path, ...]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
+import attrs
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.disaggregation.pp_consensus_store import PPConsensusStore
 from sglang.srt.environ import envs
@@ -23,7 +24,9 @@ from pdfsm.engine.settings import read_config, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
 from pdfsm.hosts.sglang._directory import Directory, parse_address
+from pdfsm.hosts.sglang._identity import identity_of
 from pdfsm.hosts.sglang._layout import PoolLayout
+from pdfsm.hosts.sglang._prompts import Prompts
 from pdfsm.hosts.status import StatusHandles
 from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.net.channel import own_address
@@ -52,7 +55,14 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         names = itertools.chain([str(room)], (f"{room}/{number}" for number in itertools.count(2)))
         return next(name for name in names if name not in self.live)
 
+    def follow_weights(self) -> int:
+        """How often they have changed. SGLang may update them between two requests of one iteration."""
+        if self._identity is not None:
+            self._identity.set_version(str(get_serving().weight_version))
+        return self._weight_updates
+
     def poll(self) -> None:
+        self.follow_weights()
         while self.from_threads:
             self.from_threads.popleft()()
         self.handles.poll()
@@ -84,6 +94,8 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     def submit_prefill_recompute(self, kv_receiver: Any, payload: Any) -> None:
         if self.is_first_rank and not self.config.pp_rank and kv_receiver.route is not None:
             address = kv_receiver.bootstrap_addr
+            if (adapter := self.prompts.adapter_name(kv_receiver.lora_id)) is not None:
+                payload = {"lora_path": adapter, **payload}  # SGLang leaves it out.
             self.directory.recompute(address, kv_receiver.route, payload, kv_receiver.fail_from_thread)
 
     def deregister_buffer_to_engine(self) -> None:
@@ -106,6 +118,12 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         scheduler, parallel = queue.scheduler, get_parallel()
         _check_supported(scheduler)
         self.config = _read_config(self.kv_args, self._sends)
+        runner, self._weight_updates = scheduler.tp_worker.model_runner, 0
+        self.prompts = Prompts(getattr(runner, "lora_manager", None))
+        self._identity = identity_of(runner) if self.config.model_id is None else None
+        if self._identity is not None:
+            self._identity.listeners.append(self._note_identity)
+            self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
         self.is_first_rank = parallel.attn_tp_rank == 0
         self.is_last_stage = parallel.pp_rank == parallel.pp_size - 1
         self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
@@ -130,6 +148,12 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
 
         scheduler.ingest_requests = ingest_and_poll
         _log.info("pdfsm moves the KV cache, with transport=%r", self.config.transport)
+
+    def _note_identity(self, is_stale: bool) -> None:
+        assert self._identity is not None
+        self._weight_updates += is_stale
+        self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
+        self.endpoint.set_model_id(self.config.model_id)
 
 
 def _window(scheduler: Any) -> int | None:

@@ -17,6 +17,8 @@ NAME = "pdfsm"
 TESTED_VERSIONS = ("1.0.1",)
 _PACKAGE = "sglang.srt.disaggregation"
 _QUEUES = (f"{_PACKAGE}.prefill:PrefillBootstrapQueue", f"{_PACKAGE}.decode:DecodePreallocQueue")
+_UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
+_TOKENIZE = "sglang.srt.managers.tokenizer_manager.TokenizerManager._create_tokenized_object"
 _NEEDED = (
     *(f"{queue}._init_kv_manager" for queue in _QUEUES),
     *(f"{_PACKAGE}.base.conn:BaseKV{kind}" for kind in ("Manager", "Sender", "Receiver", "BootstrapServer")),
@@ -26,14 +28,21 @@ _NEEDED = (
     f"{_PACKAGE}.pp_consensus_store:PPConsensusStore.collect",
     f"{_PACKAGE}.utils:ABORT_REASON_DECODE",
     f"{_PACKAGE}.utils:ABORT_REASON_REQUEST",
+    f"{_QUEUES[0]}.create_sender",
+    f"{_QUEUES[1]}._create_receiver_and_enqueue",
     "sglang.srt.managers.scheduler:Scheduler.ingest_requests",
+    "sglang.srt.managers.req_types:MM_PAD_SHIFT_VALUE",
+    "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager.plugin_weight_update",
+    *(f"{_UPDATER}.update_weights_from_{source}" for source in ("disk", "tensor", "ipc")),
+    *(f"{_UPDATER}.{edge}_weight_update" for edge in ("begin", "end")),
+    _TOKENIZE,
     "sglang.srt.mem_cache.static_kv_storage:kv_storage_of",
-    *(f"sglang.srt.runtime_context:get_{part}" for part in ("disagg", "parallel", "serving")),
+    *(f"sglang.srt.runtime_context:get_{part}" for part in ("disagg", "model", "parallel", "serving")),
     "sglang.srt.utils.network:get_local_ip_auto",
 )
 _log = logging.getLogger("sglang.pdfsm")
 building: list[Any] = []
-"""The queue whose manager is being built. SGLang passes on only pointers, and the queue has the tensors."""
+"""What one of our objects is being built for: a queue, with its tensors, or a request, with its prompt."""
 
 
 def register() -> None:
@@ -43,6 +52,7 @@ def register() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register(f"{_PACKAGE}.utils.get_kv_class", _pick_class, HookType.AROUND)
+    HookRegistry.register(_TOKENIZE, _tokenize, HookType.AROUND)
     others = TransferBackend._missing_
     TransferBackend._missing_ = staticmethod(
         lambda value: _select(TransferBackend) if value == NAME else others(value)
@@ -63,6 +73,15 @@ def _pick_class(original: Callable[[Any, Any], type], backend: Any, kind: Any) -
     return picked
 
 
+def _tokenize(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    from sglang.srt.runtime_context import get_disagg
+
+    tokenized = original(manager, obj, *args, **kwargs)
+    if get_disagg().disaggregation_transfer_backend == NAME:
+        importlib.import_module(f"{__package__}._prompts").note_media(obj, tokenized)
+    return tokenized
+
+
 @functools.cache
 def _select(backends: type) -> object:
     """Returns a member of SGLang's closed enum."""
@@ -73,20 +92,22 @@ def _select(backends: type) -> object:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError) as error:
             raise lacking(name.replace(":", ".")) from error
-    for queue in map(pkgutil.resolve_name, _QUEUES):
-        queue._init_kv_manager = _noting_the_queue(queue._init_kv_manager)
+    from pdfsm.engine.hooks import wrap
+
+    prefill, decode = map(pkgutil.resolve_name, _QUEUES)
+    for queue, make_handle in ((prefill, "create_sender"), (decode, "_create_receiver_and_enqueue")):
+        wrap(queue, "_init_kv_manager", lambda build, queue: _building(queue, build, queue))
+        wrap(
+            queue, make_handle, lambda build, queue, req, *a, **k: _building(req, build, queue, req, *a, **k)
+        )
     member: Any = object.__new__(backends)
     member._name_, member._value_ = NAME.upper(), NAME
     return member
 
 
-def _noting_the_queue(build: Callable[[Any], object]) -> Callable[[Any], object]:
-    @functools.wraps(build)
-    def noting(queue: Any) -> object:
-        building.append(queue)
-        try:
-            return build(queue)
-        finally:
-            building.pop()
-
-    return noting
+def _building(subject: object, build: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    building.append(subject)
+    try:
+        return build(*args, **kwargs)
+    finally:
+        building.pop()

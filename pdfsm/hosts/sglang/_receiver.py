@@ -92,6 +92,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
     def _succeed(self, event: Event) -> None:
         assert isinstance(event, RemotePrefillDone) and self._row is not None
         try:
+            self._check_weights()
             self.kv_mgr.aux.write(self._row, event.first_token)
             self._conclude(None)
         except ValueError as error:

@@ -10,6 +10,8 @@ from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST
 
 from pdfsm._events import MAX_ROOM, Bootstrapped, Event, Failed, FailureReason, UserEvent, integer
+from pdfsm.engine.identity import STALE
+from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._manager import PdfsmManager
 from pdfsm.hosts.status import StatusHandle
 
@@ -26,6 +28,8 @@ class RequestHandle:
         self._id, self._problem, self._is_bootstrapped = mgr.name_request(bootstrap_room), "", False
         self._status: StatusHandle | None = None
         self._ended_s: float | None = None
+        req, self._weight_updates = _plugin.building[-1], 0
+        self._fingerprint, self.lora_id = mgr.prompts.fingerprint(req), req.lora_id
         try:
             # SGLang's decode takes room 0 for a row that has not arrived.
             integer("bootstrap_room", bootstrap_room, 1, MAX_ROOM)
@@ -63,11 +67,16 @@ class RequestHandle:
             self._problem, self._ended_s = problem or "", time.monotonic()
 
     def _register(self, place: object) -> None:
+        self._weight_updates = self.kv_mgr.follow_weights()
         try:
-            self.kv_mgr.endpoint.register(self._id, place)
+            self.kv_mgr.endpoint.register(self._id, place, fingerprint=self._fingerprint)
             self._status = self.kv_mgr.handles.add(self._id, self._hear)
         except ValueError as error:
             self._refuse(str(error))
+
+    def _check_weights(self) -> None:
+        if self.kv_mgr.follow_weights() != self._weight_updates:
+            raise ValueError(STALE)
 
     def _refuse(self, problem: str) -> None:
         """For causes that are the same on every rank, in place of `_register`."""

@@ -54,6 +54,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         manager, start, self._filled = self.kv_mgr, self._filled, self._filled + len(kv_indices)
         is_last, self._sent_s = self._filled >= len(self._pages), time.monotonic()
         try:
+            self._check_weights()
             self._pages[start : self._filled] = kv_indices
             pages, layout = self._pages[: self._filled], manager.layout
             tables = layout.whole(pages, state_indices)[0] if is_last else layout.chunk(pages)

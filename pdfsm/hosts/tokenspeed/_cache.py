@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
 import ctypes
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +13,6 @@ from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 from pdfsm.kernels import cuda_driver
 from pdfsm.kernels.raw_memory import tensor_at
 from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
-from pdfsm.kv.steps import ForwardStep
 from pdfsm.layout.buffers import held_heads
 
 _POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL, _MEMORY_TYPE_DEVICE = 2, 9, 2
@@ -30,20 +27,6 @@ class Pool:
 
     def tables(self, pages: Any, slots: Any) -> dict[str, Any]:
         return {"kv": pages, "state": () if slots is None else slots} if self.states else {"kv": pages}
-
-
-@attrs.frozen
-class LayerStep(ForwardStep):
-    """The host records every layer, also one without buffers, and wants them sent `interval` at a time."""
-
-    with_buffers: Sequence[int]
-    interval: int
-
-    def layers_done(self) -> int:
-        passed = super().layers_done()
-        if passed == sys.maxsize:
-            return passed
-        return bisect.bisect_left(self.with_buffers, passed - passed % self.interval)
 
 
 def describe(args: KVManagerArgs, kv_args: KVArgs, page_size: int | None, ranks: int) -> Pool:

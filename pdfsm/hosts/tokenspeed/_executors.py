@@ -15,14 +15,15 @@ import torch
 
 from pdfsm import _events as events
 from pdfsm._config import Config
+from pdfsm.engine.fingerprint import fingerprint
+from pdfsm.engine.identity import STALE
 from pdfsm.hosts.tokenspeed import _ops
-from pdfsm.hosts.tokenspeed._cache import LayerStep
 from pdfsm.hosts.tokenspeed._link import NO_TOKEN, EndpointT, Link
 from pdfsm.hosts.tokenspeed._records import BootstrapInfo, KVArgs, KVManagerArgs, TransferBackend
 from pdfsm.hosts.tokenspeed._settings import failure_probability
 from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.kv.metadata import MetadataBuffers
-from pdfsm.kv.steps import StepCounter
+from pdfsm.kv.steps import ForwardStep, StepCounter
 
 MAX_UNCOLLECTED = 1024
 _log = logging.getLogger("pdfsm.hosts.tokenspeed")
@@ -34,6 +35,7 @@ class _Notes:
 
     announced: bool = False
     handed_over: bool = False
+    is_stale: bool = False
     pool_slot: int | None = None
     token: events.FirstToken | None = None
     checkpoint_slot: int | None = None
@@ -66,8 +68,14 @@ class _Executor(Link[EndpointT]):
         self._set_up()
         super().__init__(self._KIND, args, kv_args, gloo_group, self.page_size, config, metadata)
 
-    def register(self, request_id: str, bootstrap_info: BootstrapInfo) -> None:
-        """Submit the request to the scheduler before the next `generate_events`."""
+    def register(
+        self, request_id: str, bootstrap_info: BootstrapInfo, *, tokens: Sequence[int] | None = None
+    ) -> None:
+        """Submit the request to the scheduler before the next `generate_events`.
+
+        `tokens` is the prompt, for a host other than TokenSpeed's own event loop.
+        """
+        self._follow_weights()
         if request_id in self._notes:
             raise ValueError(f"request {request_id!r} is live: register it again only after its final event")
         self._notes[request_id] = _Notes()
@@ -76,7 +84,8 @@ class _Executor(Link[EndpointT]):
         try:
             if bootstrap_info is None:
                 raise ValueError("it has no bootstrap information")
-            self._register(request_id, bootstrap_info)
+            mark = self._loop.fingerprint(request_id) if tokens is None else fingerprint(tokens)
+            self._register(request_id, bootstrap_info, mark)
         except ValueError as error:  # The id and the address are the client's.
             self._refused.append(events.Failed(request_id, events.FailureReason.REQUEST_MISMATCH, str(error)))
 
@@ -87,6 +96,7 @@ class _Executor(Link[EndpointT]):
 
     def generate_events(self) -> list[Any]:
         """Every rank of the group must call it equally often."""
+        self._follow_weights()
         if self._notes and (probability := failure_probability()):
             for request_id in self._notes:
                 if random.random() < probability:
@@ -104,8 +114,14 @@ class _Executor(Link[EndpointT]):
     def _set_up(self) -> None:
         raise NotImplementedError
 
-    def _register(self, request_id: str, info: BootstrapInfo) -> None:
+    def _register(self, request_id: str, info: BootstrapInfo, mark: bytes | None) -> None:
         raise NotImplementedError
+
+    def _set_model_id(self, model_id: str, is_stale: bool) -> None:
+        super()._set_model_id(model_id, is_stale)
+        for request_id, notes in self._notes.items() if is_stale else ():
+            notes.is_stale = True
+            self.endpoint.abort(request_id, STALE)
 
     def _translate(self, polled: list[events.Event]) -> list[Any]:
         if not polled and not self._refused:
@@ -124,6 +140,8 @@ class _Executor(Link[EndpointT]):
         if isinstance(event, events.UserEvent):  # TokenSpeed has no word for it.
             return []
         notes = self._notes.pop(request_id)
+        if isinstance(event, events.RemotePrefillDone) and notes.is_stale:  # It had ended before the abort.
+            event = events.Failed(request_id, events.FailureReason.MODEL_MISMATCH, STALE)
         if isinstance(event, events.RemotePrefillDone):
             return self._done(request_id, notes, event.first_token)
         if isinstance(event, events.Failed):
@@ -165,8 +183,8 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
         self._interval, self._pages_are_stable = 0, False
         self._unadmitted: set[str] = set()
 
-    def _register(self, request_id: str, info: BootstrapInfo) -> None:
-        self.endpoint.register(request_id, info.bootstrap_room)
+    def _register(self, request_id: str, info: BootstrapInfo, mark: bytes | None) -> None:
+        self.endpoint.register(request_id, info.bootstrap_room, fingerprint=mark)
 
     def register_layerwise_step_counter(
         self, step_counter: StepCounter, interval: int, *, pages_are_stable: bool = False
@@ -178,10 +196,11 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
     def prepare_prefill(self, op: Any) -> None:
         """Call before each forward pass. Its layers are sent as the step counter passes them."""
         _ops.require_forward_op(op)
+        self._follow_weights()
         if not self._interval or not (count := op.num_extends()):
             return
-        reserved = self.endpoint.begin_forward(self._pool.layers[-1] + 1)
-        step = LayerStep(reserved.counter, reserved.first, reserved.layers, self._pool.layers, self._interval)
+        step, interval = self.endpoint.begin_forward(self._pool.layers[-1] + 1), self._interval
+        step = attrs.evolve(step, needed=tuple(-(-each // interval) * interval for each in step.needed))
         starts, lengths = op.extend_prefix_lens, op.input_lengths
         for index, row, notes in self._live_rows(op, count):
             stop = min(starts[index] + lengths[index], row.prompt_tokens)
@@ -208,6 +227,7 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
     def execute(self, op: Any) -> None:
         """Takes the send op, and sends whatever has not gone yet."""
         _ops.require_forward_op(op)
+        self._follow_weights()
         carries_tokens = hasattr(op, "spec_candidate_ids")
         tokens, candidates = (op.decode_input_ids, op.spec_candidate_ids) if carries_tokens else ((), ())
         extends = op.num_extends()
@@ -232,7 +252,7 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
         if self.cancel(request_id, detail) or stand_in in self._unadmitted:
             return
         with contextlib.suppress(ValueError):  # Decode refuses such a room itself.
-            self._register(stand_in, bootstrap_info)
+            self._register(stand_in, bootstrap_info, None)
             self._unadmitted.add(stand_in)
             self.endpoint.abort(stand_in, detail)
 
@@ -241,7 +261,7 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
             self._unadmitted -= {event.request_id for event in polled if isinstance(event, events.Failed)}
         return super()._translate(polled)
 
-    def _send(self, row: _ops.Row, notes: _Notes, stop: int, token: Any, step: LayerStep | None) -> None:
+    def _send(self, row: _ops.Row, notes: _Notes, stop: int, token: Any, step: ForwardStep | None) -> None:
         notes.handed_over = last = stop == row.prompt_tokens
         tables = self._pool.tables(row.pages, row.state_slots)
         with self._failing_alone(row.request_id):
@@ -268,9 +288,9 @@ class DisaggDecodeExecutor(_Executor[KVReceiver]):
     def _set_up(self) -> None:
         self._execution_stream: Any = None
 
-    def _register(self, request_id: str, info: BootstrapInfo) -> None:
+    def _register(self, request_id: str, info: BootstrapInfo, mark: bytes | None) -> None:
         source = events.BootstrapInfo(info.bootstrap_host, info.bootstrap_port, info.bootstrap_room)
-        self.endpoint.register(request_id, source)
+        self.endpoint.register(request_id, source, fingerprint=mark)
 
     def execute(self, op: Any) -> None:
         """Publishes the destinations, after the work queued on the current and the execution stream."""

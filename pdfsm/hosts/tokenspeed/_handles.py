@@ -93,6 +93,7 @@ class _Handle:
         self.kv_mgr, self.bootstrap_addr, self.bootstrap_room = mgr, bootstrap_addr, bootstrap_room
         self._id = f"{bootstrap_room}#{next(mgr._numbers)}"
         self._status, self._reason = TransferPoll.Bootstrapping, "another rank reported a failure"
+        mgr._follow_weights()
         self._set_up()
         self._handle = mgr._handles.add(self._id, self._hear)
 

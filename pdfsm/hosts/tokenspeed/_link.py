@@ -12,6 +12,7 @@ import attrs
 from pdfsm._config import Config
 from pdfsm._events import FirstToken
 from pdfsm.hosts.tokenspeed._cache import describe
+from pdfsm.hosts.tokenspeed._event_loop import EventLoop
 from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 from pdfsm.hosts.tokenspeed._settings import endpoint_config
 from pdfsm.kv.endpoints import KVReceiver, KVSender
@@ -42,7 +43,19 @@ class Link(Generic[EndpointT]):
         config = endpoint_config(config, args, kv_args, sends=kind is KVSender)
         if metadata is not None:
             config = attrs.evolve(config, max_top_logprobs=metadata.max_top_logprobs_num)
+        self._loop = EventLoop()
+        self._identity = identity = self._loop.identity(args, kv_args) if config.model_id is None else None
+        if identity is not None:
+            config = attrs.evolve(config, model_id=identity.kv_id)
+            identity.listeners.append(lambda is_stale: self._set_model_id(identity.kv_id, is_stale))
         self.endpoint: EndpointT = kind(self._pool.cache, config, gloo_group)
+
+    def _follow_weights(self) -> None:
+        if self._identity is not None:
+            self._identity.refresh()
+
+    def _set_model_id(self, model_id: str, is_stale: bool) -> None:
+        self.endpoint.set_model_id(model_id)
 
     @contextlib.contextmanager
     def _failing_alone(self, request_id: str) -> Iterator[None]:

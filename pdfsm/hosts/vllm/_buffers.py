@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from pdfsm.hosts.vllm._identity import cache_format
 from pdfsm.kv.cache import Buffer
 
 # These keep a token's values together in `content`, so tokens can move between any two of a kind.
@@ -41,7 +42,7 @@ class Layer:
         # The two sides compare axis names, so a name that spells the packing makes them refuse another.
         content = ["dim", *([backend, getattr(self.module, "isa", "")] if opaque else [])]
         if tensor.element_size() == 1:
-            content.append(self.vllm_config.cache_config.cache_dtype)
+            content.append(cache_format(self.vllm_config.cache_config.cache_dtype))
         if opaque and not tensor[0, 0].is_contiguous():
             content.append("interleaved")
         axes = f"{'token' if spec.tokens_per_state == 1 else 'row'} {'.'.join(filter(None, content))}"

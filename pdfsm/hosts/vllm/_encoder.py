@@ -7,6 +7,7 @@ calls no connector in a step without tokens. The tensors reach its workers with 
 from __future__ import annotations
 
 import collections
+import itertools
 import logging
 import secrets
 import threading
@@ -22,8 +23,11 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from pdfsm._config import secret_key
 from pdfsm._events import BootstrapInfo, EmbeddingsReady, Failed
 from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
+from pdfsm.engine.identity import STALE
+from pdfsm.hosts.vllm._identity import WorkerWeights, engine_core, follow_in_core
 from pdfsm.hosts.vllm._loading import ABSENT_AFTER_S
 from pdfsm.hosts.vllm._params import check_signature, signed
+from pdfsm.hosts.vllm._prompts import media_digest
 from pdfsm.hosts.vllm._settings import read_settings
 from pdfsm.hosts.vllm._versions import log
 from pdfsm.observe.escaping import escaped
@@ -38,16 +42,18 @@ class _Source(msgspec.Struct, frozen=True):
     peer_port: int
     room: int
     width: int
+    digest: str
+    """Names the item alike on both engines, as its identifier does only if their models have one path."""
     signature: str = ""
 
-    def signed_parts(self, identifier: str) -> tuple[object, ...]:
-        return identifier, *msgspec.structs.astuple(self)[:-1]
+    def signed_parts(self) -> tuple[object, ...]:
+        return msgspec.structs.astuple(self)[:-1]
 
 
 @attrs.define
 class _Step(ECConnectorMetadata):  # type: ignore[misc]
-    rooms: list[tuple[int, str]] = attrs.Factory(list)
-    """To open, each with its item's identifier."""
+    rooms: list[tuple[int, str, str]] = attrs.Factory(list)
+    """To open, each with its item's identifier and digest."""
     tensors: dict[str, bytes] = attrs.Factory(dict)
     rows: dict[str, int] = attrs.Factory(dict)
 
@@ -55,6 +61,7 @@ class _Step(ECConnectorMetadata):  # type: ignore[misc]
 @attrs.define
 class _Fetch:
     since_s: float
+    model_id: str | None
     users: set[str] = attrs.Factory(set)
     is_over: bool = False
     tensor: torch.Tensor | None = None
@@ -73,10 +80,19 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         self._fetches, self._asked = dict[str, _Fetch](), dict[str, list[str]]()
         self._outbox: _Outbox | None = None
         self._receiver: EmbeddingReceiver | None = None
-        if role.name == "SCHEDULER" and self.is_consumer:
+        self._model_id, in_scheduler = self._config.model_id, role.name == "SCHEDULER"
+        if in_scheduler and self.is_consumer:
             self._receiver = EmbeddingReceiver(self._config)
-        elif role.name == "WORKER" and self.is_producer and _is_first_worker():
+        elif not in_scheduler and self.is_producer and _is_first_worker():
             self._outbox = _Outbox(EmbeddingSender(self._config))
+        if self._model_id is None and not in_scheduler:
+            weights = WorkerWeights.of_this_worker(vllm_config)
+            if (outbox := self._outbox) is not None:
+                weights.listeners.append(
+                    lambda stale: outbox.set_model_id(weights.identity.embedding_id, stale)
+                )
+        elif self._model_id is None and (core := engine_core()) is not None:
+            follow_in_core(core, self._set_model_id)
 
     def shutdown(self) -> None:
         for each in (self._outbox, self._receiver):
@@ -89,7 +105,8 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         if self.is_producer and request.request_id not in self._rooms:
             rooms = {each.identifier: secrets.randbits(62) for each in request.mm_features}
             self._rooms[request.request_id] = rooms
-            self._step.rooms += [(room, identifier) for identifier, room in rooms.items()]
+            digests = {each.identifier: media_digest(each).hex() for each in request.mm_features}
+            self._step.rooms += [(room, name, digests[name]) for name, room in rooms.items()]
         if self._receiver is None:
             return True
         if request.request_id not in self._asked:
@@ -100,11 +117,12 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         return all(self._fetches[each].is_over for each in self._asked[request.request_id])
 
     def has_cache_item(self, identifier: str) -> bool:
-        return identifier in self._fetches and self._fetches[identifier].tensor is not None
+        fetch = self._fetches.get(identifier)
+        return fetch is not None and fetch.tensor is not None and fetch.model_id == self._model_id
 
     def update_state_after_alloc(self, request: Any, index: int) -> None:
         fetch = self._fetches.get(identifier := request.mm_features[index].identifier)
-        if fetch is not None and fetch.tensor is not None:
+        if fetch is not None and fetch.tensor is not None and self.has_cache_item(identifier):
             self._step.tensors[identifier] = fetch.tensor.view(torch.uint8).numpy().tobytes()
             self._step.rows[identifier] = len(fetch.tensor)
 
@@ -122,28 +140,41 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         widths = self._vllm_config.ec_transfer_config.mm_encoder_output_widths
         for index, feature in enumerate(request.mm_features if rooms else ()):
             name, host = feature.identifier, self._config.advertise_host or self._config.host
-            source = _Source(host, self._config.port, rooms[name], widths[feature.modality])
-            signature = signed(self._secret, *source.signed_parts(name))
+            source = _Source(
+                host, self._config.port, rooms[name], widths[feature.modality], media_digest(feature).hex()
+            )
+            signature = signed(self._secret, *source.signed_parts())
             # Without metadata a proxy leaves the media in the request, so a failed load can be encoded again.
             items[name] |= msgspec.structs.asdict(source) | {"signature": signature, "metadata": {}}
             items[name].setdefault("item_indices", []).append(index)
         return False, dict(items) or None
 
+    def _set_model_id(self, model_id: str) -> None:
+        self._model_id = model_id
+        if self._receiver is not None:
+            self._receiver.set_model_id(model_id)
+
     def _fetch(self, receiver: EmbeddingReceiver, request: Any, feature: Any) -> bool:
         name, params = feature.identifier, request.ec_transfer_params
-        if not isinstance(params, dict) or name not in params:
+        if not isinstance(params, dict):
+            return False
+        digest, items = (
+            media_digest(feature).hex(),
+            [each for each in params.values() if isinstance(each, dict)],
+        )
+        if (entry := next((each for each in items if each.get("digest") == digest), None)) is None:
             return False
         if name not in self._fetches:
             try:
-                source = msgspec.convert(params[name], _Source)
-                check_signature(self._secret, source.signature, *source.signed_parts(name))
+                source = msgspec.convert(entry, _Source)
+                check_signature(self._secret, source.signature, *source.signed_parts())
                 info = BootstrapInfo(source.peer_host, source.peer_port, source.room)
                 item = EmbeddingItem(info, feature.mm_position.get_num_embeds(), source.width, self._dtype)
-                receiver.register(name, [item], fingerprint=name)
+                receiver.register(name, [item], fingerprint=digest)
             except (ValueError, msgspec.ValidationError, RuntimeError) as error:
                 log.warning("pdfsm: %.200r has bad ec_transfer_params: %.300s", request.request_id, error)
                 return False
-            self._fetches[name] = _Fetch(time.monotonic())
+            self._fetches[name] = _Fetch(time.monotonic(), self._model_id)
         self._fetches[name].users.add(request.request_id)
         return True
 
@@ -197,10 +228,16 @@ class _Outbox:
         self._sender, self._lock, self._is_closed = sender, threading.Lock(), False
         threading.Thread(target=self._run, name="pdfsm-encoder", daemon=True).start()
 
-    def open(self, rooms: list[tuple[int, str]]) -> None:
+    def set_model_id(self, model_id: str, is_stale: bool) -> None:
         with self._lock:
-            for room, identifier in rooms:
-                self._sender.register(f"{identifier}/{room}", room, fingerprint=identifier)
+            self._sender.set_model_id(model_id)
+            for request_id in itertools.chain(*self.unsent.values()) if is_stale else ():
+                self._sender.abort(request_id, STALE)
+
+    def open(self, rooms: list[tuple[int, str, str]]) -> None:
+        with self._lock:
+            for room, identifier, digest in rooms:
+                self._sender.register(f"{identifier}/{room}", room, fingerprint=digest)
                 self.unsent.setdefault(identifier, []).append(f"{identifier}/{room}")
 
     def send(self, identifier: str, tensor: torch.Tensor) -> None:

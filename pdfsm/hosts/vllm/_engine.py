@@ -7,12 +7,13 @@ from typing import Any
 
 from pdfsm._config import secret_key
 from pdfsm.hosts.vllm import _versions
-from pdfsm.hosts.vllm._params import fingerprint
+from pdfsm.hosts.vllm._identity import engine_core, follow_in_core
+from pdfsm.hosts.vllm._prompts import Prompts
 from pdfsm.hosts.vllm._settings import read_settings
 
 
 class Engine:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, in_scheduler: bool) -> None:
         transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
         self.vllm_config, self.id = vllm_config, str(transfer.engine_id)
         self.config, self.options = read_settings(
@@ -25,6 +26,8 @@ class Engine:
         kinds = {group.kind for group in self.groups}
         self.withheld_tokens = max(int(kinds != {"full"}), _versions.tokens_that_drafts_rewrite(vllm_config))
         """At the prompt's end. Decode computes the last token to sample, and needs the state before it."""
+        # A stage without state has the same blocks, and vLLM tells it too to zero them.
+        self.zeroes_blocks = bool(kv_cache_config.needs_kv_cache_zeroing) or "state" in kinds
         is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
         self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb
         """The requests of one HTTP call may go to different engines."""
@@ -34,9 +37,10 @@ class Engine:
             self.receives or parallel.decode_context_parallel_size > 1
         ):
             raise ValueError("pdfsm serves prefill context parallelism only on a kv_producer without DCP")
-
-    def fingerprint(self, request: Any, num_tokens: int) -> bytes:
-        return fingerprint(str(self.vllm_config.model_config.served_model_name), request, num_tokens)
+        core = engine_core() if in_scheduler else None
+        self.fingerprint = Prompts(core).fingerprint
+        if core is not None and self.config.model_id is None:
+            follow_in_core(core)
 
 
 def asks_for(request: Any, flag: str, has_role: bool, role: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class _Group:
     """A kernel may split the scheduler's blocks."""
     owners: int
     """Under DCP by blocks: among how many ranks the blocks are dealt."""
+    tensors: Sequence[torch.Tensor] = ()
 
 
 class CacheLayout:
@@ -56,7 +58,8 @@ class CacheLayout:
                 found[layer.name] = [_in_group(each, name, group) for each in buffers]
             if layers:
                 split = len(layers[0].tensor) // num_blocks
-                self._groups[name] = _describe(group, split, vllm_config.parallel_config)
+                described = _describe(group, split, vllm_config.parallel_config)
+                self._groups[name] = attrs.evolve(described, tensors=[each.tensor for each in layers])
         self.hooked_layers = [
             name
             for name, module in modules.items()
@@ -89,6 +92,22 @@ class CacheLayout:
 
     def prefixes(self, cached_tokens: int) -> dict[str, int]:
         return {name: cached_tokens * group.of.is_prefix_cached for name, group in self._groups.items()}
+
+    def zero_unfilled(self, blocks: Blocks, cached_tokens: int, num_tokens: int) -> None:
+        """The blocks that a load fills only in part: its last, and those where a window starts.
+
+        vLLM leaves that to the connector, and some kernels multiply the rest of a block by zero.
+        """
+        for group in self._groups.values():
+            if group.pages.slots:
+                continue
+            span, split = group.of.block_size * group.pages.dcp_size * group.owners, group.pages_per_block
+            cached = cached_tokens * group.of.is_prefix_cached
+            first, table = max(cached, num_tokens - (group.of.window or num_tokens)), blocks[group.of.index]
+            new, filled = -(-cached // span), -(-first // span)
+            unfilled = {*table[new:filled], *table[max(new, num_tokens // span) : -(-num_tokens // span)]}
+            for block, tensor in itertools.product(unfilled - {_NULL_BLOCK}, group.tensors):
+                tensor[block * split : (block + 1) * split].zero_()
 
     def _moves_last(self, name: str) -> bool:
         return self._groups[name].of.kind != "full"

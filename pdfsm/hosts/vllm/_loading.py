@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import attrs
 
 from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
+from pdfsm.engine.identity import STALE
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import PREEMPTED, Abort, Claim, Load
 from pdfsm.hosts.vllm._stats import Tally
@@ -24,11 +25,12 @@ class _Transfer:
     load: Load | None = None
     since_s: float | None = None
     is_aborted: bool = False
+    is_stale: bool = False
 
 
 class Loading:
-    def __init__(self, receiver: KVReceiver, layout: CacheLayout, tally: Tally) -> None:
-        self.receiver, self._layout, self._tally = receiver, layout, tally
+    def __init__(self, receiver: KVReceiver, layout: CacheLayout, tally: Tally, zeroes_blocks: bool) -> None:
+        self.receiver, self._layout, self._tally, self._zeroes_blocks = receiver, layout, tally, zeroes_blocks
         self._live: dict[str, _Transfer] = {}
         self._unanswered: dict[str, float] = {}
         """Claims that the sender should know at once, and when to give up on each."""
@@ -50,6 +52,12 @@ class Loading:
                     transfer.is_aborted = True
                     self.receiver.abort(transfer_id, detail)
 
+    def set_model_id(self, model_id: str, is_stale: bool) -> None:
+        self.receiver.set_model_id(model_id)
+        for transfer_id, transfer in self._live.items() if is_stale else ():
+            transfer.is_stale = True
+            self.receiver.abort(transfer_id, STALE)
+
     def poll(self, polls: int) -> dict[str, bool]:
         for transfer_id, deadline_s in list(self._unanswered.items()):
             if deadline_s > time.monotonic():
@@ -66,13 +74,18 @@ class Loading:
         for event in events:
             if not isinstance(event, FINAL_EVENTS):
                 continue
-            transfer, failure = self._live.pop(event.request_id), event if isinstance(event, Failed) else None
+            transfer = self._live.pop(event.request_id)
+            if transfer.is_stale and not isinstance(event, Failed):  # It had ended before the abort.
+                event = Failed(event.request_id, FailureReason.MODEL_MISMATCH, STALE)
+            failure = event if isinstance(event, Failed) else None
             self._unanswered.pop(event.request_id, None)
             if failure and failure.reason is FailureReason.FENCE_FAILED:
                 raise RuntimeError(f"pdfsm cannot go on, as blocks may still be written: {failure.detail}")
             if failure and failure.detail.endswith(PREEMPTED) and can_retry and not transfer.is_aborted:
                 info = attrs.evolve(transfer.claim.info, room=transfer.claim.info.room + 1)
-                self._claim(attrs.evolve(transfer, claim=attrs.evolve(transfer.claim, info=info)))
+                self._claim(
+                    attrs.evolve(transfer, claim=attrs.evolve(transfer.claim, info=info), is_stale=False)
+                )
                 continue
             if transfer.load is not None and transfer.load.blocks is not None:
                 self._ended[transfer.load.request_id] = failure is not None
@@ -93,6 +106,8 @@ class Loading:
             if load.blocks is None:
                 self.receiver.receive(load.transfer_id, layout.no_tables(total), total, prefix_tokens=total)
             else:
+                if self._zeroes_blocks:
+                    layout.zero_unfilled(load.blocks, load.prefix_tokens, total)
                 tables, prefixes = layout.tables(load.blocks), layout.prefixes(load.prefix_tokens)
                 self.receiver.receive(load.transfer_id, tables, total, prefix_tokens=prefixes)
         except ValueError as error:

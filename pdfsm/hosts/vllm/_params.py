@@ -6,7 +6,6 @@ parameters, so a room also depends on the request's place in its call, which vLL
 
 from __future__ import annotations
 
-import array
 import hashlib
 import hmac
 import itertools
@@ -14,8 +13,6 @@ import re
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 from pdfsm._events import BootstrapInfo
 from pdfsm.wire.codec import sign
@@ -71,21 +68,6 @@ def paired_room(params: Mapping[str, Any], place: Place) -> int:
 
 def name_transfer(request: Any) -> str:
     return f"{request.request_id[:_MAX_NAME]}/{next(_serial)}"
-
-
-def fingerprint(model: str, request: Any, num_tokens: int) -> bytes:
-    """Of all that the KV of the first so many tokens depends on."""
-    adapter = request.lora_request.lora_name if request.lora_request else None
-    media = [
-        (each.identifier, each.mm_position.offset)
-        for each in request.mm_features or ()
-        if each.mm_position.offset < num_tokens
-    ]
-    digest = hashlib.sha256(ascii((model, adapter, media)).encode())
-    digest.update(array.array("q", request.all_token_ids[:num_tokens]))
-    if request.prompt_embeds is not None:
-        digest.update(request.prompt_embeds[:num_tokens].contiguous().view(torch.uint8).cpu().numpy())
-    return digest.digest()
 
 
 def write_source(

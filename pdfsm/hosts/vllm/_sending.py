@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from pdfsm._events import FINAL_EVENTS, Event, Failed
+from pdfsm.engine.identity import STALE
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
 from pdfsm.hosts.vllm._stats import Tally
@@ -48,6 +49,12 @@ class Sending:
                         self._unrecorded = [None, *reversed(self._layout.hooked_layers)]
                         step = self.sender.begin_forward(len(self._unrecorded))
                     self._send(order, last=False, ready=step)
+
+    def set_model_id(self, model_id: str, is_stale: bool) -> None:
+        """Blocks that are complete keep their id, and a decode that still has it may take them."""
+        self.sender.set_model_id(model_id)
+        for transfer_id in self._live - self._held.keys() if is_stale else ():
+            self.sender.abort(transfer_id, STALE)
 
     def note_layer(self, name: str) -> None:
         if self._unrecorded:

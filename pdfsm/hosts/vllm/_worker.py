@@ -12,7 +12,9 @@ import torch
 from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
 from pdfsm._config import MAX_TIMEOUT_S, Config
+from pdfsm.engine.identity import ModelIdentity
 from pdfsm.hosts.vllm._engine import Engine
+from pdfsm.hosts.vllm._identity import WorkerWeights
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._loading import Loading
 from pdfsm.hosts.vllm._orders import Orders, Send
@@ -47,7 +49,13 @@ class Worker:
         self.loading: Loading | None = None
         self.address: tuple[str, int] | None = None
         self._freed, self._ended = set[str](), dict[str, bool]()
+        self._identity: ModelIdentity | None = None
         with contextlib.ExitStack() as self._resources:
+            if self._config.model_id is None:
+                self._identity = WorkerWeights.of_this_worker(engine.vllm_config).identity
+                self._config = attrs.evolve(self._config, model_id=self._identity.kv_id)
+                self._identity.listeners.append(self._note_identity)
+                self._resources.callback(self._identity.listeners.remove, self._note_identity)
             if engine.sends and not self._is_spare:
                 port = self._serve() if ranks.rank_in_group == stages.rank_in_group == 0 else 0
                 ip = resolve(self._config.host)
@@ -71,7 +79,7 @@ class Worker:
             self.sending = Sending(KVSender(cache, config, self._group), self._layout, self.tally, lease_s)
         if engine.receives and self.loading is None:
             receiver = KVReceiver(cache, self._place(engine.sends), self._group)
-            self.loading = Loading(receiver, self._layout, self.tally)
+            self.loading = Loading(receiver, self._layout, self.tally, engine.zeroes_blocks)
 
     def stop(self) -> None:
         """Afterwards nothing touches the cache. What this ends is reported with the next step."""
@@ -87,6 +95,8 @@ class Worker:
         self._resources.close()
 
     def obey(self, orders: Orders) -> None:
+        if self._identity is not None:
+            self._identity.refresh()
         if self.sending is not None:
             self.sending.obey(orders.sender, orders.is_starved)
         else:
@@ -103,6 +113,13 @@ class Worker:
         if self.loading is not None:
             ended |= self.loading.poll(polls)
         return freed, ended
+
+    def _note_identity(self, is_stale: bool) -> None:
+        assert self._identity is not None
+        self._config = attrs.evolve(self._config, model_id=self._identity.kv_id)
+        for side in (self.sending, self.loading):
+            if side is not None:
+                side.set_model_id(self._identity.kv_id, is_stale)
 
     def _place(self, role: int) -> Config:
         """Each DP engine, and each of its roles, serves metrics on ports of its own."""

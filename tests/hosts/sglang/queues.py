@@ -1,18 +1,25 @@
 """SGLang's own queues and pools, small, and without the scheduler and the model around them."""
 
+import array
 import contextlib
 from types import SimpleNamespace
 
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
+from sglang.srt.disaggregation.mode import DisaggregationMode
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
 from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend
+from sglang.srt.managers.req import Req
+from sglang.srt.managers.scheduler_components.request_list import IndexedReqList, ListKind
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from tests.engine import checkpoints
 
 PAGES, WINDOW, HEADS, HIDDEN = 24, 40, 4, 32
 DTYPE = torch.bfloat16
@@ -92,13 +99,21 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         get_num_kv_heads=lambda ranks: HEADS // ranks,
         get_swa_num_kv_heads=lambda ranks: HEADS // ranks,
     )
+    runner = SimpleNamespace(
+        model=checkpoints.Model(),
+        model_config=SimpleNamespace(hf_config=SimpleNamespace(to_dict=dict), dtype=DTYPE, quantization=None),
+        load_config=SimpleNamespace(load_format="dummy"),
+        kv_cache_dtype=pool.dtype,
+        kv_cache_dtype_str="auto",
+    )
     scheduler = SimpleNamespace(
         model_config=model,
         req_to_token_pool=requests,
         token_to_kv_pool_allocator=allocator,
-        tp_worker=SimpleNamespace(model_runner=SimpleNamespace(kv_cache_dtype_str="auto")),
+        tp_worker=SimpleNamespace(model_runner=runner),
         spec_algorithm=SimpleNamespace(is_dflash_family=lambda: False),
         enable_hisparse=False,
+        disaggregation_mode=DisaggregationMode(role),
         rust_server=None,
         server_args=None,
         ingest_requests=list,
@@ -114,6 +129,8 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         transfer_backend=TransferBackend("pdfsm"),
         is_mla_backend=isinstance(pool, memory_pool.MLATokenToKVPool),
         tp_rank=0,
+        bootstrap_port=0,
+        queue=IndexedReqList(ListKind.PD_PREALLOC, abort=None, req_of=lambda each: each.req),
         pp_rank=0,
         draft_kv_ring=None,
         host_pool=None,
@@ -122,8 +139,23 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
     return built
 
 
+def request(address, room, tokens=range(80), **fields):
+    host, port = address.split(":")
+    place = {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": room}
+    return Req("r", "", array.array("q", tokens), SamplingParams(), **place, **fields)
+
+
+def sender(built, req):
+    built.create_sender(req, HEADS)
+    return req.disagg_kv_sender
+
+
+def receiver(built, req):
+    return built._create_receiver_and_enqueue(req).kv_receiver
+
+
 @contextlib.contextmanager
 def manager_of(built):
-    manager = built._init_kv_manager()
+    manager = built.kv_manager = built._init_kv_manager()
     with manager.endpoint:
         yield manager

@@ -8,8 +8,10 @@ import contextlib
 import ctypes
 import importlib.metadata
 import logging
+import re
 import socket
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,16 +23,20 @@ from sglang.srt import plugins
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
+from sglang.srt.multimodal.media_io import ImageData
 from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
 
 import pdfsm
-from pdfsm.hosts.sglang import _plugin
+from pdfsm.hosts.sglang import _plugin, _prompts
 from pdfsm.hosts.sglang._layout import PoolLayout
 
 plugins.load_plugins()
 
 from sglang.srt.disaggregation.utils import get_kv_class  # noqa: E402
 
+from tests.engine import checkpoints  # noqa: E402
 from tests.hosts.sglang import queues  # noqa: E402
 
 SOURCE, DESTINATION, ROOM = [7, 3, 11, 5, 9], [2, 14, 6, 1, 8], 77
@@ -91,15 +97,18 @@ class Pair(contextlib.ExitStack):
                 each.scheduler.ingest_requests()
             time.sleep(0.001)
 
-    def open(self, room=ROOM):
-        sender = backend("SENDER")(self.managers[0], self.address, room)
-        receiver = backend("RECEIVER")(self.managers[1], self.address, room)
+    def open(self, room=ROOM, requests=None):
+        requests = requests or [queues.request(self.address, room) for _ in self.queues]
+        sender, receiver = (
+            queues.sender(self.queues[0], requests[0]),
+            queues.receiver(self.queues[1], requests[1]),
+        )
         self.until(lambda: self.managers[1].try_ensure_parallel_info(self.address))
         receiver.init(0)
         return sender, receiver
 
-    def transfer(self, sent_states=(), received_states=(), prefix_pages=0):
-        sender, receiver = self.open()
+    def transfer(self, sent_states=(), received_states=(), prefix_pages=0, handles=None):
+        sender, receiver = handles or self.open()
         prefix = prefix_pages * self.managers[1].kv_args.page_size
         receiver.send_metadata(np.int32(DESTINATION[prefix_pages:]), 1, received_states, prefix)
         self.until(lambda: sender.poll() != KVPoll.Bootstrapping)
@@ -268,6 +277,78 @@ def test_a_bad_room_fails_only_its_request(address, room):
             with pytest.raises(KVTransferError, match="bootstrap_room must be"):
                 handle.failure_exception()
         check_transfer(pair)
+
+
+def with_image(address, url, sentinel=MM_PAD_SHIFT_VALUE + 5):
+    """As the tokenizer's process and the scheduler leave it."""
+    req = queues.request(address, ROOM, [1, *[sentinel] * 78, 2])
+    _prompts.note_media(SimpleNamespace(image_data=[ImageData(url)]), req)
+    return req
+
+
+def outcome(pair, requests=None, handles=None):
+    _, receiver = pair.transfer(handles=handles or pair.open(requests=requests))
+    if receiver.poll() == KVPoll.Success:
+        return "served"
+    with pytest.raises(KVTransferError) as error:
+        receiver.failure_exception()
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    "other", [{"tokens": range(1, 81)}, {"lora_id": "tuned"}, {"input_embeds": [[0.5, 1.0]] * 80}]
+)
+def test_a_room_that_is_used_again_never_gives_another_prompt_s_kv(address, other):
+    with pair_of(address, queues.mha) as pair:
+        requests = queues.request(address, ROOM), queues.request(address, ROOM, **other)
+        assert "REQUEST_MISMATCH" in outcome(pair, requests)
+        assert not pair.managers[1].endpoint.stats().bytes_moved
+
+
+def test_images_count_and_not_what_sglang_makes_of_them(address):
+    with pair_of(address, queues.mha) as pair:
+        assert "REQUEST_MISMATCH" in outcome(pair, [with_image(address, each) for each in ("cat", "dog")])
+        assert (
+            outcome(pair, [with_image(address, "cat", MM_PAD_SHIFT_VALUE + at) for at in (1, 2)]) == "served"
+        )
+
+
+def test_adapters_are_known_by_their_weights(address):
+    def load(manager, lora_id, seed):
+        adapters = SimpleNamespace(lora_refs={}, load_lora_adapter=None, unload_lora_adapter=None)
+        adapters.load_lora_adapter_from_tensors = lambda *_: SimpleNamespace(success=True)
+        manager.prompts = _prompts.Prompts(adapters)
+        adapters.load_lora_adapter_from_tensors(
+            SimpleNamespace(lora_id=lora_id), checkpoints.weights(seed), {}
+        )
+        return queues.request(address, ROOM, lora_id=lora_id)
+
+    with pair_of(address, queues.mha) as pair:
+        prefill, decode = pair.managers
+        assert outcome(pair, [load(prefill, "drawn here", 0), load(decode, "drawn there", 0)]) == "served"
+        assert "REQUEST_MISMATCH" in outcome(pair, [load(prefill, "one id", 0), load(decode, "one id", 1)])
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_request_in_flight_across_an_update_fails_and_the_next_is_served(address, side):
+    def update(side):
+        pair.queues[side].scheduler.tp_worker.model_runner.model.load_weights(checkpoints.weights(1).items())
+
+    with pair_of(address, queues.mha) as pair:
+        handles = pair.open()
+        update(side)
+        assert "updated while it was in flight" in outcome(pair, handles=handles)
+        assert "the models differ in weights" in outcome(pair)
+        update(1 - side)
+        check_transfer(pair)
+
+
+def test_other_kv_scales_are_refused(address):
+    sides = [queues.queue(role, queues.mha(dtype=torch.float8_e4m3fn)) for role in ("prefill", "decode")]
+    layer = sides[0].scheduler.tp_worker.model_runner.model.attention = RadixAttention(4, 8, 1.0, 4, 0)
+    layer.k_scale = layer.v_scale = 0.25
+    with Pair(address, *sides) as pair:
+        assert re.search("differ in kv_scales: .*kv_scales=0.25.*kv_scales=1", outcome(pair))
 
 
 def test_what_cannot_be_served_is_refused_at_start_up():

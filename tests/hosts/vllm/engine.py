@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.hosts.vllm.stand_ins import PdfsmConnector
+from tests.hosts.vllm.stand_ins import PdfsmConnector, Role
 from tests.pools import heads_of
 
 LAYERS = ["layers.0.attn", "layers.1.attn"]
@@ -30,6 +30,7 @@ class Model:
     order: str = "LBNHC"
     name: str = "model"
     device: str = "cpu"
+    needs_zeroing: bool = False
 
     def tensors(self, heads):
         """As in vLLM, all layers are views of one allocation of bytes."""
@@ -62,8 +63,17 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
             prefill_context_parallel_size=1,
         ),
         model_config=SimpleNamespace(
-            served_model_name=model.name, enable_sleep_mode=False, get_total_num_kv_heads=lambda: model.heads
+            model=model.name,
+            model_weights="",
+            revision=None,
+            hf_config=SimpleNamespace(to_dict=dict),
+            hf_text_config=None,
+            dtype=torch.float32,
+            quantization=None,
+            enable_sleep_mode=False,
+            get_total_num_kv_heads=lambda: model.heads,
         ),
+        load_config=SimpleNamespace(load_format="auto", download_dir=None),
         cache_config=SimpleNamespace(cache_dtype="auto"),
         compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(LAYERS, layer)),
         speculative_config=None,
@@ -82,7 +92,9 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
     group = SimpleNamespace(
         kv_cache_spec=spec, layer_names=LAYERS, enable_kv_transfer=True, host_resident=False
     )
-    return vllm_config, SimpleNamespace(num_blocks=BLOCKS, kv_cache_groups=[group])
+    return vllm_config, SimpleNamespace(
+        num_blocks=BLOCKS, kv_cache_groups=[group], needs_kv_cache_zeroing=model.needs_zeroing
+    )
 
 
 class Worker:
@@ -90,7 +102,7 @@ class Worker:
         self.model, self.heads = model, heads_of(model.heads, host.rank, host.ranks)
         self.tensors = model.tensors(len(self.heads))
         vllm_config, kv_cache_config = configs(model, role, host.ranks, dp_index, **settings)
-        self.connector = PdfsmConnector(vllm_config, "worker", kv_cache_config)
+        self.connector = PdfsmConnector(vllm_config, Role.WORKER, kv_cache_config)
         self.connector.register_kv_caches(self.tensors)
 
     def step(self, metadata):
@@ -140,7 +152,7 @@ class Engine:
         arguments = self.model, role, dp_index, settings
         self.side.run(lambda host: setattr(host, "worker", Worker(host, *arguments)))
         vllm_config, kv_cache_config = configs(self.model, role, ranks, dp_index, **settings)
-        self.connector = PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
+        self.connector = PdfsmConnector(vllm_config, Role.SCHEDULER, kv_cache_config)
         handshakes = self.on_workers(lambda worker: worker.connector.get_handshake_metadata())
         self.connector.set_xfer_handshake_metadata(
             {rank: each for rank, each in enumerate(handshakes) if each}

@@ -23,6 +23,7 @@ from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdfsm.hosts.vllm import _worker
+from tests.engine import checkpoints
 from tests.hosts.vllm.model_stand_in import BLOCK_SIZE, MAX_TOKENS, PAGE_BYTES, Shard, histories
 
 PDFSM = {"kv_connector": "PdfsmConnector", "kv_connector_module_path": "pdfsm.hosts.vllm"}
@@ -51,12 +52,20 @@ class Worker:
         self.thread = concurrent.futures.ThreadPoolExecutor(
             1, initializer=setattr, initargs=(_own, "worker", self)
         )
+        self.model_runner = SimpleNamespace(model=checkpoints.Model())
         per_stage = -(-len(engine.layers) // engine.parallel.pipeline_parallel_size)
         self.layers = {
             f"model.layers.{index}.attn": (index, layer)
             for index, layer in enumerate(engine.layers)
             if index // per_stage == stage
         }
+
+    def get_model(self):
+        return self.model_runner.model
+
+    def load_weights(self, seed):
+        """As a trainer's extension does."""
+        self.get_model().load_weights(checkpoints.weights(seed).items())
 
     def get_kv_cache_spec(self):
         ranks, cache = self.engine.parallel.tensor_parallel_size, self.engine.config.cache_config
@@ -121,7 +130,7 @@ class ThreadExecutor(Executor):
         self.engine = Engine.starting
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False, **_):
-        if not hasattr(Worker, str(method)):
+        if not hasattr(self.engine.workers[0], str(method)):
             return []
         return self.engine.on_workers(lambda worker: getattr(worker, method)(*args))
 
@@ -193,6 +202,7 @@ class Engine:
             backend = SimpleNamespace(get_name=lambda layer=layer: layer.backend)
             module = SimpleNamespace(get_attn_backend=lambda backend=backend: backend)
             vars(module).update({} if layer.is_state else {"impl": None})
+            module._k_scale = module._v_scale = torch.tensor(layer.scale)
             self.config.compilation_config.static_forward_context[f"model.layers.{index}.attn"] = module
         Engine.starting = self
         with set_current_vllm_config(self.config):

@@ -21,6 +21,7 @@ class Layer:
     heads: int = 4
     dtype: torch.dtype = torch.float32
     tokens_per_state: int = 1
+    scale: float = 1.0
 
     @property
     def is_state(self):

@@ -1,11 +1,14 @@
 """Imports the connector over stand-ins for vLLM, for quick tests. `test_releases.py` has the real classes."""
 
 import dataclasses
+import enum
 import importlib
 import sys
 from types import SimpleNamespace
 
 import torch.distributed as dist
+
+Role = enum.Enum("Role", "SCHEDULER WORKER")
 
 
 class KVConnectorBase_V1:

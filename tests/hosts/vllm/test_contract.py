@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.cluster import until
-from tests.hosts.vllm.engine import Engine, Model
+from tests.engine import checkpoints
+from tests.hosts.vllm.engine import BLOCKS, Engine, Model
 from tests.ops.probes import free_ports
 
 PROMPT = range(100, 119)
@@ -247,16 +248,24 @@ def test_blocks_that_nobody_asks_for_give_way_to_waiting_requests(cluster):
     settle(prefill)
 
 
-def image(identifier):
-    return {"mm_features": [SimpleNamespace(identifier=identifier, mm_position=SimpleNamespace(offset=2))]}
+def image(pixel, identifier="hash"):
+    names = {"identifier": identifier, "mm_hash": identifier, "mm_position": SimpleNamespace(offset=2)}
+    data = {"pixel_values": SimpleNamespace(data=torch.full((3, 8), pixel))}
+    return {"mm_features": [SimpleNamespace(data=data, **names)]}
+
+
+def adapter(name):
+    return {
+        "lora_request": SimpleNamespace(lora_name=name, lora_int_id=1, lora_path=name, load_inplace=False)
+    }
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (image("cat"), image("dog")),
+        (image(1), image(2)),
         ({"prompt_embeds": torch.zeros(19, 4)}, {"prompt_embeds": torch.eye(19, 4)}),
-        ({"lora_request": SimpleNamespace(lora_name="a")}, {}),
+        (adapter("a"), {}),
     ],
     ids=["image", "embeddings", "lora"],
 )
@@ -289,3 +298,46 @@ def test_both_roles_of_several_engines_get_metrics_ports_of_their_own(cluster):
     base = free_ports(4)
     engines = [Engine(cluster, "kv_both", dp_index=index, metrics_port=base) for index in range(2)]
     assert [port - base for each in engines for port in each.on_workers(ports)[0]] == [0, 1, 2, 3]
+
+
+def test_the_same_weights_and_image_pair_from_two_paths_and_other_weights_do_not(cluster, tmp_path):
+    def engine(role, folder, seed):
+        return Engine(
+            cluster, role, Model(name=checkpoints.save(tmp_path / folder, checkpoints.weights(seed)))
+        )
+
+    prefill = engine("kv_producer", "here", 0)
+    for decode, outcome in (
+        (engine("kv_consumer", "there", 0), "loaded"),
+        (engine("kv_consumer", "here", 1), "failed"),
+    ):
+        params = prefill.prefill("r", PROMPT, **image(1, "salted with one path"))
+        request = decode.add("r", PROMPT, params, **image(1, "salted with another"))
+        decode.schedule(request)
+        settle(prefill, decode)
+        assert decode.outcomes == {"r": outcome}
+        assert decode.wrong_positions(request) == (set() if outcome == "loaded" else set(range(len(PROMPT))))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernel_block_size", [16, 4])
+def test_the_tail_of_the_last_block_is_zeroed_where_vllm_needs_that(cluster, device, kernel_block_size):
+    model = Model(block_size=16, kernel_block_size=kernel_block_size, needs_zeroing=True, device=device)
+    prefill, decode = (Engine(cluster, role, model) for role in ("kv_producer", "kv_consumer"))
+    decode.on_workers(lambda worker: [each.fill_(torch.nan).numel() for each in worker.tensors.values()])
+    request = transfer(prefill, decode)
+    assert decode.outcomes == {"r": "loaded"} and not decode.wrong_positions(request)
+    for tensor in decode.on_workers(lambda worker: [each.cpu() for each in worker.tensors.values()])[0]:
+        is_stale = tensor.isnan().reshape(BLOCKS, -1)
+        assert not is_stale[request.blocks].any() and is_stale.all(1).sum() == BLOCKS - 2
+
+
+def test_the_variable_turns_off_trust_in_a_transfer_id(cluster, monkeypatch):
+    def claims(decode):
+        params = {"do_remote_prefill": True, "transfer_id": "x", "remote_bootstrap_addr": "127.0.0.1:9"}
+        decode.add("r", PROMPT, params)
+        return decode.connector.build_connector_meta(SimpleNamespace(num_scheduled_tokens={})).orders.receiver
+
+    assert claims(Engine(cluster, "kv_consumer"))
+    monkeypatch.setenv("PDFSM_TRUST_TRANSFER_ID", "0")
+    assert not claims(Engine(cluster, "kv_consumer"))

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.hosts.vllm.engine import BLOCKS, LAYERS, Model, configs
-from tests.hosts.vllm.stand_ins import PdfsmConnector
+from tests.hosts.vllm.stand_ins import PdfsmConnector, Role
 
 
 def start(vllm_config, kv_cache_config, tensors):
-    connector = PdfsmConnector(vllm_config, "worker", kv_cache_config)
+    connector = PdfsmConnector(vllm_config, Role.WORKER, kv_cache_config)
     connector.register_kv_caches(tensors)
     connector.shutdown()
 
@@ -29,14 +29,14 @@ def start(vllm_config, kv_cache_config, tensors):
 def test_bad_settings(settings, message):
     vllm_config, kv_cache_config = configs(Model(), **settings)
     with pytest.raises(ValueError, match=message):
-        PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
+        PdfsmConnector(vllm_config, Role.SCHEDULER, kv_cache_config)
 
 
 def test_prefill_context_parallelism_on_decode():
     vllm_config, kv_cache_config = configs(Model(), "kv_consumer")
     vllm_config.parallel_config.prefill_context_parallel_size = 2
     with pytest.raises(ValueError, match="only on a kv_producer"):
-        PdfsmConnector(vllm_config, "scheduler", kv_cache_config)
+        PdfsmConnector(vllm_config, Role.SCHEDULER, kv_cache_config)
 
 
 @pytest.mark.parametrize(

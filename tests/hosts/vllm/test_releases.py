@@ -3,7 +3,9 @@
 The stand-in model checks every value that a forward pass would read, so a wrong transfer shows in `wrong`.
 """
 
-import json
+import inspect
+import logging
+import re
 import time
 
 import pytest
@@ -14,8 +16,10 @@ pytest.importorskip("vllm.v1", reason="this runs in vLLM's environment: tools/ru
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
+from vllm.platforms import current_platform
 
-from pdfsm.hosts.vllm import PdfsmConnector
+from pdfsm.hosts.vllm import PdfsmConnector, _stats
+from tests.engine import checkpoints
 from tests.hosts.vllm.engine_core import PDFSM, Engine, until
 from tests.hosts.vllm.model_stand_in import Layer
 
@@ -50,12 +54,12 @@ def start(tmp_path):
         "n_groups": 1,
         **shape,
     }
-    (tmp_path / "config.json").write_text(json.dumps(model))
+    checkpoints.save(tmp_path, checkpoints.weights(0), config=model)
     engines = []
 
     def start(layers, prefill=None, decode=None, **both):
         for role, own in ("kv_producer", prefill), ("kv_consumer", decode):
-            engines.append(Engine(tmp_path, layers, role, **(both | (own or {}))))
+            engines.append(Engine(tmp_path, role=role, **({"layers": layers} | both | (own or {}))))
         return engines[-2:]
 
     yield start
@@ -219,3 +223,112 @@ def test_inside_a_multi_connector_it_serves_and_reports(start):
     assert "'pdfsm loads done': 1" in lines[0]
     moved = REGISTRY.get_sample_value("vllm:pdfsm_bytes_total", {"engine": "0", "direction": "load"})
     assert moved == 40 * 4 * 4 * 32 * 4
+
+
+def refusal(prefill, decode, caplog, request_id="refused"):
+    """Returns what decode logs."""
+    caplog.clear()
+    if request_id not in prefill.core.scheduler.requests:
+        prefill.add(request_id, range(40), PREFILL)
+    until(lambda: request_id in prefill.endings, prefill, decode)
+    decode.add(request_id, range(40), prefill.endings[request_id][1])
+    until(lambda: request_id in decode.endings and prefill.is_idle and decode.is_idle, prefill, decode)
+    assert decode.endings[request_id][0] == "error"
+    return caplog.text
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """vLLM keeps its log from pytest's handler, and replaces its own handlers as it starts."""
+    monkeypatch.setattr(_stats, "log", logging.getLogger("test"))
+    return caplog
+
+
+def test_the_id_follows_the_weights_and_their_version(start, log):
+    prefill, decode = start(DENSE, ranks(2, pp=2))
+    prefill.core.collective_rpc("load_weights", args=(1,))
+    assert "differ in weights:" in refusal(prefill, decode, log)
+    decode.on_workers(lambda worker: worker.load_weights(1))  # Behind the engine core's back.
+    decode.core.set_weight_version("v1")
+    assert "differ in version:" in refusal(prefill, decode, log, "again")
+    prefill.core.set_weight_version("v1")
+    assert serve(prefill, decode, "served", range(40)) == 1
+
+
+def test_a_request_that_is_computed_across_an_update_is_not_served(start, log):
+    prefill, decode = start(DENSE, max_num_batched_tokens=16)
+    prefill.add("r", range(40), PREFILL)
+    prefill.step()
+    prefill.core.collective_rpc("load_weights", args=(1,))
+    assert "updated while it was in flight" in refusal(prefill, decode, log, "r")
+
+
+def test_a_load_that_ended_just_before_an_update_is_not_used(start):
+    prefill, decode = start(DENSE)
+    prefill.add("r", range(40), PREFILL)
+    until(lambda: prefill.endings, prefill)
+    decode.add("r", range(40), prefill.endings["r"][1])
+    loading = decode.workers[0].connector._worker.loading
+    loading.poll = lambda polls: {}
+    until(lambda: prefill.is_idle, prefill, decode)
+    del loading.poll
+    decode.core.collective_rpc("load_weights", args=(1,))
+    until(lambda: decode.endings, decode)
+    assert decode.endings["r"][0] == "error"
+
+
+def test_a_model_id_pairs_what_an_operator_means(start):
+    prefill, decode = start(DENSE, settings={"model_id": "meant"})
+    prefill.core.collective_rpc("load_weights", args=(1,))
+    assert serve(prefill, decode, "r", range(40)) == 1
+
+
+def test_other_rope_settings_are_refused(start, log):
+    rope = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}}
+    assert "differ in rope:" in refusal(*start(DENSE, {"hf_overrides": rope}), log)
+
+
+def test_fp8_caches_must_mean_the_same(start, log, monkeypatch):
+    def fp8(name="fp8", scale=1.0):
+        return {"kv_cache_dtype": name, "layers": [Layer(dtype=torch.uint8, scale=scale)] * 2}
+
+    prefill, decode = start(None, fp8(scale=0.25), fp8())
+    text = refusal(prefill, decode, log)
+    assert "differ in kv_scales:" in text and "kv_scales=0.25" in text and "kv_scales=1" in text
+    monkeypatch.setattr(type(current_platform), "fp8_dtype", lambda _: torch.float8_e4m3fnuz)
+    prefill, other_name = start(None, fp8(), fp8("fp8_e4m3"))
+    assert serve(prefill, other_name, "r", range(40)) == 1
+    text = refusal(prefill, decode, log, "other format")
+    assert "float8_e4m3fnuz" in text and re.search(r"float8_e4m3fn\b", text)
+
+
+@pytest.mark.parametrize(
+    ("layer", "decode_ranks"), [(Layer(), {}), (Layer("window"), {}), (MLA, ranks(2, dcp=2))]
+)
+@pytest.mark.parametrize("length", [20, 33, 61])
+def test_a_hybrid_model_s_loaded_blocks_keep_nothing_stale(start, layer, decode_ranks, length):
+    def check(worker):
+        group, shard = worker.shards["model.layers.1.attn"]
+        blocks = [each for each in tables[group] if each]
+        assert blocks and not shard.tensor[blocks].isnan().any()
+
+    prefill, decode = start([Layer("mamba2"), layer], None, decode_ranks)
+    decode.on_workers(lambda worker: worker.shards["model.layers.1.attn"][1].tensor.fill_(torch.nan))
+    prefill.add("r", range(length), PREFILL)
+    until(lambda: prefill.endings, prefill)
+    decode.add("r", range(length), prefill.endings["r"][1])
+    until(lambda: decode.core.scheduler.finished_recving_kv_req_ids, prefill, decode)
+    tables = decode.core.scheduler.kv_cache_manager.get_block_ids("r")
+    decode.on_workers(check)
+    until(lambda: decode.endings, prefill, decode)
+
+
+def test_vllm_has_the_methods_through_which_its_weights_change():
+    """The connector leaves alone a worker that lacks one, as other platforms' may."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
+
+    names = "init_weight_transfer_engine", "start_weight_update", "finish_weight_update", "get_model"
+    assert all(hasattr(Worker, name) for name in names)
+    parameters = list(inspect.signature(GPUModelRunner.reload_weights).parameters)
+    assert parameters == ["self", "weights_iterator", "weights_path", "is_checkpoint_format"]

@@ -247,9 +247,15 @@ def test_an_image_goes_from_the_encoder_to_prefill_to_decode(tmp_path):
     model = models.download("HuggingFaceTB/SmolVLM-256M-Instruct")
     options = '--limit-mm-per-prompt {"image":1} --mm-processor-kwargs {"do_image_splitting":false}'
     prefill = side("kv_producer", encoder_cache("ec_consumer")) | {"VLLM_LOGGING_LEVEL": "DEBUG"}
+    # vLLM hashes an image together with the model's path, so each engine gets another.
+    for name in "encoder", "decode":
+        (tmp_path / name).symlink_to(model)
+    decode = side("kv_consumer", options) | {"model": tmp_path / "decode"}
     with (
-        Server(model, tmp_path / "encoder.log", None, encoder_cache("ec_producer"), **SECRET) as encoder,
-        Deployment(model, tmp_path, prefill, side("kv_consumer", options), **SECRET) as pair,
+        Server(
+            tmp_path / "encoder", tmp_path / "encoder.log", None, encoder_cache("ec_producer"), **SECRET
+        ) as encoder,
+        Deployment(model, tmp_path, prefill, decode, **SECRET) as pair,
     ):
         encoder.await_start()
         red, blue = (chat(encoder, colour, max_tokens=1)["ec_transfer_params"] for colour in ("red", "blue"))
