@@ -25,6 +25,7 @@ from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.startup import LocalBuffers
 
+_MAX_PRIORITY = 2**64
 _ManagerT = TypeVar("_ManagerT", bound=SendManager | RecvManager)
 _RequestT = TypeVar("_RequestT", bound=KVSendRequest | KVRecvRequest)
 
@@ -219,23 +220,26 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
         *,
         prefix_tokens: int | Mapping[str, int] = 0,
         at_most: bool = False,
+        priority: int = 0,
     ) -> None:
         """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event.
 
         With `at_most`, the sender may end before `num_tokens`, and the event says where.
+        A higher `priority` moves first.
         """
         if (request := self._live.get(request_id)) is None:
             return
         if request_id in self._handed:
             raise ValueError(f"request {request_id!r} has its pages already: call receive once")
         num_tokens = integer("num_tokens", num_tokens, 0, MAX_TOKENS)
+        priority = integer("priority", priority, -_MAX_PRIORITY, _MAX_PRIORITY)
         prefixes = prefixes_by_group(self._layout, prefix_tokens, num_tokens)
         tables, written = destination_tables(self._layout, pages, num_tokens, prefixes, bool(at_most))
         memory, masked = Memory(self._bases, tables, self._cache), masked_groups(self._layout, pages)
         wanted = RecvRange(memory, num_tokens, min(prefixes), num_tokens, masked, prefixes, bool(at_most))
         ready = ready_event.record(self._local.device)
         self._owners.take(request_id, written)
-        self._hand_over(request, "receive", DstPages(wanted, ready), last=True)
+        self._hand_over(request, "receive", DstPages(wanted, ready, priority), last=True)
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         local, seen = super()._describe(rank, ranks), dict[tuple[int, int], str]()

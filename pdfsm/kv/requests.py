@@ -38,6 +38,7 @@ class DstPages:
     range: RecvRange
     ready: ReadyEvent | None = None
     """The host's own work on the pages must end before ours begins."""
+    priority: int = 0
 
 
 class KVSendRequest(SendRequest):
@@ -140,7 +141,7 @@ class KVRecvRequest(RecvRequest):
 
     @action
     def note_destination(self, pages: DstPages) -> None:
-        self.sources[0].range = pages.range
+        self.sources[0].range, self.sources[0].priority = pages.range, pages.priority
         self.await_event(pages.ready)
 
     @action

@@ -1,5 +1,6 @@
 """A small request passes a large one: in the receiver's queue, and then in the sender's TCP engine."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -32,6 +33,32 @@ def test_a_small_request_gets_the_next_transfer_to_itself(cluster, transport):
     first, *later = [each for each in messages if isinstance(each, TransferRequest)]
     (segment,) = first.segments
     assert later and segment.claim_id not in {each.claim_id for asked in later for each in asked.segments}
+
+
+def test_an_urgent_request_goes_first_and_the_others_are_not_starved(cluster):
+    shape, config = attention(layers=4, pages=256), {"staging_bytes": 16 * 1024}
+    sender = planted.fit_valve(cluster.sender(shape, **config), bulk0=planted.HOLD)
+    receiver, (source, destination) = cluster.receiver(shape, **config), shuffled_pair(1, 256)
+    for room, name in enumerate(names := ["bulk0", "bulk1", "bulk2", "urgent"]):
+        pages = source[64 * room :][:64], destination[64 * room :][:64]
+        sender.fill(pages[0], 256, room)
+        receiver.expect(pages[1], 256, room)
+        sender.register(name, room)
+        receiver.register(name, sender.info(room))
+        receiver.receive(name, pages[1], 256, priority=room // 3)
+        sender.send(name, pages[0], 256)
+        until(lambda name=name: receiver.story(name)[0].state == "Transferring", sender, receiver)
+    (urgent,) = receiver.run(lambda host: host.endpoint._live["urgent"].sessions[0].claim_id)
+    receiver.run(record_messages)
+    sender.run(lambda host: host.valve.open())
+    for name in names:
+        endings(name, sender, receiver)
+    succeed("urgent", sender, receiver)
+    messages = [each for parts in recorded(receiver) for each in codec.decode(parts, None).messages]
+    turns = "".join(
+        "bu"[each.segments[0].claim_id == urgent] for each in messages if isinstance(each, TransferRequest)
+    )
+    assert re.fullmatch("(u{7}b){4,}u*b+", turns), turns
 
 
 class StalledEngine:

@@ -108,5 +108,5 @@ class KVReceive(_KVRequest):
         """The prefix and the rest of the last page stay the host's."""
         rank.addresses += self.cells(rank, range(prefix, self.tokens))
         wanted = RecvRange(self.memory(rank, self.tokens), self.tokens, prefix, self.tokens)
-        rank.signal("receive", DstPages(wanted, rank.lend(is_busy)))
+        rank.signal("receive", DstPages(wanted, rank.lend(is_busy), self.item.content % 3))
         rank.handed_over_s = self.clock.now

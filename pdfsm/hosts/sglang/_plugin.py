@@ -37,7 +37,10 @@ _NEEDED = (
     *(f"{_UPDATER}.{edge}_weight_update" for edge in ("begin", "end")),
     _TOKENIZE,
     "sglang.srt.mem_cache.static_kv_storage:kv_storage_of",
-    *(f"sglang.srt.runtime_context:get_{part}" for part in ("disagg", "model", "parallel", "serving")),
+    *(
+        f"sglang.srt.runtime_context:get_{part}"
+        for part in ("disagg", "model", "parallel", "schedule", "serving")
+    ),
     "sglang.srt.utils.network:get_local_ip_auto",
 )
 _log = logging.getLogger("sglang.pdfsm")

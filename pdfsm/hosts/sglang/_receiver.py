@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
+from sglang.srt.runtime_context import get_schedule
 
 from pdfsm._events import BootstrapInfo, Event, RemotePrefillDone
+from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._directory import PrefillInfo, parse_address
 from pdfsm.hosts.sglang._manager import PdfsmManager
 from pdfsm.hosts.sglang._request import CANCELLED, RequestHandle
@@ -25,7 +27,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         super().__init__(mgr, bootstrap_room)
         self.route: PrefillInfo | None = None
         self._row: int | None = None
-        self._is_stopped = False
+        self._is_stopped, self._priority = False, _priority(_plugin.building[-1])
 
     def init(self, prefill_dp_rank: int | None) -> None:
         if self._status is not None or self.conclude_state is not None:
@@ -56,7 +58,9 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
             if self._status is not None:
                 tables, prefixes = layout.whole(kv_indices, state_indices, prefix_pages)
                 num_tokens = (prefix_pages + len(kv_indices)) * layout.page_size
-                self.kv_mgr.endpoint.receive(self._id, tables, num_tokens, prefix_tokens=prefixes)
+                self.kv_mgr.endpoint.receive(
+                    self._id, tables, num_tokens, prefix_tokens=prefixes, priority=self._priority
+                )
         except ValueError as error:
             self._stop(str(error))
 
@@ -103,3 +107,10 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         if problem is not None and not self.failed_by_requested_abort():
             # Prefill may have restarted in another shape.
             self.kv_mgr.prefill_info_table.pop(self.bootstrap_addr, None)
+
+
+def _priority(req: Any) -> int:
+    options = get_schedule()
+    if req.priority is None or not options.enable_priority_scheduling:
+        return 0
+    return int(-req.priority if options.schedule_low_priority_values_first else req.priority)

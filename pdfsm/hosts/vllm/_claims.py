@@ -63,7 +63,10 @@ class Claims:
             pending = self._pending[request.request_id]
             pending.has_blocks, total = True, pending.num_tokens
             tables = blocks.get_block_ids() if tokens else None
-            self.orders.append(Load(pending.transfer_id, request.request_id, tables, total, total - tokens))
+            priority = -request.priority if self._engine.has_priorities else 0  # In vLLM the lowest is first.
+            self.orders.append(
+                Load(pending.transfer_id, request.request_id, tables, total, total - tokens, priority)
+            )
 
     def withdraw(self, request: Any, why: str = "the request ended on decode") -> None:
         """vLLM itself holds the blocks of a request that ends while loading, until the load is reported."""

@@ -28,6 +28,7 @@ class Engine:
         """At the prompt's end. Decode computes the last token to sample, and needs the state before it."""
         # A stage without state has the same blocks, and vLLM tells it too to zero them.
         self.zeroes_blocks = bool(kv_cache_config.needs_kv_cache_zeroing) or "state" in kinds
+        self.has_priorities = vllm_config.scheduler_config.policy == "priority"
         is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
         self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb
         """The requests of one HTTP call may go to different engines."""

@@ -109,6 +109,8 @@ class Loading:
                 if self._zeroes_blocks:
                     layout.zero_unfilled(load.blocks, load.prefix_tokens, total)
                 tables, prefixes = layout.tables(load.blocks), layout.prefixes(load.prefix_tokens)
-                self.receiver.receive(load.transfer_id, tables, total, prefix_tokens=prefixes)
+                self.receiver.receive(
+                    load.transfer_id, tables, total, prefix_tokens=prefixes, priority=load.priority
+                )
         except ValueError as error:
             self.receiver.abort(load.transfer_id, f"its blocks cannot be filled: {error}")

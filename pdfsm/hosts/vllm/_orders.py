@@ -60,6 +60,7 @@ class Load:
     blocks: Blocks | None
     num_tokens: int
     prefix_tokens: int
+    priority: int
 
 
 @attrs.frozen

@@ -1,4 +1,4 @@
-"""Cuts what the requests want into transfers. Peers take turns, and so do each peer's requests."""
+"""Cuts what the requests want into transfers. Peers take turns; `waiting` orders one peer's requests."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class TransferQueue:
                 turns.append(peer)
 
     def _take_turn(self, peer: SenderPeer, full: set[str]) -> bool:
-        caps, first = peer.terms.paths[0], next(iter(peer.waiting))
+        caps, first = peer.terms.paths[0], peer.waiting.first
         # A TokenSpeed peer answers in any order, and only once every rank has asked, so it gets no limit.
         if len(peer.transfers) >= caps.max_in_flight and not peer.foreign:
             return False
@@ -89,7 +89,7 @@ class TransferQueue:
             peer.fall_back(buffer.path, f"on the receiver {buffer.error}")
             return
         for session in list(peer.waiting):
-            peer.waiting.pop(session, None)
+            peer.waiting.discard(session)
             problem = f"the {buffer.path} path could not be opened: {buffer.error}"
             session.fail(FailureReason.TRANSPORT_ERROR, problem)
 
@@ -106,17 +106,19 @@ def _cut(peer: SenderPeer, limit_bytes: int) -> list[RecvSegment]:
     segments: list[RecvSegment] = []
     free_bytes = limit_bytes
     while peer.waiting and len(segments) < MAX_SEGMENTS:
-        session = next(iter(peer.waiting))
+        session = peer.waiting.first
         if _least_bytes(session) > free_bytes:
             break
         # A transfer ends as a whole, so a request that can fill one alone does not delay those before it.
         if segments and slices.size_bytes(session.mappings, session.todo) > limit_bytes:
             break
+        if not segments:
+            peer.waiting.note_transfer(session)
         taken = slices.take(session.mappings, session.todo, free_bytes)
         segments.append(RecvSegment(session, taken, slices.size_bytes(session.mappings, taken)))
         free_bytes -= segments[-1].size_bytes
-        del peer.waiting[session]
+        peer.waiting.discard(session)
         if session.todo:
-            peer.waiting[session] = None
+            peer.waiting.add(session, session.source.priority)
             break
     return segments

@@ -17,6 +17,7 @@ from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.peer import Peer, PeerOwner
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.recv_range import NOTHING_READY, RecvRange
+from pdfsm.protocol.receive.waiting import Waiting
 from pdfsm.wire.messages import (
     Address,
     BufferInfo,
@@ -44,7 +45,7 @@ class SenderPeer(Peer):
         self.link, self.backlog, self.rank, self.foreign = ctx.draw(), backlog, rank, group.foreign
         self.pp_rank = group.pp_rank
         self.sessions: dict[int, RecvSession] = {}
-        self.waiting: dict[RecvSession, None] = {}
+        self.waiting: Waiting[RecvSession] = Waiting()
         self.transfers: dict[int, Record] = {}
         """Those that count against its share. `staged_bytes` is what they hold of a ring."""
         self.staged_bytes = 0
@@ -83,6 +84,7 @@ class Source:
     name: bytes = b""
     """Tells the request from others in the same room."""
     range: RecvRange | None = None
+    priority: int = 0
     sessions: list[RecvSession] = attrs.Factory(list)
     lost: RecvSession | None = None
     """An earlier claim that was lost with its link, and that the sender may have heard of."""
@@ -140,11 +142,13 @@ class RecvSession:
                 self.todo.append(each)
         if self.todo and self.is_open and self.peer.is_open:
             waiting = self.peer.waiting
-            last = None if self in waiting or self.transfers else next(reversed(waiting), None)
-            waiting[self] = self.peer.backlog[self.peer] = None
+            last = None if self in waiting or self.transfers else waiting.newest
+            waiting.add(self, self.source.priority)
+            self.peer.backlog[self.peer] = None
             if last is not None and last.transfers:
                 # It has just had its turn, and goes on moving meanwhile.
-                waiting[last] = waiting.pop(last)
+                waiting.discard(last)
+                waiting.add(last, last.source.priority)
 
     def close(self, failure: Failure | None) -> None:
         listening = self.peer.sessions.pop(self.claim_id, None) is not None
@@ -153,6 +157,6 @@ class RecvSession:
             self.peer.send(Cancel(self.claim_id, failure))
         if self.is_open:
             self.is_open = False
-            self.peer.waiting.pop(self, None)
+            self.peer.waiting.discard(self)
             for transfer in list(self.transfers):
                 self.peer.ctx.signal(transfer, "withdrawn")

@@ -12,6 +12,7 @@ import re
 import socket
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 from sglang.srt.multimodal.media_io import ImageData
-from sglang.srt.runtime_context import get_context, get_disagg, get_parallel
+from sglang.srt.runtime_context import get_context, get_disagg, get_parallel, get_schedule
 
 import pdfsm
 from pdfsm.hosts.sglang import _plugin, _prompts
@@ -349,6 +350,18 @@ def test_other_kv_scales_are_refused(address):
     layer.k_scale = layer.v_scale = 0.25
     with Pair(address, *sides) as pair:
         assert re.search("differ in kv_scales: .*kv_scales=0.25.*kv_scales=1", outcome(pair))
+
+
+@pytest.mark.parametrize(
+    ("is_on", "is_low_first", "expected"), [(True, False, 5), (True, True, -5), (False, False, 0)]
+)
+def test_the_request_s_priority_reaches_the_receiver(address, is_on, is_low_first, expected):
+    options = {"enable_priority_scheduling": is_on, "schedule_low_priority_values_first": is_low_first}
+    with pair_of(address, queues.mha) as pair, get_schedule().override(**options):
+        endpoint = pair.managers[1].endpoint
+        endpoint.receive = mock.Mock(wraps=endpoint.receive)
+        assert outcome(pair, [queues.request(address, ROOM, priority=5) for _ in range(2)]) == "served"
+        assert endpoint.receive.call_args.kwargs["priority"] == expected
 
 
 def test_what_cannot_be_served_is_refused_at_start_up():

@@ -76,6 +76,7 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
         load_config=SimpleNamespace(load_format="auto", download_dir=None),
         cache_config=SimpleNamespace(cache_dtype="auto"),
         compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(LAYERS, layer)),
+        scheduler_config=SimpleNamespace(policy="priority"),
         speculative_config=None,
         num_reprefillable_tokens=0,
     )
@@ -135,7 +136,7 @@ class Request:
         self.num_prompt_tokens, self.num_computed_tokens = len(prompt), 0
         self.all_token_ids, self.abort_immediately = self.prompt_token_ids, False
         self.lora_request = self.mm_features = self.prompt_embeds = None
-        self.blocks, self.finish_reason = [], None
+        self.blocks, self.finish_reason, self.priority = [], None, 0
 
     def get_finished_reason(self):
         return self.finish_reason

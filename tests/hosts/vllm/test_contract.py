@@ -341,3 +341,15 @@ def test_the_variable_turns_off_trust_in_a_transfer_id(cluster, monkeypatch):
     assert claims(Engine(cluster, "kv_consumer"))
     monkeypatch.setenv("PDFSM_TRUST_TRANSFER_ID", "0")
     assert not claims(Engine(cluster, "kv_consumer"))
+
+
+def test_the_request_s_priority_reaches_the_receiver(prefill, decode):
+    def watch(worker):
+        receiver, worker.priorities = worker.connector._worker.loading.receiver, []
+        receive = receiver.receive
+        receiver.receive = lambda *a, **k: (worker.priorities.append(k["priority"]), receive(*a, **k))
+
+    decode.on_workers(watch)
+    decode.schedule(decode.add("r", PROMPT, prefill.prefill("r", PROMPT), priority=-5))
+    settle(prefill, decode)
+    assert decode.on_workers(lambda worker: worker.priorities) == [[5]] and decode.outcomes == {"r": "loaded"}
