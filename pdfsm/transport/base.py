@@ -77,6 +77,8 @@ class Transport(abc.ABC):
     caps: Caps
     registers_on_demand = False
     """For the receiver: wait for a peer that takes this path, and do not register at start-up."""
+    descriptors_per_peer = 8
+    """How many open files each peer takes on this rank. A peer that would not fit is refused."""
     is_optional = False
     """If registering fails at start-up, the endpoint goes on without this path."""
 
