@@ -107,6 +107,11 @@ class Caps(_Record, frozen=True):
     """What carries the bytes, for the operator, such as "RDMA"."""
     carrier_setting: Name = ""
     """If both ranks must have the same carrier: the setting that picks it."""
+    near_scope: Name = ""
+    near_carrier: Name = ""
+    """What carries the bytes instead, between two ranks whose `near_scope` is equal."""
+    max_runs: Number = 0
+    """If each run takes long: about how many a transfer should have."""
 
 
 class Descriptor(_Record, frozen=True):
