@@ -13,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 import pdfsm
+from pdfsm import _ports
 from pdfsm.net.group import Group, GroupError
 from pdfsm.net.status_server import StatusServer
 from pdfsm.runtime.group_sync import GroupSync
+from tests.access.loopback import http_request
 from tests.cluster import until
 from tests.faults import planted
 from tests.pools import attention
@@ -188,7 +190,7 @@ def test_a_rank_that_cannot_listen_tells_the_others(cluster):
             raise OSError(24, "Too many open files")
 
         if host.rank:
-            socket.create_server = refuse
+            _ports.listen = refuse
         with pytest.raises(OSError if host.rank else RuntimeError, match="Too many open files"):
             Group(host.group, 3600)
         return host_sum(host)
@@ -225,7 +227,8 @@ def test_a_forked_child_that_closes_its_copy_leaves_the_group_working(cluster):
 
 def test_closing_the_http_servers_ends_their_connections():
     for server in (StatusServer("127.0.0.1", 0, {}), pdfsm.BootstrapServer(pdfsm.Config(port=0))):
-        with socket.create_connection(("127.0.0.1", server.port), timeout=30):
-            until(lambda: any(each.name == "pdfsm-http" for each in threading.enumerate()))
+        with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
+            assert http_request(server.port, "GET", "/")[0] == 404  # So the idle one has been accepted.
             server.close()
+            assert idle.recv(1) == b""
             assert not [each for each in threading.enumerate() if each.name == "pdfsm-http"]
