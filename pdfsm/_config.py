@@ -74,6 +74,7 @@ class Config:
     pp_rank: int = 0
     pp_size: int = 1
     secret: str | bytes | None = attrs.field(default=None, repr=False)
+    insecure: bool = False
     model_id: str | None = None
 
     transport: str = "auto"
@@ -134,6 +135,8 @@ class Config:
             raise ValueError(f"pp_rank {self.pp_rank} must be below pp_size {self.pp_size}")
         if self.secret is not None and not (isinstance(self.secret, str | bytes) and self.secret):
             raise ValueError("secret must be None or a string that is not empty")
+        if not isinstance(self.insecure, bool):
+            raise ValueError(f"insecure (PDFSM_INSECURE) must be True or False, not {self.insecure!r}")
         if self.metrics_port is not None:
             object.__setattr__(self, "metrics_port", integer("metrics_port", self.metrics_port, 0, 65535))
         for name, folder in (("trace_dir", self.trace_dir), ("spec_dir", self.spec_dir)):
@@ -170,6 +173,8 @@ class Config:
             raise ValueError(
                 f"peers cannot connect to {self.host}: set advertise_host to an address they reach"
             )
+        if is_address(self.host):  # A name is checked by the endpoint, which resolves it.
+            check_exposure(self, self.host)
         if self.port_range is not None:
             if not isinstance(self.port_range, tuple | list) or len(self.port_range) != 2:
                 raise ValueError(f"port_range must be a (low, high) pair, not {self.port_range!r}")
@@ -198,6 +203,28 @@ def check_model_id(value: object) -> None:
         raise ValueError(
             f"model_id must be None or 1 to {MAX_MODEL_ID} printable characters, not {value!r:.300}"
         )
+
+
+def check_exposure(config: Config, ip: str) -> None:
+    """`ip` is what `config.host` stands for."""
+    if config.secret is None and not config.insecure and not is_loopback(ip):
+        where = ip if ip == config.host else f"{config.host} ({ip})"
+        raise ValueError(
+            f"host {where} is beyond loopback, so whoever reaches it could read and forge transfers. Set the "
+            "same Config.secret (PDFSM_SECRET) on both sides, or on a network where everyone is trusted, "
+            "set Config.insecure (PDFSM_INSECURE=1)"
+        )
+
+
+def is_loopback(ip: str) -> bool:
+    address = ipaddress.ip_address(ip)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_address(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
 
 
 def _host(name: str, value: object) -> str:

@@ -1,4 +1,4 @@
-"""This process's listening ports: picking one from `Config.port_range`, and closing them in a fork."""
+"""This process's listening ports: opening one within `Config.port_range`, and closing them in a fork."""
 
 from __future__ import annotations
 
@@ -12,8 +12,35 @@ from typing import TypeVar
 
 PortRange = tuple[int, int]
 _T = TypeVar("_T")
+_BACKLOG = 1024
 listening: set[int] = set()
 _random = random.SystemRandom()  # Ranks that the host has seeded alike must not try the same ports.
+
+
+def listen(ip: str, port: int, reuse_port: bool = False) -> socket.socket:
+    """On `::` it takes IPv4 too."""
+    listener = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, reuse_port)
+        if ":" in ip:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        listener.bind((ip, port))
+        listener.listen(_BACKLOG)
+    except BaseException:
+        listener.close()
+        raise
+    return listener
+
+
+def listen_within(ip: str, port_range: PortRange | None) -> socket.socket:
+    try:
+        return bind_within(port_range, lambda port: listen(ip, port))
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL:
+            raise
+        text = f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine"
+        raise OSError(error.errno, text) from None
 
 
 def bind_within(port_range: PortRange | None, bind: Callable[[int], _T]) -> _T:

@@ -54,7 +54,7 @@ def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
     yield from memory.check_cuda()
     yield from memory.check_shared_memory()
     if server is not None:
-        yield from sender.check_sender(server, secret_key(config))
+        yield from sender.check_sender(server, secret_key(config), config.insecure)
 
 
 def _address(text: str) -> tuple[str, int]:

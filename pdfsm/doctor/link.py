@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import select
 import socket
 import time
 import types
@@ -12,7 +13,8 @@ from collections.abc import Iterator
 import attrs
 import torch
 
-from pdfsm._config import Config, secret_key
+from pdfsm._config import Config, check_exposure, secret_key
+from pdfsm.access.policy import Access
 from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.net.channel import Channel, resolve
 from pdfsm.protocol.link import handshake
@@ -40,8 +42,9 @@ class Visitor(contextlib.ExitStack):
     def __init__(self, config: Config) -> None:
         super().__init__()
         config, ip = attrs.evolve(config, staging_bytes=_RING_BYTES), resolve(config.host)
+        check_exposure(config, ip)
         with contextlib.ExitStack() as stack:
-            self._channel = Channel(ip, 1, config.port_range)
+            self._channel = Channel(ip, 1, config.port_range, Access.of(config))
             stack.callback(self._channel.close)
             setup = Setup(config, False, ip, torch.device("cpu"), (), HostCopier(lambda: None), lambda: None)
             self._registry = TransportRegistry(setup)
@@ -49,6 +52,7 @@ class Visitor(contextlib.ExitStack):
             self.push(stack.pop_all())
         self._secret, self._address = secret_key(config), (setup.host, self._channel.port)
         self._link = self._nonce = self._sent = 0
+        self._channel.inbox.is_current = lambda envelope: envelope.link == self._link
 
     def visit(self, name: str, group: SenderGroup, rank: int) -> Iterator[Finding]:
         self._link, self._nonce, self._sent, self._peer = secrets.randbits(62), 0, 0, group.addresses[rank]
@@ -92,8 +96,10 @@ class Visitor(contextlib.ExitStack):
 
     def _await(self, kind: type | types.UnionType, timeout_s: float) -> Message | None:
         deadline = time.monotonic() + timeout_s
+        poller = select.poll()
+        poller.register(self._channel.inbox.descriptor, select.POLLIN)
         while time.monotonic() < deadline:
-            self._channel.listener.poll(50)
+            poller.poll(10)
             for parts in self._channel.receive():
                 with contextlib.suppress(codec.Malformed):
                     if (envelope := codec.decode(parts, self._secret)) and envelope.link == self._link:

@@ -24,7 +24,7 @@ _PROBES_AT_ONCE = 32
 _RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
 
 
-def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
+def check_sender(server: Address, secret: bytes | None, insecure: bool = False) -> Iterator[Finding]:
     try:
         socket.create_connection(server, _TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
@@ -33,7 +33,7 @@ def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
         )
         yield problem("bootstrap", f"{format_addr(server)} cannot be reached: {error}", cure)
         return
-    client = BootstrapClient(server, secret)
+    client = BootstrapClient(server, secret, insecure)
     try:
         table = client.table()
     except BootstrapError as error:
@@ -58,6 +58,8 @@ def check_sender(server: Address, secret: bytes | None) -> Iterator[Finding]:
 
 
 def _cure(why: str) -> str:
+    if "own user" in why:
+        return "run this as the sender's user on its machine, or with its PDFSM_SECRET or PDFSM_INSECURE"
     if "secret" in why:
         return "set PDFSM_SECRET to the sender's Config.secret, or unset it if the sender has none"
     if "speaks protocol" in why:

@@ -10,6 +10,7 @@ import socket
 
 import msgspec
 
+from pdfsm.access.policy import Access
 from pdfsm.layout.buffers import MAX_RANKS, Name
 from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import foreign_group
@@ -43,8 +44,8 @@ class _Rank(msgspec.Struct):
 
 
 class BootstrapClient:
-    def __init__(self, server: Address, secret: bytes | None) -> None:
-        self.server, self._secret = server, secret
+    def __init__(self, server: Address, secret: bytes | None, insecure: bool = False) -> None:
+        self.server, self._secret, self._access = server, secret, Access(secret, insecure)
         self._challenge = ""
         self._connection: http.client.HTTPConnection | None = None
 
@@ -90,7 +91,7 @@ class BootstrapClient:
             status, reply = self._exchange(method, path, body)  # Now with a fresh challenge.
         if status != 200:
             why = f"it answered {status}: {reply[:1000].decode(errors='replace')}"
-            raise BootstrapError(why, final=status == 401 and self._secret is None, status=status)
+            raise BootstrapError(why, final=status in (401, 403) and self._secret is None, status=status)
         return reply
 
     def _route(self, rank: int) -> bytes:
@@ -115,6 +116,9 @@ class BootstrapClient:
         try:
             self._connection = http.client.HTTPConnection(*self.server, timeout=_TIMEOUT_S)
             with contextlib.closing(self._connection) as connection:
+                connection.connect()
+                if objection := self._access.objection(connection.sock):
+                    raise BootstrapError(objection, final=True)
                 connection.request(method, path, body or None, headers)
                 with connection.getresponse() as response:
                     reply = response.read(

@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import hmac
-import ipaddress
 import secrets
 import threading
 import time
 import urllib.parse
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Self
 
 import attrs
 import msgspec
 
-from pdfsm._config import Config, secret_key
+from pdfsm._config import Config, check_exposure
 from pdfsm._ports import bind_within
+from pdfsm.access.policy import SECRET_CURE, Access
 from pdfsm.net.channel import resolve
-from pdfsm.net.http_server import HttpServer, Reply, Request
+from pdfsm.net.http_server import MAX_BODY_BYTES, HttpServer, Reply, Request
 from pdfsm.net.registry import Registry
 from pdfsm.wire.codec import sign
 from pdfsm.wire.routes import Complaint, Registration
 
 CHALLENGE, NONCE, SIGNATURE = "Pdfsm-Challenge", "Pdfsm-Nonce", "Pdfsm-Signature"
-MAX_BODY_BYTES = 4 << 20
-_MAX_CONNECTIONS = 256
+_MAX_CONNECTIONS = 64
 _CHALLENGE_LIFE_NS = 30 * 10**9
-
-
-def warn_if_exposed(ip: str, config: Config) -> None:
-    if config.secret is None and not ipaddress.ip_address(ip).is_loopback:
-        warnings.warn(
-            f"pdfsm listens on {ip} without a secret, so whoever reaches it can read and forge transfers. "
-            "Set Config.secret on both sides.",
-            stacklevel=4,
-        )
 
 
 @attrs.frozen
@@ -45,6 +34,7 @@ class HostRoute:
     answer: Callable[[bytes], Reply]
     """Takes the request's body."""
     is_signed: bool = True
+    """If not, then with a secret it answers anyone."""
 
 
 class BootstrapServer:
@@ -61,9 +51,9 @@ class BootstrapServer:
         _host_routes: Mapping[str, HostRoute] | None = None,
     ) -> None:
         ip = resolve(config.host)
-        warn_if_exposed(ip, config)
+        check_exposure(config, ip)
         cure = "Choose another port, or join the server that has it with Config(bootstrap=(host, port))"
-        routes = _Routes(secret_key(config), _metrics, _host_routes or {})
+        routes = _Routes(Access.of(config), _metrics, _host_routes or {})
         self._server = bind_within(
             None if config.port else config.port_range,
             lambda port: HttpServer(
@@ -84,9 +74,10 @@ class BootstrapServer:
 
 class _Routes:
     def __init__(
-        self, secret: bytes | None, metrics: Callable[[], Reply] | None, host_routes: Mapping[str, HostRoute]
+        self, access: Access, metrics: Callable[[], Reply] | None, host_routes: Mapping[str, HostRoute]
     ) -> None:
-        self.secret, self.metrics, self.registry, self.lock = secret, metrics, Registry(), threading.Lock()
+        self.access, self.secret, self.metrics = access, access.secret, metrics
+        self.registry, self.lock = Registry(), threading.Lock()
         self._host_routes = {"/unreachable": HostRoute(self.note_complaint), **host_routes}
         self._epoch = secrets.token_hex(16)
         self._last_put_ns: dict[tuple[int, int, int], int] = {}
@@ -152,19 +143,22 @@ class _Routes:
             return 404, b"that rank has not registered"
         return 200, msgspec.json.encode({"rank_ip": address[0], "rank_port": address[1]})
 
-    def health(self) -> Reply:
+    def health(self, is_trusted: bool) -> Reply:
         with self.lock:
             errors = self.registry.errors(time.monotonic())
         if not errors:
             return 200, b"OK"
-        # This route needs no secret, so with one it tells a stranger nothing more.
-        return 503, b"not healthy" if self.secret else "\n".join(errors[:64]).encode()
+        # Anyone may ask, so a stranger is told nothing more.
+        return 503, "\n".join(errors[:64]).encode() if is_trusted else b"not healthy"
 
     def _answer(self, request: Request) -> Reply:
         path, _, query = request.path.partition("?")
         length = request.headers.get("Content-Length", "0")
+        is_trusted = self.access.trusts(request.connection)
         if (request.command, path) == ("GET", "/health"):
-            return self.health()
+            return self.health(is_trusted)
+        if self.secret is None and not is_trusted:
+            return 403, f"without a secret, it serves only its own user. {SECRET_CURE}".encode()
         if (request.command, path) == ("GET", "/metrics") and self.metrics is not None:
             if self._authenticate(request, b"") is None:
                 return 401, b"with a secret, metrics are served only at Config.metrics_port"

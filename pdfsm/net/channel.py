@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import zmq
 
 from pdfsm import _ports
-from pdfsm.wire.codec import MAX_MESSAGE_BYTES
+from pdfsm._config import is_address
+from pdfsm.access.policy import Access
+from pdfsm.net.inbox import Inbox
 from pdfsm.wire.messages import Address, format_addr
 
 _LINGER_MS = 500
@@ -21,8 +21,9 @@ _DESCRIPTORS_TO_START = 8
 # A peer with this many unread messages counts as disconnected, which bounds what a frozen one costs.
 _MAX_UNREAD = 65536
 MAX_RECEIVED_AT_ONCE = 256
+# A listener has only its opening to say.
+_MAX_ANSWER_BYTES = 1024
 _NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 def resolve(host: str) -> str:
@@ -32,12 +33,6 @@ def resolve(host: str) -> str:
     except (OSError, UnicodeError) as error:
         raise ValueError(f"host {host!r} cannot be resolved: {error}") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
-def _is_numeric(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return bool(ipaddress.ip_address(host))
-    return False
 
 
 def own_address(ip: str) -> str:
@@ -64,46 +59,33 @@ class _Lookup(threading.Thread):
 
 
 class Channel:
-    def __init__(self, ip: str, max_links: int, port_range: _ports.PortRange | None = None) -> None:
-        self.wake: Callable[[], None] = lambda: None
-        """Has `receive` called soon."""
-        self.port, self._lookups = 0, dict[int, _Lookup]()
+    def __init__(self, ip: str, max_links: int, port_range: _ports.PortRange | None, access: Access) -> None:
+        self._lookups: dict[int, _Lookup] = {}
+        self._links: dict[int, zmq.Socket[bytes]] = {}
+        max_sockets = 4 * max_links + 1024
         with contextlib.ExitStack() as spare:  # ZMQ aborts the process if it runs out while it starts.
             for _ in range(_DESCRIPTORS_TO_START):
                 spare.callback(os.close, os.eventfd(0))
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, min(4 * max_links + 1024, self._context.get(zmq.SOCKET_LIMIT)))
-        self._links: dict[int, zmq.Socket[bytes]] = {}
-        self.listener = self._context.socket(zmq.PULL)
-        self.listener.setsockopt(zmq.IPV6, ":" in ip)
-        self.listener.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
-        self.listener.setsockopt(zmq.LINGER, 0)
         try:
-            _ports.bind_within(port_range, lambda port: self._bind(ip, port))
-        except OSError:
-            self.close()
+            self._context.set(zmq.MAX_SOCKETS, min(max_sockets, self._context.get(zmq.SOCKET_LIMIT)))
+            self._context.socket(zmq.PUSH).close()  # The first socket starts it.
+            self.inbox = Inbox(ip, port_range, access, max_sockets)
+        except BaseException:
+            self._context.term()
             raise
-        self.descriptor = cast(int, self.listener.get(zmq.FD))
-        """Readable when messages may have arrived since `receive` last ran dry."""
-        self.port = int(self.listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        _ports.listening.add(self.port)
+        self.port = self.inbox.port
 
     def receive(self) -> list[list[bytes]]:
         if self._lookups:
             self._connect_resolved()
-        messages: list[list[bytes]] = []
-        while len(messages) < MAX_RECEIVED_AT_ONCE and cast(int, self.listener.get(_EVENTS)) & _READABLE:
-            parts = [self.listener.recv(_NOBLOCK, copy=False)]
-            while parts[-1].more:
-                parts.append(self.listener.recv(_NOBLOCK, copy=False))
-            messages.append([part.bytes for part in parts])
-        return messages
+        return self.inbox.receive(MAX_RECEIVED_AT_ONCE)
 
     def send(self, link: int, address: Address, parts: Sequence[bytes]) -> bool:
         """Never waits. False if the link's connection is gone."""
         try:
             if (connection := self._links.get(link)) is None:
-                if not _is_numeric(address[0]):
+                if not is_address(address[0]):
                     return self._send_once_resolved(link, address, parts)
                 connection = self._connect(link, address)
             for part in parts[:-1]:
@@ -121,21 +103,13 @@ class Channel:
     def close(self) -> None:
         for link in list(self._links):
             self.hang_up(link)
-        self.listener.close()
+        self.inbox.close()
         self._context.term()
-        _ports.listening.discard(self.port)
-
-    def _bind(self, ip: str, port: int) -> None:
-        try:
-            self.listener.bind(f"tcp://{format_addr((ip, port))}")
-        except zmq.ZMQError as error:
-            text = f"cannot listen on {ip}: {error.strerror}. Set host to an address of this machine"
-            raise OSError(error.errno, text) from None
 
     def _send_once_resolved(self, link: int, address: Address, parts: Sequence[bytes]) -> bool:
         """A name that is unknown ends the link. The next link asks again."""
         if link not in self._lookups:
-            self._lookups[link] = _Lookup(address, self.wake)
+            self._lookups[link] = _Lookup(address, self.inbox.wake)
             self._lookups[link].start()
         lookup = self._lookups[link]
         lookup.waiting.append(parts)
@@ -153,6 +127,9 @@ class Channel:
         connection.setsockopt(zmq.IPV6, ":" in address[0])
         connection.setsockopt(zmq.LINGER, _LINGER_MS)
         connection.setsockopt(zmq.SNDHWM, _MAX_UNREAD)
+        connection.setsockopt(zmq.MAXMSGSIZE, _MAX_ANSWER_BYTES)
+        # The peer needs its GIL to answer. How long to wait for that is `peer_timeout_s`.
+        connection.setsockopt(zmq.HANDSHAKE_IVL, 0)
         # Reconnecting would hide that messages were lost. Without it, the next send fails.
         connection.setsockopt(zmq.RECONNECT_IVL, -1)
         connection.connect(f"tcp://{format_addr(address)}")

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import errno
 import os
+import queue
 import secrets
 import select
 import socket
@@ -22,7 +22,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from pdfsm._ports import PortRange, bind_within
+from pdfsm._ports import PortRange, listen_within
+from pdfsm.access.door import Dialogue, Door, read_exactly
 from pdfsm.net.channel import own_address, resolve
 from pdfsm.wire.messages import format_addr
 
@@ -160,14 +161,8 @@ class Group:
     ) -> None:
         try:
             ip = resolve(host)
-            family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-            backlog = 2 * self.size + 128
-            listener = bind_within(
-                port_range, lambda port: socket.create_server((ip, port), family=family, backlog=backlog)
-            )
+            listener = listen_within(ip, port_range)
         except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno != errno.EADDRINUSE:
-                error.strerror = f"{error.strerror}. Set host to an address of this machine"
             with contextlib.suppress(GroupError):  # The other ranks fail at once, and learn why.
                 self._gather_contacts(group, _Contact(ascii(error)[:1024]))
             raise
@@ -219,34 +214,22 @@ class Group:
             for rank in range(self.rank + 1, self.size)
             for lane, links in enumerate((self._links, self.doorbell_links))
         }
-        clock, size_bytes = WaitClock(self.timeout_s), len(_greeting(token, 0, 0))
-        greetings: dict[socket.socket, bytes] = {}
-        listener.setblocking(False)
-        try:
+        arrivals: queue.Queue[tuple[socket.socket, bytes]] = queue.Queue()
+        size_bytes, unseen = len(_greeting(token, 0, 0)), {each: each for each in expected}
+
+        def meet(_link: socket.socket) -> Dialogue[bytes]:
+            greeting = yield from read_exactly(size_bytes)
+            return unseen.pop(greeting, None)
+
+        door = Door("group", listener, meet, lambda *arrival: arrivals.put(arrival))
+        clock = WaitClock(self.timeout_s)
+        with contextlib.closing(door):
             while expected:
                 clock.check(min(rank for _, rank in expected.values()), "connect")
-                wait_for((each, select.POLLIN) for each in (listener, *greetings))
-                with contextlib.suppress(BlockingIOError, ConnectionError):
-                    link = listener.accept()[0]
-                    greetings[link] = b""
-                    link.setblocking(False)
-                for link in list(greetings):
-                    try:
-                        more = link.recv(size_bytes - len(greetings[link]))
-                    except BlockingIOError:
-                        continue
-                    except OSError:
-                        more = b""
-                    greetings[link] += more
-                    if greetings[link] in expected:
-                        links, rank = expected.pop(greetings.pop(link))
-                        links[rank] = link
-                    elif not more or len(greetings[link]) == size_bytes:
-                        del greetings[link]
-                        link.close()
-        finally:
-            for link in greetings:
-                link.close()
+                with contextlib.suppress(queue.Empty):
+                    link, greeting = arrivals.get(timeout=WAIT_SLICE_MS / 1000)
+                    links, rank = expected.pop(greeting)
+                    links[rank] = link
 
 
 def wait_for(events: Iterable[tuple[socket.socket, int]]) -> None:

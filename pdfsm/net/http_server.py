@@ -1,28 +1,41 @@
-"""A small HTTP server: a thread for each connection, up to a limit, and none left after `close`."""
+"""A small HTTP server. A request gets a thread once all of it has come, and none is left after `close`."""
 
 from __future__ import annotations
 
 import contextlib
 import http.server
+import io
+import re
 import socket
-import socketserver
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from pdfsm import _ports
+from pdfsm.access.door import MAX_HELD_BYTES, Dialogue, Door, read_exactly
 from pdfsm.wire.messages import format_addr
 
 Reply = tuple[int, bytes]
+MAX_HEAD_BYTES, MAX_BODY_BYTES = 16 << 10, 4 << 20
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,10})[ \t]*\r?\n", re.IGNORECASE)
 
 
 class Request(http.server.BaseHTTPRequestHandler):
-    server: HttpServer
     timeout = 5.0
     wbufsize = -1
 
+    def __init__(self, connection: socket.socket, data: bytes, answer: Callable[[Request], None]) -> None:
+        self._data, self._answer = data, answer
+        super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile.close()
+        self.rfile = io.BytesIO(self._data)
+
     def do_GET(self) -> None:
-        self.server.handle(self)
+        self._answer(self)
 
     do_POST = do_PUT = do_GET
 
@@ -38,62 +51,62 @@ class Request(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class HttpServer(socketserver.TCPServer):
-    allow_reuse_address = True
-    request_queue_size = 1024
-
+class HttpServer:
     def __init__(
         self, name: str, ip: str, port: int, handle: Callable[[Request], None], max_clients: int, cure: str
     ) -> None:
         """`cure` is the advice to give if the port cannot be bound."""
-        self.address_family = socket.AF_INET6 if ":" in ip else socket.AF_INET
         try:
-            super().__init__((ip, port), Request)
+            listener = _ports.listen(ip, port)
         except OSError as error:
             text = f"cannot serve {name} at {format_addr((ip, port))}: {error.strerror}. {cure}"
             raise OSError(error.errno, text) from None
-        self.handle, self._max_clients, self._stopping = handle, max_clients, False
-        self.port: int = self.server_address[1]
-        _ports.listening.add(self.port)
-        self._clients: dict[socket.socket, threading.Thread] = {}
-        self._thread = threading.Thread(target=self._serve, name=f"pdfsm-{name}", daemon=True)
-        self._thread.start()
+        self._handle, self._max_clients = handle, max_clients
+        self._clients: dict[socket.socket, tuple[threading.Thread, int]] = {}
+        """With the size of each request."""
+        self._door = Door(name, listener, _read_request, self._admit)
+        self.port = self._door.port
 
     def close(self) -> None:
-        self._stopping = True
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        self.server_close()
-        _ports.listening.discard(self.port)
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        return len(self._clients) < self._max_clients
-
-    def process_request(self, request: Any, client_address: Any) -> None:
-        thread = self._clients[request] = threading.Thread(
-            target=self._attend, args=(request, client_address), name="pdfsm-http", daemon=True
-        )
-        try:
-            thread.start()
-        except RuntimeError:
-            self.shutdown_request(request)
-
-    def shutdown_request(self, request: Any) -> None:
-        super().shutdown_request(request)
-        self._clients.pop(request, None)
-
-    def _serve(self) -> None:
-        while not self._stopping:
-            self.handle_request()
-        for client, thread in self._clients.copy().items():
+        self._door.close()
+        for client, (thread, _) in self._clients.copy().items():
             with contextlib.suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
             thread.join()
 
-    def _attend(self, request: Any, client_address: Any) -> None:
+    def _admit(self, client: socket.socket, data: bytes) -> None:
+        sizes = [size_bytes for _, size_bytes in self._clients.copy().values()]
+        if len(sizes) < self._max_clients and sum(sizes) < MAX_HELD_BYTES:
+            thread = threading.Thread(
+                target=self._attend, args=(client, data), name="pdfsm-http", daemon=True
+            )
+            self._clients[client] = thread, len(data)
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+                return
+        self._dismiss(client)
+
+    def _attend(self, client: socket.socket, data: bytes) -> None:
         try:
             with contextlib.suppress(OSError):
-                self.finish_request(request, client_address)
+                Request(client, data, self._handle)
+                client.shutdown(socket.SHUT_WR)
         finally:
-            self.shutdown_request(request)
+            self._dismiss(client)
+
+    def _dismiss(self, client: socket.socket) -> None:
+        client.close()
+        self._clients.pop(client, None)
+
+
+def _read_request(_client: socket.socket) -> Dialogue[bytes]:
+    """A body that is too large stays unread. Refusing it is the handler's part."""
+    data = bytearray()
+    while (end := _END_OF_HEAD.search(data, 0, MAX_HEAD_BYTES)) is None:
+        if len(data) >= MAX_HEAD_BYTES:
+            return None
+        data += yield MAX_HEAD_BYTES
+    length = _LENGTH.search(data, 0, end.end())
+    if length is not None and int(length[1]) <= MAX_BODY_BYTES:
+        data += yield from read_exactly(end.end() + int(length[1]) - len(data))
+    return bytes(data)

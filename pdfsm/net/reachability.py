@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from pdfsm.access.policy import SECRET_CURE, Access
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.wire.messages import Address, format_addr, printable
 from pdfsm.wire.routes import Complaint
@@ -19,27 +20,34 @@ _log = logging.getLogger("pdfsm")
 _ZMQ_GREETING = b"\xff"
 _TIMEOUT_S, _PATIENCE_S, _PROBE_INTERVAL_S = 2.0, 0.5, 5.0
 _MAX_REMEMBERED = 1024
+_SILENT = "it takes connections, but waiting for it timed out: its process is frozen or busy"
 
 
 def knock(address: Address) -> str:
-    """The kernel accepts for a frozen process too, but only a running one sends ZMQ's greeting."""
+    """The kernel accepts for a frozen or busy process too, but only a running one sends ZMQ's greeting."""
     try:
         with socket.create_connection(address, _TIMEOUT_S) as connection:
-            return "" if connection.recv(1) == _ZMQ_GREETING else "another program has its port"
+            try:
+                first = connection.recv(1)
+            except TimeoutError:
+                return _SILENT
     except (OSError, UnicodeError) as error:
         return str(error)
+    if not first:
+        return f"it hung up, as it does on another user. {SECRET_CURE}"
+    return "" if first == _ZMQ_GREETING else "another program has its port"
 
 
 class Reachability:
     def __init__(
-        self, own: Address, secret: bytes | None, start: Callable[[str, Callable[[], None]], None]
+        self, own: Address, access: Access, start: Callable[[str, Callable[[], None]], None]
     ) -> None:
         self.notes: dict[Address, str] = {}
         """What cannot be reached: on a receiver by bootstrap server, and on a sender by receiver rank."""
         self.unanswered: dict[int, tuple[Address, float]] = {}
         self.servers: dict[Address, Address] = {}
         """Where each sender rank was looked up."""
-        self._own, self._secret, self._start = own, secret, start
+        self._own, self._access, self._start = own, access, start
         self._probed_s: dict[Address, float] = {}
         self._problems: dict[Address, str] = {}
 
@@ -83,7 +91,8 @@ class Reachability:
         own, theirs = format_addr(self._own), format_addr(address)
         if obstacle := knock(address):
             problem = f"the rank at {own} cannot reach {theirs}: {obstacle}"
-        elif address in self.servers:  # A live sender would have answered by now.
+        elif address in self.servers:
+            time.sleep(_PATIENCE_S)  # It runs, so this is time enough, even if it has only just resumed.
             problem = (
                 f"the sender at {theirs} takes connections and does not answer, so it cannot reach {own}"
             )
@@ -91,6 +100,8 @@ class Reachability:
             return
         if address in self._probed_s:
             self.notes[self.servers.get(address, address)] = problem = printable(problem)
+            if obstacle == _SILENT:  # The network is fine, and this often passes.
+                return
             if address not in self._problems:
                 _log.warning(
                     "%s. %s", ascii(problem)[1:-1], "Check the firewall, advertise_host and port_range"
@@ -104,4 +115,5 @@ class Reachability:
         if (server := self.servers.get(address)) is not None:
             with contextlib.suppress(BootstrapError):
                 complaint = msgspec.json.encode(Complaint(self._own, address, problem))
-                BootstrapClient(server, self._secret).request("PUT", "/unreachable", complaint)
+                client = BootstrapClient(server, self._access.secret, self._access.insecure)
+                client.request("PUT", "/unreachable", complaint)

@@ -10,10 +10,10 @@ _MAX_CONNECTIONS = 16
 
 
 class StatusServer(HttpServer):
-    def __init__(self, ip: str, port: int, pages: Mapping[str, Callable[[], Reply]]) -> None:
+    def __init__(self, ip: str, port: int, pages: Mapping[str, Callable[[Request], Reply]]) -> None:
         def handle(request: Request) -> None:
             page = pages.get(request.path.partition("?")[0]) if request.command == "GET" else None
-            request.reply(*(page() if page else (404, b"there are /metrics and /health")))
+            request.reply(*(page(request) if page else (404, b"there are /metrics and /health")))
 
         if port > 65535:
             raise ValueError(f"this rank would serve metrics at port {port}, past 65535: lower metrics_port")

@@ -10,8 +10,10 @@ from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
 from pdfsm._events import FailureReason
+from pdfsm.access.policy import Access
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.record import Record
+from pdfsm.net.http_server import Request as HttpRequest
 from pdfsm.net.status_server import StatusServer
 from pdfsm.observe import metrics
 from pdfsm.observe.counts import Counts
@@ -44,7 +46,8 @@ class Monitor(Observer):
             if config.metrics_port is not None:
                 group = config.dp_rank * config.pp_size + config.pp_rank
                 port = config.metrics_port and config.metrics_port + group * ranks + rank
-                self._server = StatusServer(ip, port, {"/metrics": self.scrape, "/health": self._health})
+                pages = {"/metrics": lambda _: self.scrape(), "/health": self._health}
+                self._server = StatusServer(ip, port, pages)
                 self._resources.callback(self._server.close)
             if config.trace_dir is not None:
                 self._tracer = Tracer(config.trace_dir, spec, config.dp_rank, rank, config.trace_max_bytes)
@@ -139,13 +142,14 @@ class Monitor(Observer):
         if len(self._logged) > _REMEMBERED_CAUSES:
             del self._logged[next(iter(self._logged))]
 
-    def _health(self) -> tuple[int, bytes]:
+    def _health(self, request: HttpRequest) -> tuple[int, bytes]:
         source = self._source
         problem = "not running" if source is None else source.error()
         if not problem:
             return 200, b"OK"
-        # This route needs no secret, so with one it tells a stranger nothing more.
-        return 503, b"not healthy" if self._config.secret else escaped(problem).encode()
+        # Anyone may ask, so a stranger is told nothing more.
+        is_trusted = Access.of(self._config).trusts(request.connection)
+        return 503, escaped(problem).encode() if is_trusted else b"not healthy"
 
 
 def _log_user_error(name: str, error: Exception) -> None:

@@ -77,7 +77,7 @@ class GroupSync:
             if member.config_hash != members[0].config_hash:
                 raise ValueError(
                     f"ranks 0 and {rank} of the group differ in their role, cache shape, secret or DP rank, "
-                    "or in their pipeline stage"
+                    "or in their pipeline stage or Config.insecure"
                 )
             if member.specs != members[0].specs:
                 raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
+from pdfsm.access.policy import Access
 from pdfsm.net.backoff import backoff_s
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.channel import Channel
@@ -20,9 +21,10 @@ _RETRY_GAP_S = 0.25
 
 class SocketNetwork:
     def __init__(
-        self, channel: Channel, reachability: Reachability, payload: Payload, secret: bytes | None
+        self, channel: Channel, reachability: Reachability, payload: Payload, access: Access
     ) -> None:
-        self.channel, self.reachability, self.secret, self._payload = channel, reachability, secret, payload
+        self.channel, self.reachability, self._payload = channel, reachability, payload
+        self.secret, self._insecure = access.secret, access.insecure
         self.closing = threading.Event()
         self._lookups: set[BootstrapClient] = set()
         self._retries: dict[Address, tuple[int, float]] = {}
@@ -49,7 +51,7 @@ class SocketNetwork:
         self._retries, (retries, _) = recent, recent.get(server, (0, 0.0))
         if retries and self.closing.wait(backoff_s(retries)):
             return NoRoute("the endpoint is closed")
-        client = BootstrapClient(server, self.secret)
+        client = BootstrapClient(server, self.secret, self._insecure)
         self._lookups.add(client)
         try:
             answer = client.look_up(self._payload)

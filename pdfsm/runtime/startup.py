@@ -9,13 +9,15 @@ from collections.abc import Callable, Collection, Sequence
 import attrs
 import torch
 
-from pdfsm._config import Config, secret_key
+from pdfsm._config import Config, check_exposure, secret_key
 from pdfsm._lifecycles import load_lifecycles
+from pdfsm.access.descriptors import DescriptorBudget
+from pdfsm.access.policy import Access
 from pdfsm.kernels import cuda_driver
 from pdfsm.layout.buffers import Layout
 from pdfsm.layout.pairing import shape_only
 from pdfsm.net.bootstrap_client import BootstrapClient
-from pdfsm.net.bootstrap_server import BootstrapServer, warn_if_exposed
+from pdfsm.net.bootstrap_server import BootstrapServer
 from pdfsm.net.channel import Channel, own_address, resolve
 from pdfsm.net.group import Group
 from pdfsm.net.reachability import Reachability
@@ -72,9 +74,10 @@ def start(
     resources: contextlib.ExitStack,
 ) -> Rank:
     """Closing `resources` stops all that was started, also if this raises."""
-    spec, secret = f"{payload}_{'send' if kind.IS_SENDER else 'receive'}", secret_key(config)
+    spec, access = f"{payload}_{'send' if kind.IS_SENDER else 'receive'}", Access.of(config)
     try:
         local, ip = describe(group.rank, group.size), resolve(config.host)
+        check_exposure(config, ip)
         host = config.advertise_host or ip
         lifecycles = load_lifecycles(config.spec_dir)
         monitor = Monitor(config, ip, spec, group.rank, group.size)
@@ -82,18 +85,16 @@ def start(
         bootstrap = config.bootstrap if kind.IS_SENDER else None
         if kind.IS_SENDER and bootstrap is None and group.rank == 0:
             bootstrap = host, resources.enter_context(BootstrapServer(config, _metrics=monitor.scrape)).port
-        else:
-            warn_if_exposed(ip, config)
         threads = Threads(cuda_driver.ignore_captures if local.device.type == "cuda" else lambda: None)
         after_threads = resources.enter_context(contextlib.ExitStack())
         resources.callback(threads.join, _JOIN_TIMEOUT_S)
-        channel = Channel(ip, config.max_peers + group.size, config.port_range)
+        channel = Channel(ip, config.max_peers + group.size, config.port_range, access)
         network = SocketNetwork(
-            channel, Reachability((host, channel.port), secret, threads.start), payload, secret
+            channel, Reachability((host, channel.port), access, threads.start), payload, access
         )
         resources.callback(network.close)
-        sleeper = Sleeper(channel.descriptor)
-        channel.wake = sleeper.wake
+        sleeper = Sleeper(channel.inbox.descriptor)
+        channel.inbox.wake = sleeper.wake
         after_threads.callback(sleeper.close)
         helpers = HelperPool(threads, sleeper.wake)
         resources.callback(helpers.stop)
@@ -108,7 +109,7 @@ def start(
         raise
     shape, address = local.layout and shape_only(local.layout), (host, network.channel.port)
     stage = (config.pp_rank, config.pp_size) if payload == "kv" else (0, 1)
-    common = spec, shape, local.options, config.dp_rank, config.dp_size, stage, secret
+    common = spec, shape, local.options, config.dp_rank, config.dp_size, stage, access.secret, access.insecure
     sync = GroupSync(group, address, bootstrap, common, lifecycles.digest, config.group_timeout_s)
     readable = {path: each.descriptor for path, each in registry.registrations.items() if kind.IS_SENDER}
     info = PeerInfo(
@@ -117,6 +118,9 @@ def start(
     )  # fmt: skip
     manager = kind(info, config, lifecycles.machines, secrets.randbits(62), monitor)
     manager.ctx.unreachable = network.reachability.notes
+    costs = {path: each.descriptors_per_peer for path, each in registry.transports.items()}
+    manager.shortage = DescriptorBudget(costs).shortage
+    channel.inbox.dropped, channel.inbox.is_current = manager.ctx.dropped, manager.is_current
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
@@ -173,7 +177,7 @@ def _stay_listed(
     )
     world_size, engine_rank = info.ranks * config.dp_size, config.dp_rank * info.ranks + info.rank
     registration = Registration(world_size, config.dp_size, *info.address, engine_rank, pdfsm=listing)
-    client = BootstrapClient(server, secret_key(config))
+    client = BootstrapClient(server, secret_key(config), config.insecure)
     registrar = Registrar(
         client,
         registration,

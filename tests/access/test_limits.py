@@ -7,9 +7,10 @@ import pytest
 
 import pdfsm
 from pdfsm import FailureReason as Reason
+from pdfsm.access import door
 from pdfsm.kv.tables import MAX_PAGES
 from pdfsm.layout.buffers import MAX_TOKENS
-from pdfsm.net import bootstrap_server, http_server
+from pdfsm.net import http_server
 from pdfsm.wire import codec
 from pdfsm.wire.messages import MAX_BATCH, Envelope, Ping
 from tests.access.loopback import await_dropped, dropped, http_raw, http_request, post
@@ -57,17 +58,17 @@ def test_an_oversized_message_costs_only_its_own_connection(cluster):
 
 def test_an_oversized_body_is_refused_before_it_is_read():
     with pdfsm.BootstrapServer(pdfsm.Config(port=0)) as server:
-        for length in (bootstrap_server.MAX_BODY_BYTES + 1, 10**30, -1):
+        for length in (http_server.MAX_BODY_BYTES + 1, 10**30, -1):
             answer = http_raw(server.port, b"PUT /route HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % length)
             assert answer.startswith(b"HTTP/1.0 413")
-        assert http_request(server.port, "PUT", "/route", bytes(bootstrap_server.MAX_BODY_BYTES))[0] == 400
+        assert http_request(server.port, "PUT", "/route", bytes(http_server.MAX_BODY_BYTES))[0] == 400
 
 
 def test_idle_connections_neither_block_the_server_nor_stay(monkeypatch):
     with pdfsm.BootstrapServer(pdfsm.Config(port=0)) as server:
         with socket.create_connection(("127.0.0.1", server.port), timeout=30):
             assert http_request(server.port, "GET", "/route")[0] == 200
-        monkeypatch.setattr(http_server.Request, "timeout", 0.1)
+        monkeypatch.setattr(door, "TIMEOUT_S", 0.1)
         with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
             assert idle.recv(1) == b""
 

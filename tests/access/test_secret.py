@@ -4,7 +4,6 @@ import http.client
 import json
 import pickle
 import secrets
-import warnings
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from pdfsm.wire.embedding_frames import EmbeddingTransferInfo, Status
 from pdfsm.wire.messages import Bye, Envelope, Failure
 from tests.access.loopback import await_dropped, http_request, post, record_messages, recorded
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
+from tests.ops.test_deployment import with_names
 from tests.pools import attention
 
 SHAPE = attention()
@@ -154,7 +154,8 @@ def test_a_forged_message_is_dropped_although_it_fits_the_link(cluster, target):
     (envelopes,) = sides[target].run(goodbye)
     forgeries = [[codec.encode(each, secret)] for each in envelopes for secret in (None, b"another")]
     forgeries += [[b"an unsigned frame", codec.encode(each, SECRET.encode())] for each in envelopes]
-    post(sides[target], forgeries)
+    for each in forgeries:  # The first one ends a connection.
+        post(sides[target], [each])
     assert await_dropped(sides[target], 6) == {"unauthenticated": 6}
     sides[0].set_first_token("r", None)
     succeed("r", *sides)
@@ -187,7 +188,7 @@ def test_a_replayed_conversation_moves_nothing(cluster, transport, restarted):
     moved = [side.stats()[0].bytes_moved for side in sides]
     for side in sides:
         post(side, old[side] + old[sender if side is receiver else receiver])  # Reflected ones too.
-        assert await_dropped(side, sum(map(len, old.values()))).keys() == {"stale", "foreign"}
+        assert await_dropped(side, sum(map(len, old.values()))).keys() <= {"stale", "foreign"}
     assert sender.poll() == [] and [side.stats()[0].bytes_moved for side in sides] == moved
     receiver.expect(destination, 30, 2)
     receiver.register("new", sender.info(1))
@@ -237,7 +238,8 @@ def test_nothing_is_unpickled(cluster, tmp_path, secret):
         ("EmbeddingReceiver", None),
     ):
         side = cluster.side().start(kind, shape, secret=secret)
-        post(side, [[data], [data] * 13, [header + codec.sign(key, header, data) + data]])
+        for parts in [data], [data] * 13, [header + codec.sign(key, header, data) + data]:
+            post(side, [parts])
         await_dropped(side, 3)
         if side.port:
             assert http_request(side.port, "PUT", "/route", data)[0] in (400, 401)
@@ -246,28 +248,47 @@ def test_nothing_is_unpickled(cluster, tmp_path, secret):
     assert (tmp_path / "unpickled").exists()
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "2001:db8::1"])
+def test_a_host_beyond_loopback_needs_a_secret_or_insecure(host, monkeypatch):
+    place = {"host": host, "advertise_host": "prefill"}
+    with pytest.raises(
+        ValueError, match=r"beyond loopback.*Config.secret \(PDFSM_SECRET\).*PDFSM_INSECURE=1"
+    ):
+        pdfsm.Config(**place)
+    assert not pdfsm.Config(**place, secret=SECRET).insecure
+    monkeypatch.setenv("PDFSM_INSECURE", "1")
+    assert pdfsm.Config.from_env(**place).insecure is True
+    for off in "", "0":
+        monkeypatch.setenv("PDFSM_INSECURE", off)
+        with pytest.raises(ValueError, match="beyond loopback"):
+            pdfsm.Config.from_env(**place)
+
+
+def test_insecure_is_a_real_bool(monkeypatch):
+    for bad in "false", "0", 1, None:
+        with pytest.raises(ValueError, match=r"insecure \(PDFSM_INSECURE\) must be True or False"):
+            pdfsm.Config(insecure=bad)
+    monkeypatch.setenv("PDFSM_INSECURE", "maybe")
+    with pytest.raises(ValueError, match="PDFSM_INSECURE must be 0 or 1"):
+        pdfsm.Config.from_env()
+
+
 @pytest.mark.parametrize(
     "kind", ["KVSender", "KVReceiver", "EmbeddingSender", "EmbeddingReceiver", "BootstrapServer"]
 )
-def test_binding_beyond_loopback_without_a_secret_warns(cluster, kind):
+def test_a_name_that_leads_beyond_loopback_is_refused_too(cluster, kind):
     """The address is reserved for documentation and no machine has it, so nothing is ever bound there."""
 
-    def warnings_for(host, address, secret):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            config = {"host": address, "port": 0, "secret": secret, "transport": "local"}
-            try:
-                if kind == "BootstrapServer":
-                    pdfsm.BootstrapServer(pdfsm.Config(**config)).close()
-                else:
-                    host.start(kind, SHAPE if kind.startswith("KV") else None, config, {})
-            except OSError:
-                assert address != "127.0.0.1"
-        return [str(each.message) for each in caught if "secret" in str(each.message)]
+    def start(host, **config):
+        config |= {"host": "prefill", "port": 0, "transport": "local"}
+        if kind == "BootstrapServer":
+            pdfsm.BootstrapServer(pdfsm.Config(**config))
+        else:
+            host.start(kind, SHAPE if kind.startswith("KV") else None, config, {})
 
     side = cluster.side()
-    ((warning,),) = side.run(lambda host: warnings_for(host, "192.0.2.1", None))
-    assert "192.0.2.1" in warning and "Config.secret" in warning
-    assert side.run(
-        lambda host: warnings_for(host, "192.0.2.1", SECRET) + warnings_for(host, "127.0.0.1", None)
-    ) == [[]]
+    side.run(with_names(prefill="192.0.2.1"))
+    with pytest.raises(ValueError, match=r"host prefill \(192.0.2.1\) is beyond loopback"):
+        side.run(start)
+    with pytest.raises(OSError, match="Cannot assign requested address"):
+        side.run(lambda host: start(host, secret=SECRET))

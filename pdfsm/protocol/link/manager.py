@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
 from pdfsm._config import Config, timeouts
@@ -14,7 +14,7 @@ from pdfsm.protocol.link.commands import Command, Job
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
-from pdfsm.wire.messages import Bye, Envelope, Failure, Message, PeerInfo, Ping, Pong, Welcome
+from pdfsm.wire.messages import Bye, Envelope, Failure, Hello, Message, PeerInfo, Ping, Pong, Welcome
 
 _PeerT = TypeVar("_PeerT", bound=Peer, covariant=True)
 
@@ -39,6 +39,8 @@ class Manager(Generic[_PeerT]):
         """Once set, every new request fails with it."""
         self.heard = 0
         """Messages so far, heartbeats aside."""
+        self.shortage: Callable[[Iterable[str], str], str] = lambda _others, _path: ""
+        """Why this process has no room for a peer on that path, beside peers on the others."""
         self._unflushed: dict[int, None] = {}
         self._set_up()
 
@@ -46,6 +48,12 @@ class Manager(Generic[_PeerT]):
         self.ctx.start(request, "registered")
         if self.refusal is not None:
             self.ctx.signal(request, "broken", self.refusal)
+
+    def is_current(self, envelope: Envelope) -> bool:
+        """Whether it was written to this start of this rank. Any thread may ask."""
+        first, epoch = envelope.messages[0], self.ctx.info.epoch
+        is_greeted = isinstance(first, Hello) and first.to_epoch == epoch
+        return is_greeted or envelope.link == epoch or envelope.link in self.peers
 
     def deliver(self, envelope: Envelope) -> None:
         if envelope.from_sender == self.IS_SENDER:
@@ -111,6 +119,11 @@ class Manager(Generic[_PeerT]):
         self.driver.leave_group()
         for record in self._to_close():
             self.ctx.signal(record, "closing", self.refusal)
+
+    def why_no_room(self, link: int) -> str:
+        paths = {each.link: each.path for each in self.peers.values()}
+        path = paths.pop(link)
+        return self.shortage(paths.values(), path)
 
     def has_mail(self, link: int) -> None:
         self._unflushed[link] = None

@@ -30,6 +30,8 @@ _FULL_ENVELOPE_BYTES = 1 << 20
 class PeerOwner(Protocol):
     def has_mail(self, link: int) -> None: ...
 
+    def why_no_room(self, link: int) -> str: ...
+
     def connected(self, link: int) -> None: ...
 
     def lost(self, link: int, failure: Failure) -> None: ...
@@ -60,6 +62,11 @@ class Peer(Record):
             return f"the sender at {format_addr(self.address)}"
         return handshake.name(self.info, not self.ctx.is_sender)
 
+    @property
+    def path(self) -> str:
+        """The one in use, if there is one yet."""
+        return self.terms.paths[0].path if self.terms.paths else ""
+
     def send(self, message: Message, bulk_bytes: int = 0) -> None:
         """Messages are batched until the manager flushes, and held back until the other side has answered."""
         self.outbox.append(message)
@@ -82,8 +89,9 @@ class Peer(Record):
 
     @action
     def send_hello(self) -> None:
-        self.sent = 0
-        self._post([Hello(self.ctx.info, self.epoch)])
+        if self.sent or not self._close_unless_it_fits():
+            self.sent = 0
+            self._post([Hello(self.ctx.info, self.epoch)])
 
     @action
     def send_welcome(self) -> None:
@@ -94,7 +102,8 @@ class Peer(Record):
         self.info, ours = info, self.ctx.info
         self.terms = handshake.conclude(ours, info) if self.ctx.is_sender else handshake.conclude(info, ours)
         self.owner.has_mail(self.link)
-        self.owner.connected(self.link)
+        if not self._close_unless_it_fits():
+            self.owner.connected(self.link)
 
     @action
     def send_ping(self) -> None:
@@ -125,6 +134,13 @@ class Peer(Record):
     @action
     def leave_over_disconnect(self) -> None:
         self._leave_over(f"the connection to {self.name} broke: it died, restarted or stopped reading")
+
+    def _close_unless_it_fits(self) -> bool:
+        """Returns whether it closes."""
+        if problem := self.owner.why_no_room(self.link):
+            failure = self.ctx.failure(FailureReason.LIMIT_EXCEEDED, f"{self.name} is refused: {problem}")
+            self.ctx.signal(self, "closing", failure)
+        return bool(problem)
 
     def _leave_over(self, problem: str) -> None:
         self.leave(self.ctx.failure(FailureReason.PEER_LOST, f"{problem}. Retry the request."))
