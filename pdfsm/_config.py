@@ -15,7 +15,7 @@ from pdfsm._events import integer
 MAX_STAGES = 256
 MAX_TIMEOUT_S = 1e9
 TRANSPORT_GROUP = "pdfsm.transports"
-BUILT_IN_TRANSPORTS = ("auto", "mooncake", "local", "nixl")
+BUILT_IN_TRANSPORTS = ("auto", "tcp", "mooncake", "local", "nixl")
 _MAX_PING_INTERVAL_S = 1.0
 _RETRY_INTERVAL_S = 0.05
 _MIN_FENCE_TIMEOUT_S = 5.0
