@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--transport", metavar="NAME", required=True, help="local, mooncake, nixl, or an installed one")
+    add("--transport", metavar="NAME", required=True, help="local, tcp, mooncake, nixl, or an installed one")
     add("--path", nargs="+", action="extend", default=[], help="only these paths, which must be offered")
     add("--mode", choices=("write", "staged", "read"), help="only the paths in this mode")
     add("--only", metavar="CHECK", nargs="+", action="extend", default=[], help="only these checks")

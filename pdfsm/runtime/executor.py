@@ -39,6 +39,9 @@ class _Remote:
     in_doubt: list[Job] = attrs.Factory(list)
     """They may touch this rank's memory until the connection is closed, so they keep it allocated."""
 
+    def is_lost(self) -> bool:
+        return self.connection is not None and self.connection.is_lost()
+
 
 class CommandExecutor:
     def __init__(
@@ -156,7 +159,7 @@ class CommandExecutor:
     def _send(self, job: Job) -> None:
         assert job.descriptor is not None
         remote = self.remotes.get((job.link, job.path))
-        if remote is None or remote.descriptor != job.descriptor:
+        if remote is None or remote.descriptor != job.descriptor or remote.is_lost():
             self._give_up(job.link, job.path, "the peer has replaced its memory", but=job.descriptor)
             remote = self.remotes[job.link, job.path] = _Remote(job.link, job.path, job.descriptor)
             self._run(Task("connect", self._connect, remote, self._connected))

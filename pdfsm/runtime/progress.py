@@ -45,6 +45,7 @@ class ProgressThread:
         self.on_news: Callable[[], None] = lambda: None
         self.on_error: Callable[[], None] = lambda: None
         self._network, self._sleeper, self._copies, self._error = network, sleeper, copies, ""
+        self._transports = list(executor.transports.values())
         self._heard, self._active_s, self._sleeps_until = 0, 0.0, 0.0
         self._stopping = self._is_inline = self._stands_back = False
 
@@ -126,7 +127,7 @@ class ProgressThread:
 
     def _give_way(self) -> None:
         """A thread needs the GIL to begin or end a copy, and a busy host would keep it for up to 5 ms."""
-        if self._copies:
+        if self._copies or True in [each.is_working() for each in self._transports]:
             time.sleep(0)
 
     def _turn(self, then: Callable[[], None] | None) -> float:

@@ -51,6 +51,10 @@ class Connection(abc.ABC):
         """What the peer last passed to `Registration.publish_stops`, if that can be known without asking."""
         return None
 
+    def is_lost(self) -> bool:
+        """Whether it is known to have ended. The next transfer then connects anew, and does not fail."""
+        return False
+
     @abc.abstractmethod
     def close(self) -> None:
         """May block. No handle is pending. Afterwards, none that was in doubt touches this rank's memory."""
@@ -87,6 +91,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def connect(self, descriptor: Descriptor) -> Connection:
         """May block, and must not hold up other connections meanwhile."""
+
+    def is_working(self) -> bool:
+        """Whether threads of its own may be waiting for the GIL. A busy host's polls then hand it over."""
+        return False
 
     def close(self) -> None:  # noqa: B027
         """May block. Its registrations and connections have been ended, unless such a call is stuck."""

@@ -13,11 +13,12 @@ from pdfsm.transport.cuda_ipc import cuda_ipc_paths
 from pdfsm.transport.mooncake import mooncake_paths
 from pdfsm.transport.setup import NO_POOL, Factory, Setup, unavailable
 from pdfsm.transport.shm import shared_memory_paths
+from pdfsm.transport.tcp.paths import tcp_paths
 from pdfsm.wire.messages import Caps
 
 MODES = ("write", "staged", "read")
 _MAX_PATHS = 64
-_AUTO: tuple[Factory, ...] = (cuda_ipc_paths, shared_memory_paths, mooncake_paths)
+_AUTO: tuple[Factory, ...] = (cuda_ipc_paths, shared_memory_paths, mooncake_paths, tcp_paths)
 _NIXL = importlib.metadata.EntryPoint("nixl", "pdfsm.transport.nixl:nixl_paths", TRANSPORT_GROUP)
 
 
@@ -60,7 +61,7 @@ class TransportRegistry:
 
 
 def factories(name: str) -> Sequence[Factory]:
-    """Those of `auto` also serve `local` and `mooncake`, and tell the peer why a path is ruled out."""
+    """Those of `auto` also serve `local`, `mooncake` and `tcp`, and tell the peer why a path is ruled out."""
     if name == "nixl":
         return [_NIXL.load()]
     return _AUTO if name in BUILT_IN_TRANSPORTS else [_Plugin(name)]

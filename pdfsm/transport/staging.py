@@ -54,6 +54,9 @@ class StagedTransport(Transport):
     def connect(self, descriptor: Descriptor) -> Connection:
         return _StagedConnection(self, self.inner.connect(descriptor))
 
+    def is_working(self) -> bool:
+        return self.inner.is_working()
+
     def close(self) -> None:
         self.inner.close()
 
@@ -81,6 +84,9 @@ class _StagedConnection(Connection):
         if self._has_long_runs(plan):
             return self.inner.submit(plan)
         return _StagedWrite(self, plan)
+
+    def is_lost(self) -> bool:
+        return self.inner.is_lost()
 
     def close(self) -> None:
         self.inner.close()

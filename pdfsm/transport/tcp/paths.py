@@ -1,0 +1,153 @@
+"""The two paths of `tcp`, and the port and the threads that they share."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from pdfsm._config import secret_key
+from pdfsm.transport.base import Connection, Registration, Transport, TransportError
+from pdfsm.transport.memory import Block
+from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
+from pdfsm.transport.staging import StagedTransport, staged_caps
+from pdfsm.transport.tcp import frames
+from pdfsm.transport.tcp.dialer import Dialer
+from pdfsm.transport.tcp.handshake import Key, Offer
+from pdfsm.transport.tcp.inbound import OpenMemory
+from pdfsm.transport.tcp.listener import Listener
+from pdfsm.transport.tcp.options import Options
+from pdfsm.transport.tcp.outbound import Streams
+from pdfsm.transport.tcp.workers import Workers
+from pdfsm.wire.messages import Caps, Descriptor, format_addr
+
+# With shorter runs a call moves so little that a gather or a scatter costs less.
+_MIN_RUN_BYTES = 4096
+_DIRECT = Caps("tcp", "tcp_direct", "write", 16 << 20, 7, carrier="TCP")
+_STAGED_PATH = "tcp_staged"
+
+
+def tcp_paths(setup: Setup) -> list[Transport | Caps]:
+    config, on_gpu = setup.config, setup.device.type == "cuda"
+    # A larger ring is for a quicker link.
+    ring_caps = msgspec.structs.replace(_DIRECT, max_transfer_bytes=config.staging_bytes)
+    caps = msgspec.structs.replace(staged_caps(ring_caps, config.staging_bytes), path=_STAGED_PATH)
+    if config.transport not in ("auto", "tcp"):
+        return [unavailable(each, f"transport is {config.transport!r}") for each in (_DIRECT, caps)]
+    options = Options.of(config.transport_options)
+    station, ring = _Station(setup, options), Block.private(config.staging_bytes, setup.device)
+    inner = TcpTransport(ring_caps, station, [Region(ring.address, ring.size_bytes)])
+    staged = StagedTransport(inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
+    staged.caps = caps
+    # On loopback a local path nearly always serves, so the port and the threads wait for a peer.
+    staged.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
+    if no_direct := _why_not_direct(setup, options):
+        return [unavailable(_DIRECT, no_direct), staged]
+    min_run_bytes = _MIN_RUN_BYTES if options.path == "auto" else 0
+    direct = TcpTransport(msgspec.structs.replace(_DIRECT, min_run_bytes=min_run_bytes), station, setup.cache)
+    direct.registers_on_demand = staged.registers_on_demand
+    return [direct, staged]
+
+
+def _why_not_direct(setup: Setup, options: Options) -> str:
+    if not setup.cache:
+        return NO_POOL
+    if setup.device.type == "cuda":
+        return "a socket cannot reach GPU memory"
+    return "the option path is 'staged'" if options.path == "staged" else ""
+
+
+class TcpTransport(Transport):
+    def __init__(self, caps: Caps, station: _Station, regions: Sequence[Region]) -> None:
+        self.caps, self._station, self._regions = caps, station, regions
+        station.users += 1
+        self._is_closed = False
+
+    def register(self) -> Registration:
+        return self._station.register(self._regions)
+
+    def connect(self, descriptor: Descriptor) -> Connection:
+        return self._station.connect(descriptor)
+
+    def is_working(self) -> bool:
+        return self._station.is_working()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._station.leave()
+
+
+class _Station:
+    """Movers make the long calls. The clerk makes the short ones, so that those wait for no frame."""
+
+    def __init__(self, setup: Setup, options: Options) -> None:
+        self.users = 0
+        self._setup, self._options, self._secret = setup, options, secret_key(setup.config)
+        self._dialer, self._lock = Dialer(setup.config.peer_timeout_s), threading.Lock()
+        self._workers: list[Workers] = []
+        self._listener: Listener | None = None
+
+    def register(self, regions: Sequence[Region]) -> Registration:
+        setup, options, token = self._setup, self._options, secrets.token_bytes(32)
+        with self._started() as (movers, clerk):
+            listener = self._listener = self._listener or Listener(setup.ip, setup.config.port_range, clerk)
+            addresses = tuple(frames.region_address(index) for index in range(len(regions)))
+            offer = Offer(listener.port, options.streams, options.compression, token)
+            descriptor = Descriptor(setup.host, addresses, offer.encode())
+            return OpenMemory(descriptor, regions, Key(self._secret, token), listener, movers)
+
+    def connect(self, descriptor: Descriptor) -> Connection:
+        offer, options = Offer.decode(descriptor.data), self._options
+        address, wishes = (descriptor.name, offer.port), (options.compression, offer.compression)
+        compression = next(each for each in ("off", "on", "auto") if each in wishes)
+        most = max(1, min(options.streams, offer.streams))
+        with contextlib.ExitStack() as stack:
+            streams = self._dialer.dial(address, Key(self._secret, offer.token), most)
+            for each in streams:
+                stack.enter_context(each)
+            with self._started() as (movers, clerk):
+                connection = Streams(
+                    format_addr(address),
+                    descriptor.addresses,
+                    streams,
+                    compression,
+                    movers,
+                    clerk,
+                    self._setup.wake,
+                )
+            stack.pop_all()
+        return connection
+
+    def is_working(self) -> bool:
+        return any(map(Workers.is_working, self._workers))
+
+    def leave(self) -> None:
+        with self._lock:
+            self.users -= 1
+            if not self.users:
+                self._dialer.close()
+                if self._listener is not None:
+                    self._listener.close()
+                while self._workers:
+                    self._workers.pop().close()
+
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[list[Workers]]:
+        with self._lock:
+            if not self.users:
+                raise TransportError("the endpoint is closed")
+            try:
+                # With a mover to spare, the streams of one peer never take turns.
+                for name, count in (("tcp", self._options.streams + 1), ("tcp-clerk", 1))[
+                    len(self._workers) :
+                ]:
+                    self._workers.append(Workers(name, count))
+                yield self._workers
+            except (OSError, RuntimeError) as error:
+                raise TransportError(f"tcp cannot start: {error}") from None
