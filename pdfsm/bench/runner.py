@@ -30,8 +30,9 @@ def run(
         if gpu:
             report.machine["gpu"] = bench.alone("kernels").call("card")
     if obstacle := obstacles[0] or obstacles[1]:
-        report.notes.append(f"the local transport was used, with no Mooncake baseline: {obstacle}")
-        settings = attrs.evolve(settings, transport="local")
+        if settings.transport == "mooncake":
+            raise BenchError(f"Mooncake cannot be measured: {obstacle}")
+        report.notes.append(f"there is no Mooncake baseline: {obstacle}")
     if settings.quick:
         report.notes.append("--quick shows that the rows work; its figures and verdicts mean nothing")
     report.settings = attrs.asdict(settings) | {"peers": place.peers is not None}

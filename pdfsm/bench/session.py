@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
+import statistics
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +15,7 @@ import msgspec
 from pdfsm.bench import display, workers
 from pdfsm.bench.link import Dealer, Link, Load
 from pdfsm.bench.results import Contender
-from pdfsm.bench.work import Address, BenchError, Kind, Place, Setup, Shape
+from pdfsm.bench.work import Address, BenchError, Kind, Place, Setup, Shape, TransportName
 from pdfsm.bench.workers import Worker
 
 _T = TypeVar("_T")
@@ -29,7 +31,7 @@ class Settings:
     tokens: int
     prefill_tp: int
     decode_tp: int
-    transport: Literal["mooncake", "local"]
+    transport: TransportName
     path: Literal["staged", "direct"]
     rounds: int | None
     quick: bool
@@ -49,7 +51,7 @@ class Session:
     ) -> None:
         self.title, self.settings, self.place, self.has_mooncake = title, settings, place, has_mooncake
         self.shape, self.pages, self._notes = settings.shape, settings.pages, notes
-        self.via = "local" if settings.transport == "local" else self.mooncake
+        self.via = self.mooncake if settings.transport == "mooncake" else settings.transport
         self._workers: list[Worker] = []
 
     @property
@@ -100,6 +102,19 @@ class Session:
         label = "one blocking contiguous write" if kind == "blocking" else "the same, submitted and slept on"
         options["shape"] = options.get("shape", self.shape).folded()
         return under(self.mooncake_link(label, load, kind, **options), load)
+
+    def sockets(self, load: Load, **options: Any) -> list[Contender]:
+        """The same bytes as one buffer, over several numbers of plain sockets. None beside other carriers."""
+        if self.settings.transport == "local" or self.place.rdma_device:
+            return []
+        options["shape"] = options.get("shape", self.shape).folded()
+        counts = self.sized([1, 2, 4, 8] if len(os.sched_getaffinity(0)) > 4 else [1, 2, 4], [2])
+        return [
+            self.link(
+                f"{count} plain socket{'s' * (count > 1)}", load, kind="sockets", sockets=count, **options
+            ).under(load)
+            for count in counts
+        ]
 
     def descriptors(self, load: Load, **options: Any) -> Link | None:
         return self.mooncake_link("one Mooncake descriptor per page and buffer (stated)", load, **options)
@@ -171,6 +186,11 @@ class Session:
 
 def under(link: Link | None, load: Load) -> Contender | None:
     return link.under(load) if link else None
+
+
+def fastest(contenders: list[Contender]) -> Contender | None:
+    """Once they have run."""
+    return min(contenders, key=lambda each: statistics.median(each.samples["time_s"]), default=None)
 
 
 def timed(label: str, measure_s: Callable[[], float]) -> Contender:

@@ -43,7 +43,8 @@ class Shape(msgspec.Struct, frozen=True):
         return Shape(1, self.heads * self.buffers, self.head_dim, self.page_tokens)
 
 
-Kind = Literal["kv", "embedding", "blocking", "sleeping", "nvlink_intra", "nixl", "tokenspeed"]
+Kind = Literal["kv", "embedding", "blocking", "sleeping", "nvlink_intra", "nixl", "tokenspeed", "sockets"]
+TransportName = Literal["tcp", "mooncake", "local"]
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -53,8 +54,12 @@ class Setup(msgspec.Struct, frozen=True):
     shape: Shape
     pool_pages: int
     device: str = "cpu"
-    transport: Literal["mooncake", "local"] = "mooncake"
+    transport: TransportName = "tcp"
     path: Literal["staged", "direct"] = "staged"
+    """Mooncake's."""
+    transport_options: dict[str, str | int] = {}
+    sockets: int = 1
+    """How many plain ones."""
     staging_bytes: int | None = None
     expandable: bool = False
     """Whether a pool on a GPU lies in expandable segments, which have no CUDA IPC handle."""

@@ -46,10 +46,16 @@ def test_busy_hosts_are_compared_with_idle_ones_on_every_path():
     report, shown = bench("--only", "busy-host")
     assert [result["name"] for result in report["results"]] == [
         f"{work}, busy hosts, {via}"
-        for via in ("local (shared_memory)", "Mooncake TCP (staged)", "Mooncake TCP (direct)")
+        for via in (
+            "local (shared_memory)",
+            "tcp (tcp_direct)",
+            "tcp (tcp_staged)",
+            "Mooncake TCP (staged)",
+            "Mooncake TCP (direct)",
+        )
         for work in ("standard request", "burst")
     ]
-    assert shown.count("baseline: pdfsm, idle hosts") == shown.count("at most 1.5x + 8 ms = ") == 6
+    assert shown.count("baseline: pdfsm, idle hosts") == shown.count("at most 1.5x + 8 ms = ") == 10
 
 
 @pytest.mark.mooncake
@@ -58,7 +64,8 @@ def test_the_gpu_rows_run_on_the_cpu():
         "gpu-burst": ["value"],
         "gpu-no-ipc": ["cost"] * 2,
         "gpu-staged": ["rate", "rate", None, None],
-        "gpu-busy-host": ["cost"] * 6,
+        "gpu-busy-host": ["cost"] * 8,
+        "gpu-tcp": ["cost"],
     }
     script = (
         "import functools, sys\n"
@@ -74,7 +81,10 @@ def test_the_gpu_rows_run_on_the_cpu():
     assert [(each["row"], each["target"] and each["target"]["kind"]) for each in results] == [
         (row, kind) for row, kinds in targets.items() for kind in kinds
     ]
-    assert all(each["name"].endswith(("(shared_memory)", "(staged)")) for each in results)
+    assert all(
+        each["name"].endswith(("(shared_memory)", "(staged)", "(tcp_direct)")) for each in results[:-1]
+    )
+    assert results[-1]["series"][1]["label"] == "2 plain sockets"
     assert len({each["name"] for each in results}) == len(results)
 
 

@@ -48,6 +48,7 @@ class KVEnd(End):
             port=0,
             secret=place.secret,
             transport=setup.transport,
+            transport_options=setup.transport_options,
             mooncake_path=setup.path,
             rdma_device=place.rdma_device if setup.transport == "mooncake" else None,
         )

@@ -16,13 +16,16 @@ import zmq
 
 from pdfsm.bench.actors.ends import End
 from pdfsm.bench.actors.pool import Pool
+from pdfsm.bench.actors.sockets import SocketWriter
 from pdfsm.bench.actors.writers import MooncakeWriter, NixlWriter
 from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
+
+_WRITERS = {"nixl": NixlWriter, "sockets": SocketWriter}
 
 
 class _Pusher(End):
     def __init__(self, place: Place, setup: Setup, pool: Pool) -> None:
-        self._writer = (NixlWriter if setup.kind == "nixl" else MooncakeWriter)(place, setup, pool)
+        self._writer: Any = _WRITERS.get(setup.kind, MooncakeWriter)(place, setup, pool)
         self._context, self._outboxes = zmq.Context(), dict[str, Any]()
         self._inbox = self._context.socket(zmq.PULL)
         self.port = self._inbox.bind_to_random_port(f"tcp://{place.host}")

@@ -23,6 +23,7 @@ CPU = _by_name(
     calls.plan,
     transfers.standard,
     transfers.unequal_tp,
+    transfers.compression,
     transfers.local,
     transfers.one_page,
     transfers.burst,
@@ -45,6 +46,7 @@ CPU = _by_name(
 GPU = _by_name(
     gpu.gpu_kernels,
     gpu.gpu_local,
+    gpu.gpu_tcp,
     gpu.gpu_mooncake,
     gpu.gpu_burst,
     gpu.gpu_no_ipc,

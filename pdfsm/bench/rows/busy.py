@@ -19,17 +19,17 @@ def busy_host(bench: Session) -> Iterator[Result]:
     """The standard request and the burst on every path, between busy hosts against idle ones."""
     if bench.is_one_host("busy-host's local transport"):
         yield from against_idle(bench, "local", transport="local")
+    for path in ("direct", "staged"):
+        yield from against_idle(bench, "tcp", transport="tcp", transport_options={"path": path})
     if bench.has_mooncake:
         for path in ("staged", "direct"):
             yield from against_idle(bench, bench.mooncake, transport="mooncake", path=path)
 
 
 def busy_step(bench: Session, device: str = "cpu") -> Iterator[Result]:
-    """A busy host's step, with its poll, while requests move flat out over Mooncake and while none do."""
-    if not bench.has_mooncake:
-        return
+    """A busy host's step, with its poll, while requests move flat out and while none do."""
     load = Load([-(-bench.pages // 4)] * 8, holds_gil=True)
-    link = bench.pdfsm(load, transport="mooncake", device=device)
+    link = bench.pdfsm(load, device=device)
 
     def rest() -> Sample:
         for rank in link.senders + link.receivers:
@@ -38,7 +38,7 @@ def busy_step(bench: Session, device: str = "cpu") -> Iterator[Result]:
 
     ours, resting = link.under(load), Contender("pdfsm with nothing to move", rest)
     bench.interleave(ours, resting)
-    via = bench.mooncake if device == "cpu" else f"GPU, {bench.mooncake}"
+    via = bench.via if device == "cpu" else f"GPU, {bench.via}"
     target = Target("cost", 1.5) if len(os.sched_getaffinity(0)) >= _STEP_TARGET_CORES else None
     if target is None:
         bench.note(

@@ -9,7 +9,7 @@ from pdfsm.bench import display
 from pdfsm.bench.link import GIB, Load
 from pdfsm.bench.results import Contender, Result, Target, compare
 from pdfsm.bench.rows import busy
-from pdfsm.bench.session import EMBEDDING, Session
+from pdfsm.bench.session import EMBEDDING, Session, fastest
 
 _DEVICE = "cuda:0"
 _STAGED_REQUESTS = 8
@@ -43,6 +43,16 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     bench.interleave(ours, baseline, limit, rounds=31)
     name, size_bytes = "standard request on the GPU, local", bench.pages * bench.shape.page_bytes
     yield compare(name, ours, limit, Target("cost", 2), peer=baseline, size_bytes=size_bytes)
+
+
+def gpu_tcp(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """The standard request between device tensors, over `tcp` and over plain sockets."""
+    load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
+    ours = bench.pdfsm(load, transport="tcp", device=device).under(load)
+    sockets = bench.sockets(load, device=device)
+    bench.interleave(ours, *sockets, rounds=21)
+    name = "standard request on the GPU, tcp"
+    yield compare(name, ours, fastest(sockets), Target("cost", 1.5), size_bytes=size_bytes)
 
 
 def gpu_mooncake(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
@@ -117,12 +127,13 @@ def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
 
 
 def gpu_busy_host(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
-    """As busy-host, through CUDA IPC, between caches without an IPC handle, and over Mooncake."""
+    """As busy-host, through CUDA IPC, between caches without an IPC handle, over tcp and Mooncake."""
     if bench.is_one_host("gpu-busy-host's local transport"):
         yield from busy.against_idle(bench, "GPU, local", transport="local", device=device)
         yield from busy.against_idle(
             bench, "GPU, expandable", transport="local", device=device, expandable=True
         )
+    yield from busy.against_idle(bench, "GPU, tcp", transport="tcp", device=device)
     if bench.has_mooncake:
         yield from busy.against_idle(bench, f"GPU, {bench.mooncake}", transport="mooncake", device=device)
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 
 from pdfsm.bench.link import Load
-from pdfsm.bench.results import Result, Target, compare
-from pdfsm.bench.session import EMBEDDING, Session, under
+from pdfsm.bench.results import Contender, Result, Target, compare
+from pdfsm.bench.session import EMBEDDING, Session, fastest, under
 
 _COMPUTE_OVER_TRANSFER = 2
 _MANY_CORES = 16
@@ -19,10 +19,12 @@ def standard(bench: Session) -> Iterator[Result]:
     load = Load([bench.pages])
     ours, peer = bench.pdfsm(load).under(load), under(bench.tokenspeed(load), load)
     write, limit = bench.contiguous(load), bench.contiguous(load, "sleeping")
-    bench.interleave(ours, write, limit, peer, rounds=31)
+    sockets = bench.sockets(load)
+    bench.interleave(ours, write, limit, peer, *sockets, rounds=31)
     name, size_bytes = f"standard request, {bench.via}", bench.pages * bench.shape.page_bytes
     yield compare(name, ours, write, Target("speed", 1), limit=limit, peer=peer, size_bytes=size_bytes)
     yield compare("CPU time per GiB, both sides", ours, write, key="cpu_per_gib_s", limit=limit, peer=peer)
+    yield from _against_sockets(bench, name, ours, sockets, 0.8)
 
 
 def unequal_tp(bench: Session) -> Iterator[Result]:
@@ -33,10 +35,26 @@ def unequal_tp(bench: Session) -> Iterator[Result]:
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     ours = {tp: bench.pdfsm(load, tp).under(load) for tp in ((2, 1), (1, 2))}
     write, limit = bench.contiguous(load), bench.contiguous(load, "sleeping")
-    bench.interleave(*ours.values(), write, limit)
+    sockets = bench.sockets(load)
+    bench.interleave(*ours.values(), write, limit, *sockets)
     for (prefill, decode), each in ours.items():
         name = f"TP {prefill} to {decode}, {bench.via}"
         yield compare(name, each, write, Target("speed", 0.9), limit=limit, size_bytes=size_bytes)
+        yield from _against_sockets(bench, name, each, sockets, 0.6)
+
+
+def compression(bench: Session) -> Iterator[Result]:
+    """What it costs `tcp` to be ready to compress, on a link that is not the limit."""
+    load = Load([bench.pages])
+    ours, off = (
+        bench.pdfsm(load, transport="tcp", transport_options={"compression": each}).under(
+            load, f"pdfsm, compression {each}"
+        )
+        for each in ("auto", "off")
+    )
+    bench.interleave(ours, off, rounds=61)
+    name, size_bytes = "compression auto against off, tcp", bench.pages * bench.shape.page_bytes
+    yield compare(name, ours, off, Target("cost", 1.03), size_bytes=size_bytes)
 
 
 def local(bench: Session) -> Iterator[Result]:
@@ -117,3 +135,12 @@ def paths(bench: Session) -> Iterator[Result]:
         run_kib = load.run_pages * shape.page_bytes / shape.buffers / 1024
         name = f"direct against staged, runs of {run_kib:g} KiB"
         yield compare(name, *pair, size_bytes=bench.pages * shape.page_bytes)
+
+
+def _against_sockets(
+    bench: Session, name: str, ours: Contender, sockets: list[Contender], speed: float
+) -> Iterator[Result]:
+    if sockets:
+        target = Target("speed", speed) if bench.settings.transport == "tcp" else None
+        size_bytes = bench.pages * bench.shape.page_bytes
+        yield compare(f"{name}, against plain sockets", ours, fastest(sockets), target, size_bytes=size_bytes)

@@ -55,7 +55,7 @@ class Dialer:
             for each in self._dialling:
                 calls.shut_down(each)
 
-    def _open(self, places: list[tuple[socket.AddressFamily, Any]], key: Key) -> tuple[socket.socket, bool]:
+    def _open(self, places: list[Any], key: Key) -> tuple[socket.socket, bool]:
         """Takes the places that cannot be reached off the list."""
         tries = 0
         while True:
