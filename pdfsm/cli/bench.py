@@ -78,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prefill-tp", type=_between(1, 64), default=1, metavar="N", help="pdfsm's ranks; a baseline has one"
     )
     add("--decode-tp", type=_between(1, 64), default=1, metavar="N")
-    add("--transport", choices=("mooncake", "local"), default="mooncake")
+    add("--transport", choices=("tcp", "mooncake", "local"), help="default: tcp, or mooncake on RDMA")
     add("--mooncake-path", choices=("staged", "direct"), default="staged")
     add("--rdma-device", metavar="NAME", help="use RDMA on this host's card, instead of TCP")
     add = parser.add_argument_group("trace replay").add_argument
@@ -176,14 +176,16 @@ def _settings(args: argparse.Namespace) -> Settings:
     if args.connect is not None:
         host, _, port = args.connect.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 65536) or args.transport == "local":
-            raise UsageError(f"--connect needs the Mooncake transport and IP:PORT, not {args.connect!r}")
+            raise UsageError(
+                f"--connect needs a transport between machines and IP:PORT, not {args.connect!r}"
+            )
         decode_half = Address(host, int(port))
     return Settings(
         shape=shape,
         tokens=tokens,
         prefill_tp=args.prefill_tp,
         decode_tp=args.decode_tp,
-        transport=args.transport,
+        transport=args.transport or ("mooncake" if args.rdma_device else "tcp"),
         path=args.mooncake_path,
         rounds=args.rounds,
         quick=args.quick,
