@@ -28,7 +28,7 @@ from pdfsm.wire.messages import Caps, Descriptor, format_addr
 
 # With shorter runs a call moves so little that a gather or a scatter costs less.
 _MIN_RUN_BYTES = 4096
-_DIRECT = Caps("tcp", "tcp_direct", "write", 16 << 20, 7, carrier="TCP")
+_DIRECT = Caps("tcp", "tcp_direct", "write", 32 << 20, 4, carrier="TCP")
 _STAGED_PATH = "tcp_staged"
 
 
