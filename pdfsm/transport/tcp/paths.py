@@ -43,14 +43,14 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     station, ring = _Station(setup, options), Block.private(config.staging_bytes, setup.device)
     inner = TcpTransport(ring_caps, station, [Region(ring.address, ring.size_bytes)])
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
-    staged.caps = caps
+    staged.caps, staged.descriptors_per_peer = caps, options.streams
     # On loopback a local path nearly always serves, so the port and the threads wait for a peer.
     staged.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
     if no_direct := _why_not_direct(setup, options):
         return [unavailable(_DIRECT, no_direct), staged]
     min_run_bytes = _MIN_RUN_BYTES if options.path == "auto" else 0
     direct = TcpTransport(msgspec.structs.replace(_DIRECT, min_run_bytes=min_run_bytes), station, setup.cache)
-    direct.registers_on_demand = staged.registers_on_demand
+    direct.registers_on_demand, direct.descriptors_per_peer = staged.registers_on_demand, options.streams
     return [direct, staged]
 
 
