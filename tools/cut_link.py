@@ -176,7 +176,7 @@ def require(holds, problem):
 def cut_and_restore(sides, path, peer_timeout_s):
     prefill, decode = sides.values()
     settings = {"transport": "mooncake", "mooncake_path": path, "secret": secrets.token_hex(), "port": 8998}
-    settings |= {"peer_timeout_s": peer_timeout_s, "drain_timeout_s": DRAIN_TIMEOUT_S}
+    settings |= {"insecure": True, "peer_timeout_s": peer_timeout_s, "drain_timeout_s": DRAIN_TIMEOUT_S}
     prefill.call("start", "KVSender", pdfsm.Config(host=ADDRESSES["prefill"], **settings))
     decode.call("start", "KVReceiver", pdfsm.Config(host=ADDRESSES["decode"], **settings))
 

@@ -14,7 +14,7 @@ Stage: TypeAlias = Literal["encode", "prefill", "decode"]
 
 @attrs.frozen(kw_only=True)
 class Options:
-    transport: Literal["auto", "mooncake", "local"]
+    transport: Literal["auto", "mooncake", "local", "tcp"]
     device: str
     prefill_tp: int
     decode_tp: int

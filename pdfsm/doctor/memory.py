@@ -33,7 +33,7 @@ def check_shared_memory() -> Iterator[Finding]:
     except (OSError, TransportError) as error:
         obstacle = str(error)
     if obstacle:
-        cure = "mount /proc and allow memfd_create, or set transport='mooncake'"
+        cure = "mount /proc and allow memfd_create, or set transport='tcp'"
         yield problem("shared memory", f"it cannot be shared with a second process: {obstacle}", cure)
     else:
         yield ok("shared memory", f"works between processes that report the same machine: {machine()}")

@@ -1,4 +1,4 @@
-"""Whether this machine can move bytes to another with Mooncake. No engine is started."""
+"""Whether this machine can use Mooncake. No engine is started."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def check_mooncake() -> Iterator[Finding]:
     listed = ", ".join(f"{name} {version}" for name, version in wheels.items())
     if not wheels and importlib.util.find_spec("mooncake") is None:
         extras = ", ".join(f"pdfsm[{extra}]" for extra in mooncake_engine.WHEELS.values())
-        text = "no wheel is installed, so transfers work only within one machine"
+        text = "no wheel is installed, so there is no RDMA, and bytes between machines go over tcp"
         yield warning("mooncake", text, f"pip install one of {extras}")
         return
     if len(wheels) > 1:

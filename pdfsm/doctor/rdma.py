@@ -16,11 +16,14 @@ from pdfsm.transport.base import TransportError
 def check_rdma(root: Path | None = None) -> Iterator[Finding]:
     cards = rdma_cards.cards(root)
     if not cards:
-        yield ok("rdma", "there is no device, so Mooncake takes TCP")
+        yield ok("rdma", "there is no device, so bytes between machines go over TCP")
         return
     driven = _driven_cards()
     for card in cards:
-        if card.problem:
+        if card.datagram_kind:
+            text = f"{card.name} is of the kind {card.datagram_kind}, which {rdma_cards.NOT_CONNECTED}"
+            yield warning("rdma", text, "leave transport at 'auto', which takes tcp here")
+        elif card.problem:
             yield warning("rdma", f"{card.name} {card.problem}", card.cure)
         elif driven is not None and card.name not in driven:
             yield warning(
@@ -49,11 +52,9 @@ def _check_mooncake() -> Iterator[Finding]:
         module = mooncake_engine.load()
     except TransportError:  # Another check reports it.
         return
-    try:
-        mooncake_native.bind(module)
-    except TransportError as error:
-        text, _, cure = str(error).rpartition(": ")
-        yield warning("rdma", text, cure)
+    if build := mooncake_native.untested_build(module, tuple(mooncake_engine.WHEELS)):
+        cure = f"on x86-64, install the wheel {' or '.join(mooncake_native.TESTED_VERSIONS)}"
+        yield warning("rdma", f"{build} is not tested, so {mooncake_native.UNTESTED_COST}", cure)
 
 
 def _driven_cards() -> set[str] | None:

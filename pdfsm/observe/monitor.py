@@ -167,7 +167,9 @@ def _log_peer(peer: Peer, signal: str, source: str) -> None:
         _log.warning("every request with %s will fail: %s", name, escaped(terms.refusal.detail))
     else:
         path = terms.paths[0]
-        _log.info("linked to %s by %s (%s): %s", name, path.transport, path.path, escaped(terms.why))
+        is_slower = peer.ctx.config.rdma_device is not None and path.carrier == "TCP"
+        level = logging.WARNING if is_slower else logging.INFO
+        _log.log(level, "linked to %s by %s (%s): %s", name, path.transport, path.path, escaped(terms.why))
 
 
 def _log_buffer(buffer: RecvBuffer, signal: str) -> None:

@@ -34,7 +34,7 @@ def cuda_ipc_paths(setup: Setup) -> list[Transport | Caps]:
 class CudaIpcTransport(Transport):
     """The receiver reads the sender's cache with one kernel."""
 
-    is_optional = True
+    is_optional, descriptors_per_peer = True, 1
 
     def __init__(self, setup: Setup) -> None:
         self.caps, self._setup = local_caps("cuda_ipc", "read", _MAX_TRANSFER_BYTES, 4), setup
@@ -97,7 +97,7 @@ class _ImportedCache(_Imported):
 class DeviceRingTransport(Transport):
     """For a cache without an IPC handle, and for embeddings. The ring has one, whatever torch's allocator."""
 
-    is_optional = True
+    is_optional, descriptors_per_peer = True, 1
 
     def __init__(self, setup: Setup) -> None:
         self.caps, self._setup = local_caps("device_ring", "staged", _MAX_TRANSFER_BYTES, 2), setup

@@ -22,7 +22,7 @@ _MAX_ADDRESSES = 2**16
 _LAZY_PEER_ACCESS = 0x1
 _ATTRIBUTE_MEMORY_TYPE, _ATTRIBUTE_DEVICE = 2, 9
 _MEMORY_TYPE_DEVICE = 2
-_OTHER_TRANSPORT = 'or use transport="mooncake"'
+_OTHER_TRANSPORT = 'or use transport="tcp"'
 # Process ids repeat across containers, and a fork inherits this value: only both together name a process.
 _NONCE = secrets.token_hex(16)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import ipaddress
+import contextlib
 import logging
+import socket
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,14 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
+from pdfsm._config import is_loopback
+from pdfsm.access.policy import INSECURE_CURE, Access
 from pdfsm.layout.plan import Plan, descriptors
-from pdfsm.transport import mooncake_engine, mooncake_native, rdma_cards
+from pdfsm.protocol.link.handshake import TOKENSPEED_ONLY
+from pdfsm.transport import mooncake_engine, rdma_cards
 from pdfsm.transport.base import Connection, Handle, Registration, Status, Transport, TransportError
 from pdfsm.transport.memory import Block
-from pdfsm.transport.mooncake_engine import NO_BATCH, Engine
+from pdfsm.transport.mooncake_engine import NO_BATCH, Engine, Site
 from pdfsm.transport.mooncake_rdma import RdmaWriter
 from pdfsm.transport.setup import NO_POOL, Setup, unavailable
 from pdfsm.transport.staging import StagedTransport, staged_caps
@@ -32,30 +36,68 @@ _TCP_CONNECTIONS, _MIN_PART_BYTES = 4, 256 << 10
 # The engine writes in order of submission. It is given only this much, so that a small write can go first.
 _MAX_SUBMITTED_BYTES, _SMALL_WRITE_BYTES = 24 << 20, 4 << 20
 _POLL_INTERVAL_S = 0.0002
-# A transfer is a few milliseconds of the link.
-_TCP = Caps("mooncake", "direct", "write", 16 << 20, 4, carrier="TCP", carrier_setting="rdma_device")
-_RDMA = msgspec.structs.replace(_TCP, max_transfer_bytes=128 << 20, carrier="RDMA")
+# A transfer is a few milliseconds of the link, or at worst a tenth of a second of descriptors.
+_TCP = Caps(
+    "mooncake", "direct", "write", 16 << 20, 4, carrier="TCP", carrier_setting="rdma_device", max_runs=1024
+)
+_RDMA = msgspec.structs.replace(_TCP, max_transfer_bytes=128 << 20, carrier="RDMA", max_runs=0)
+_TCP_ENGINE_DESCRIPTORS, _RELAY_DESCRIPTORS = 7, 3
 
 
 def mooncake_paths(setup: Setup) -> list[Transport | Caps]:
     config = setup.config
     if config.transport not in ("auto", "mooncake"):
         return _neither(setup, f"transport is {config.transport!r}")
-    cards = rdma_cards.choose(config.rdma_device, setup.device) if config.rdma_device else []
+    cards, no_cards = rdma_cards.choose_connected(config.rdma_device, setup.device)
     if cards and (variable := mooncake_engine.variable_against_rdma()):
         raise ValueError(f"rdma_device is set, but {variable} would keep Mooncake from RDMA: unset one")
-    if config.port_range is not None and mooncake_engine.installed_wheels():
-        mooncake_engine.keep_within(config.port_range)
+    if not cards and (config.transport == "mooncake" or not is_loopback(setup.ip)) and not config.rdma_device:
+        rdma_cards.warn_if_unused()
+    if not cards and config.transport == "auto":
+        return _paths_for_tokenspeed(setup, no_cards)
+    if not (cards or config.insecure or is_loopback(setup.ip)):
+        raise ValueError(
+            f"Mooncake would use TCP, as {no_cards}. That cannot check a secret, and host {setup.ip} is "
+            f"beyond loopback. Use transport='auto' or 'tcp' (PDFSM_TRANSPORT), or {INSECURE_CURE}"
+        )
     try:
-        module = mooncake_engine.load(ipv6=":" in setup.host)
-        if cards:
-            mooncake_native.bind(module)
+        _load(setup)
     except TransportError as error:
-        if cards or config.transport == "mooncake":
-            asked = "RDMA" if cards else "transport='mooncake'"
-            raise ImportError(f"{asked} was asked for, but {error}") from None
-        return _neither(setup, str(error))
+        asked = "RDMA" if cards else "transport='mooncake'"
+        raise ImportError(f"{asked} was asked for, but {error}") from None
     return _rdma_paths(setup, ",".join(cards)) if cards else _tcp_paths(setup)
+
+
+def _load(setup: Setup) -> None:
+    if setup.config.port_range is not None and mooncake_engine.installed_wheels():
+        mooncake_engine.keep_within(setup.config.port_range)
+    mooncake_engine.load(ipv6=_needs_ipv6(setup))
+
+
+def _needs_ipv6(setup: Setup) -> bool:
+    """An engine dials its peers in one family only. On `::`, the advertised name tells which."""
+    if setup.ip == "::":
+        with contextlib.suppress(OSError, UnicodeError):
+            return all(each[0] != socket.AF_INET for each in socket.getaddrinfo(setup.host, None))
+    return ":" in setup.ip or ":" in setup.host
+
+
+def _site(setup: Setup) -> Site:
+    return Site(setup.ip, setup.host, Access.of(setup.config))
+
+
+def _paths_for_tokenspeed(setup: Setup, no_cards: str) -> list[Transport | Caps]:
+    """Mooncake's TCP admits anyone, so `auto` starts it only for embedding peers that have nothing else."""
+    if setup.cache or setup.config.secret is not None:
+        return _neither(setup, no_cards)
+    try:
+        _load(setup)
+    except (TransportError, ValueError) as error:
+        return _neither(setup, str(error))
+    direct, staged = _tcp_paths(setup)
+    assert isinstance(staged, Transport)
+    staged.caps, staged.registers_on_demand = unavailable(staged.caps, TOKENSPEED_ONLY), True
+    return [direct, staged]
 
 
 def _neither(setup: Setup, reason: str) -> list[Transport | Caps]:
@@ -72,16 +114,14 @@ def _tcp_paths(setup: Setup) -> list[Transport | Caps]:
         no_direct = f"mooncake_path is {config.mooncake_path!r}"
     elif on_gpu and not mooncake_engine.supports_cuda():
         no_direct = _NO_CUDA
-    direct = MooncakeTransport(setup.host, None, setup.cache)
+    direct = MooncakeTransport(_site(setup), None, setup.cache)
     ring = Block.private(config.staging_bytes, setup.device)
-    inner = MooncakeTransport(setup.host, None, [(ring.address, ring.size_bytes)])
+    inner = MooncakeTransport(_site(setup), None, [(ring.address, ring.size_bytes)])
     run_bytes = None if on_gpu else _MIN_TCP_RUN_BYTES
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic, run_bytes)
-    # An engine listens on all interfaces, so one that is likely to stay unused starts only on demand.
-    direct.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
-    staged.registers_on_demand = direct.registers_on_demand or not no_direct
-    if not direct.registers_on_demand:
-        rdma_cards.warn_if_unused()
+    staged.registers_on_demand = not no_direct
+    per_peer = _TCP_CONNECTIONS + _TCP_ENGINE_DESCRIPTORS * setup.is_sender
+    direct.descriptors_per_peer = staged.descriptors_per_peer = per_peer
     return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
 
 
@@ -100,8 +140,8 @@ def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
         no_direct = "mooncake_path is 'staged'"
     ring = Block.private(config.staging_bytes, setup.device, on_device=not no_gpu_direct)
     regions = [(ring.address, ring.size_bytes)]
-    writer = RdmaWriter(setup.host, cards, ring) if setup.is_sender else None
-    direct = MooncakeTransport(setup.host, cards, setup.cache, writer)
+    writer = RdmaWriter(_site(setup), cards, ring) if setup.is_sender else None
+    direct = MooncakeTransport(_site(setup), cards, setup.cache, writer)
     if config.mooncake_path == "auto":
         direct.is_optional = True
         direct.caps = msgspec.structs.replace(direct.caps, min_run_bytes=_MIN_RDMA_RUN_BYTES)
@@ -112,8 +152,9 @@ def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
         except BaseException:
             writer.close()
             raise
-    inner = MooncakeTransport(setup.host, cards, regions, writer)
+    inner = MooncakeTransport(_site(setup), cards, regions, writer)
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic)
+    direct.descriptors_per_peer = staged.descriptors_per_peer = _RELAY_DESCRIPTORS
     return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
 
 
@@ -129,14 +170,14 @@ def _register_cache(writer: RdmaWriter, cache: Regions, is_optional: bool) -> st
 
 class MooncakeTransport(Transport):
     def __init__(
-        self, host: str, rdma_device: str | None, regions: Regions, writer: RdmaWriter | None = None
+        self, site: Site, rdma_device: str | None, regions: Regions, writer: RdmaWriter | None = None
     ) -> None:
         """`regions` is this rank's memory. A sender on RDMA has registered it with `writer`."""
         self.caps = _RDMA if rdma_device else _TCP
-        self._host, self._rdma_device, self._regions, self._writer = host, rdma_device, regions, writer
+        self._site, self._rdma_device, self._regions, self._writer = site, rdma_device, regions, writer
 
     def register(self) -> Registration:
-        engine = Engine(self._host, self._rdma_device, receives=True)
+        engine = Engine(self._site, self._rdma_device, receives=True)
         try:
             engine.register(self._regions)
             token = engine.sign() if self._rdma_device else engine.data_port
@@ -151,7 +192,7 @@ class MooncakeTransport(Transport):
         if self._writer is not None:
             return self._writer.connect(descriptor)
         mooncake_engine.check_reach(descriptor.name, descriptor.data)
-        engine = Engine(self._host, None)
+        engine = Engine(self._site, None)
         try:
             engine.connect(descriptor.name)
         except BaseException:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
+import functools
 import importlib
 import importlib.metadata
 import mmap
@@ -16,12 +16,13 @@ import struct
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdfsm import _ports
-from pdfsm.transport import mooncake_native, rdma_cards
+from pdfsm.access.policy import Access
+from pdfsm.transport import mooncake_handshake, mooncake_native, mooncake_ports, rdma_cards
 from pdfsm.transport.base import TransportError
 from pdfsm.transport.memory import merged_regions
 from pdfsm.wire.messages import format_addr
@@ -54,8 +55,8 @@ _RULE_OUT_RDMA = ("MC_FORCE_TCP", "MC_FORCE_MNNVL", "MC_INTRANODE_NVLINK", "MC_U
 _NO_CARD = "pdfsm-no-card"
 _START_ATTEMPTS = 8
 # An engine takes six to start, and leaks one if it runs out halfway.
-_SPARE_DESCRIPTORS = 16
-_FREE_DESCRIPTORS_SCANNED = 256
+_SPARE_DESCRIPTORS = 20
+_ANSWER_TIMEOUT_S = 10.0
 
 # These calls keep the GIL. Regaining it from a busy host would take 5 ms for each.
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -149,38 +150,44 @@ def supports_cuda() -> bool:
     return bool(getattr(load(), "SUPPORT_CUDA", False))
 
 
-class Engine:
-    def __init__(self, host: str, rdma_device: str | None, receives: bool = False) -> None:
-        """An engine that `receives` takes no port of a fenced one, where old writes would reconnect."""
-        self._receives, self._is_rdma = receives, bool(rdma_device)
-        for _ in range(_START_ATTEMPTS):
-            self._start(host, rdma_device)
-            avoided = [*reversed(_fenced_ports)][: (_port_range[1] - _port_range[0]) // 8]
-            # TCP has a listener for handshakes and one for data. Now and then it starts with only one.
-            if not rdma_device and len(self._listeners) < 2:
-                problem = (
-                    "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
-                    "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device. Or port_range is full"
-                )
-            elif receives and not set(avoided).isdisjoint(self._listeners):
-                problem = "Mooncake keeps choosing the ports of fenced engines: widen port_range"
-            else:
-                return
-            self._stop()
-        raise TransportError(problem)
+def rdma_calls() -> mooncake_native.Calls:
+    return mooncake_native.bind(load(), tuple(WHEELS))
 
-    @property
-    def data_port(self) -> bytes:
-        """For `check_reach`. It is unknown if the host opened a port at the same time."""
-        ports = sorted(self._listeners.keys() - {self.native.get_rpc_port()})
-        return ports[0].to_bytes(2) if len(ports) == 1 else b""
+
+class Site(NamedTuple):
+    """Where an engine stands."""
+
+    ip: str = "127.0.0.1"
+    """To listen on."""
+    host: str = "127.0.0.1"
+    """For peers to dial."""
+    access: Access = Access()
+
+
+class _FalseStart(TransportError):
+    """Another engine may do better."""
+
+
+class Engine:
+    def __init__(self, site: Site, rdma_device: str | None, receives: bool = False) -> None:
+        """An engine that `receives` takes no port of a fenced one, where old writes would reconnect."""
+        self._site, self._rdma_device, self._receives = site, rdma_device, receives
+        for attempts_left in reversed(range(_START_ATTEMPTS)):
+            opened = self._start()
+            try:
+                self._confine(opened)
+                return
+            except BaseException as error:
+                self._stop()
+                if not (attempts_left and isinstance(error, _FalseStart)):
+                    raise
 
     def register(self, ranges: Sequence[tuple[int, int]]) -> None:
         """Only the batch call releases the GIL, and a card takes its time over each page."""
         addresses, sizes = zip(*merged_regions(ranges), strict=True)
         if code := self.native.batch_register_memory(addresses, sizes):
             problem = f"Mooncake refused to register {sum(sizes)} bytes, with code {code}"
-            if self._is_rdma and (limit_bytes := rdma_cards.lockable_bytes()) is not None:
+            if self._rdma_device and (limit_bytes := rdma_cards.lockable_bytes()) is not None:
                 problem += f". At most {limit_bytes} bytes may be locked: {rdma_cards.MEMLOCK_CURE}"
             raise TransportError(problem)
 
@@ -205,46 +212,110 @@ class Engine:
     def destroy(self) -> None:
         if self.native is not None:
             if self._receives:
-                _fenced_ports.extend(self._listeners)
+                _fenced_ports.extend(self._ports)
             self._stop()
 
-    def _start(self, host: str, rdma_device: str | None) -> None:
+    def _start(self) -> dict[int, int]:
+        """Returns the descriptors that were opened meanwhile, with their ports. Some may be the host's."""
+        host, cards = self._site.host, self._rdma_device
         self.native: Any = load().TransferEngine()
         with _starting:
-            before = _listeners()
+            before = mooncake_ports.descriptors()
             try:
                 _check_descriptors()
-                protocol = "rdma" if rdma_device else "tcp"
-                if code := self.native.initialize(host, "P2PHANDSHAKE", protocol, rdma_device or _NO_CARD):
+                if code := self.native.initialize(
+                    host, "P2PHANDSHAKE", "rdma" if cards else "tcp", cards or _NO_CARD
+                ):
                     raise RuntimeError(f"code {code}. Set MC_LOG_LEVEL=INFO to see why")
             except RuntimeError as error:
                 self.native = None
                 raise TransportError(f"Mooncake did not start on {host}: {error}") from None
-            self._listeners = {port: each for port, each in _listeners().items() if port not in before}
-        _ports.listening.update(self._listeners)
-        for descriptor, _ in self._listeners.values():
-            os.set_inheritable(descriptor, False)
-        self.name = format_addr((host, self.native.get_rpc_port()))
-        if rdma_device and mooncake_native.bind(load()).count_cards(self.native) <= rdma_device.count(","):
-            self._stop()  # It skips a card that it cannot open, and with none left it takes TCP.
+            opened = dict(mooncake_ports.descriptors().items() - before.items())
+        port = self.native.get_rpc_port()
+        self.name, self._before, self._ports = format_addr((host, port)), before, {port}
+        self._listener = mooncake_ports.listeners(opened).get(port)
+        self._gate: mooncake_handshake.Gate | None = None
+        self._seal: mooncake_ports.Seal | None = None
+        own = "::1" if _is_ipv6() else "127.0.0.1", port
+        self._dial: Callable[[float], socket.socket] = functools.partial(socket.create_connection, own)
+        self.data_port = b""
+        """On TCP, for `check_reach`."""
+        return opened
+
+    def _confine(self, opened: dict[int, int]) -> None:
+        """Before anything is registered, the engine stops listening beyond its site."""
+        if self._listener is None:
+            raise _FalseStart("Mooncake's handshake port was not found: install a version that is tested")
+        try:
+            mooncake_ports.share_port(self._listener)
+            # While it waits for this connection to end, its thread uses no listener.
+            with self._dial(_ANSWER_TIMEOUT_S) as engine:
+                about = mooncake_handshake.metadata(engine)
+                if self._rdma_device:
+                    self._confine_rdma(self._listener, about, self._rdma_device)
+                else:
+                    self._confine_tcp(self._listener, about, opened)
+        except (OSError, ValueError) as error:
+            raise _FalseStart(f"Mooncake's ports could not be kept to {self._site.ip}: {error}") from None
+        _ports.listening.update(self._ports)
+        avoided = [*reversed(_fenced_ports)][: (_port_range[1] - _port_range[0]) // 8]
+        if self._receives and not self._ports.isdisjoint(avoided):
+            raise _FalseStart("Mooncake keeps choosing the ports of fenced engines: widen port_range")
+
+    def _confine_tcp(self, listener: int, about: dict[str, Any], opened: dict[int, int]) -> None:
+        ip, data_port = self._site.ip, about.get("tcp_data_port", 0)
+        # Now and then it starts without its listener for data.
+        if about.get("protocol") != "tcp" or not (data := mooncake_ports.listeners(opened).get(data_port)):
+            raise _FalseStart(
+                "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
+                "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device. Or port_range is full"
+            )
+        mooncake_ports.exchange(listener, mooncake_ports.listen_beside(listener, ip))
+        self._dial = functools.partial(socket.create_connection, (ip, self.native.get_rpc_port()))
+        pollers = [each for each, port in opened.items() if port == mooncake_ports.NO_SOCKET]
+        mooncake_ports.exchange(data, mooncake_ports.listen_beside(data, ip), pollers)
+        self.data_port = data_port.to_bytes(2)
+        self._ports.add(data_port)
+        since = mooncake_ports.descriptors().items() - self._before.items()
+        if any(port == data_port and each != data for each, port in since):
+            raise _FalseStart("something keeps connecting to Mooncake's ports while it starts")
+
+    def _confine_rdma(self, listener: int, about: dict[str, Any], cards: str) -> None:
+        # It skips a card that it cannot open, and with none left it takes TCP.
+        if about.get("protocol") != "rdma" or len(about.get("devices", ())) <= cards.count(","):
             raise TransportError(
-                f"Mooncake cannot use all of rdma_device {rdma_device!r}: install the card's driver for "
+                f"Mooncake cannot use all of rdma_device {cards!r}: install the card's driver for "
                 "libibverbs (Debian's ibverbs-providers), or set MC_LOG_LEVEL=INFO to see why"
             )
+        access = self._site.access
+        with contextlib.ExitStack() as on_failure:
+            outer = on_failure.enter_context(mooncake_ports.listen_beside(listener, self._site.ip))
+            seal = self._seal = mooncake_ports.Seal(is_optional=access.insecure)
+            mooncake_ports.exchange(listener, seal.listener)
+            self._dial = seal.connect
+            _ports.listening.add(seal.port)
+            rdma_calls().disconnect_all(self.native)  # Until now, anyone could join a queue pair.
+            self._gate = mooncake_handshake.Gate(outer, self.name, access, seal)
+            on_failure.pop_all()
 
     def _stop(self) -> None:
+        if self._gate is not None:
+            self._gate.close()
         # The destructor holds the GIL until the engine's accept() times out, which would stall the
-        # scheduler for up to a second. So shorten that timeout, and end the current wait with a probe.
-        # Other new listeners may be the host's, so touch only the one at the port that the engine names.
-        port = self.native.get_rpc_port()
-        if port in self._listeners:
-            (descriptor, family), timeout = self._listeners[port], struct.pack("ll", 0, 1000)
-            _libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
-            self.native.send_probe(format_addr(("::1" if family == socket.AF_INET6 else "127.0.0.1", port)))
-        _ports.listening.difference_update(self._listeners)
-        native, self.native = self.native, None
-        if self._is_rdma:
-            mooncake_native.bind(load()).free(native)
+        # scheduler for up to a second. So shorten that timeout, and end the current wait with a request.
+        if self._listener is not None:
+            timeout = struct.pack("ll", 0, 1000)
+            _libc.setsockopt(self._listener, socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout, len(timeout))
+            with contextlib.suppress(OSError, ValueError), self._dial(1.0) as engine:
+                mooncake_handshake.metadata(engine)
+        _ports.listening.difference_update(self._ports, [self._seal.port] if self._seal else ())
+        native, self.native, self._gate = self.native, None, None
+        if self._rdma_device:
+            rdma_calls().free(native)
+
+
+def _is_ipv6() -> bool:
+    return _loaded is not None and _loaded[1]
 
 
 def check_reach(target: str, data_port: bytes) -> None:
@@ -264,21 +335,3 @@ def _check_descriptors() -> None:
         _libc.close(descriptor)
     if -1 in spare:
         raise RuntimeError("this process has too many open files. Raise `ulimit -n`")
-
-
-def _listeners() -> dict[int, tuple[int, int]]:
-    """The descriptor and family for each listening TCP port. New descriptors take the lowest free numbers."""
-    found, descriptor, free = {}, -1, 0
-    value, size = ctypes.c_int(), ctypes.c_uint(ctypes.sizeof(ctypes.c_int))
-    query = socket.SOL_SOCKET, socket.SO_ACCEPTCONN, ctypes.byref(value), ctypes.byref(size)
-    while free < _FREE_DESCRIPTORS_SCANNED:
-        descriptor += 1
-        if _libc.getsockopt(descriptor, *query):
-            free += ctypes.get_errno() == errno.EBADF
-        elif value.value:
-            address = ctypes.create_string_buffer(4)  # The family and the port.
-            _libc.getsockname(descriptor, address, ctypes.byref(ctypes.c_uint(len(address))))
-            family = int.from_bytes(address.raw[:2], sys.byteorder)
-            if family in (socket.AF_INET, socket.AF_INET6):
-                found[int.from_bytes(address.raw[2:])] = descriptor, family
-    return found

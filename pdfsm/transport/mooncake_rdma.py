@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
@@ -9,31 +10,33 @@ from collections import deque
 import numpy as np
 
 from pdfsm.layout.plan import Plan, descriptors
-from pdfsm.transport import mooncake_engine, mooncake_native
+from pdfsm.transport import mooncake_engine
 from pdfsm.transport.base import Connection, Handle, Status, TransportError
-from pdfsm.transport.mooncake_engine import NO_BATCH, Engine
+from pdfsm.transport.mooncake_engine import NO_BATCH, Engine, Site
 from pdfsm.transport.mooncake_relay import Relay, RelayServer
 from pdfsm.wire.messages import Descriptor
 
-# A poll submits one batch at most, since it often runs on the scheduler's thread.
-_RUNS_PER_BATCH = 4096
-_BATCHES_PER_WRITE = 4
+_log = logging.getLogger("pdfsm")
 _POLL_INTERVAL_S = 0.0002
 _CLOSING_POLL_INTERVAL_S = 0.02
 _CLOSE_TIMEOUT_S = 1.0
 
 
 class RdmaWriter:
-    def __init__(self, host: str, cards: str, ring: object) -> None:
+    def __init__(self, site: Site, cards: str, ring: object) -> None:
         """`ring` is kept allocated for as long as the engine may read it."""
-        self.engine, self._ring = Engine(host, cards), ring
-        self._native, self._relays = mooncake_native.bind(mooncake_engine.load()), RelayServer()
+        self.engine, self._ring = Engine(site, cards), ring
+        self.calls, self._relays, self._access = mooncake_engine.rdma_calls(), RelayServer(), site.access
         self._abandoned: set[int] = set()
         self._lock, self._is_closed = threading.Lock(), False
         """Helpers call the engine under it, as they may outlive the endpoint."""
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        relay = Relay(descriptor)
+        try:
+            relay = Relay(descriptor, self._access)
+        except TransportError as error:  # The pair may now fall back to TCP, which must not go unnoticed.
+            _log.warning("RDMA cannot be used with a receiver: %a", str(error))
+            raise
         try:
             with self._lock:
                 if self._is_closed:
@@ -55,13 +58,10 @@ class RdmaWriter:
             time.sleep(_CLOSING_POLL_INTERVAL_S)
         with self._lock:
             if not self._is_closed:
-                self._native.free_queue_pairs(self.engine.native, relay.cards.copy())
+                self.calls.free_queue_pairs(self.engine.native, relay.cards.copy())
 
     def outcome(self, batch: int) -> Status:
-        """Once it is not pending, the batch is freed."""
-        if self._native.is_under_way(self.engine.native, batch):
-            return "pending"
-        return "in_doubt" if self.engine.native.get_batch_transfer_status([batch]) else "done"
+        return self.calls.outcome(self.engine.native, batch)
 
     def close(self) -> None:
         """The engine first waits up to 10 s for its posted writes, so that is left to a thread."""
@@ -126,11 +126,13 @@ class _Write(Handle):
             connection.batches.remove(batches.popleft())
             if status != "done":
                 raise TransportError(f"Mooncake's RDMA write to {connection.name} failed")
-        if self._next_run < len(self._runs[0]) and len(batches) < _BATCHES_PER_WRITE:
-            start, self._next_run = self._next_run, self._next_run + _RUNS_PER_BATCH
-            runs = (column[start : self._next_run].tolist() for column in self._runs)
-            batch = writer.engine.native.batch_transfer_async_write(connection.relay.alias, *runs)
-            if batch in NO_BATCH:
+        calls, count = writer.calls, len(self._runs[0])
+        for _ in range(min(calls.batches_per_poll, calls.batches_per_write - len(batches))):
+            if self._next_run >= count:
+                break
+            start, self._next_run = self._next_run, self._next_run + calls.runs_per_batch
+            runs = [column[start : self._next_run].tolist() for column in self._runs]
+            if (batch := calls.submit(writer.engine.native, connection.relay.alias, runs)) in NO_BATCH:
                 raise TransportError(f"Mooncake refused an RDMA write to {connection.name}")
             batches.append(batch)
             connection.batches.add(batch)

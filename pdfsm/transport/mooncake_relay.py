@@ -13,29 +13,25 @@ import os
 import secrets
 import selectors
 import socket
-import struct
 import threading
 
+from pdfsm.access.policy import Access
 from pdfsm.transport.base import TransportError
+from pdfsm.transport.mooncake_handshake import METADATA, ask, receive, send
 from pdfsm.wire.messages import Descriptor, format_addr
 
 HANDSHAKE_TIMEOUT_S = 3.0
 _FIRST_CONTACT_TIMEOUT_S = 60.0
-# A connection carries one request and one reply. Each is a length, a kind and JSON.
-_HEADER = struct.Struct("=QB")
-_METADATA = 1
-_MAX_MESSAGE_BYTES = 16 << 20
 
 
 class Relay:
     """To one receiving engine."""
 
-    def __init__(self, descriptor: Descriptor) -> None:
+    def __init__(self, descriptor: Descriptor, access: Access) -> None:
         """Blocks until the peer has answered, which holds up nobody else."""
-        host, _, port = descriptor.name.rpartition(":")
+        self._access = access
         self._name, self._token, self.error = descriptor.name, descriptor.data.decode(errors="replace"), ""
         try:
-            self._address = host.strip("[]"), int(port)
             self._metadata = self._fetch_metadata(_FIRST_CONTACT_TIMEOUT_S)
             # An address of its own, since an old write must not find a later relay on the same port.
             self.listener = socket.create_server((socket.inet_ntoa(_random_loopback()), 0))
@@ -53,20 +49,21 @@ class Relay:
         """Without a reply, the engine fails the writes that needed it."""
         with engine, contextlib.suppress(OSError, ValueError):
             engine.settimeout(HANDSHAKE_TIMEOUT_S)
-            kind, request = _receive(engine)
+            kind, request = receive(engine)
             if not self.error and (reply := self._reply(kind, request)) is not None:
-                _send(engine, kind, reply)
+                send(engine, kind, reply)
 
     def _reply(self, kind: int, request: bytes) -> bytes | None:
         try:
-            if kind == _METADATA:
+            if kind == METADATA:
                 # An engine of ours registers nothing later. A TokenSpeed peer, which has no token, may.
                 if not (self._token or self._is_first):
                     self._metadata = self._fetch_metadata(HANDSHAKE_TIMEOUT_S)
                 self._is_first = False
                 return json.dumps(self._metadata | {"name": self.alias, "rdma_server_name": ""}).encode()
             name = str(self._metadata.get("rdma_server_name") or self._metadata["name"])
-            reply = _ask(self._address, kind, _renamed(request, self.alias, name), HANDSHAKE_TIMEOUT_S)
+            request = _renamed(request, self.alias, name)
+            reply = ask(self._name, self._access, kind, request, HANDSHAKE_TIMEOUT_S)
             self._fetch_metadata(HANDSHAKE_TIMEOUT_S)  # If it is still there, then it gave that reply.
             reply = _renamed(reply, name, self.alias)
             match json.loads(reply):
@@ -78,7 +75,7 @@ class Relay:
             return None
 
     def _fetch_metadata(self, timeout_s: float) -> dict[str, object]:
-        match json.loads(_ask(self._address, _METADATA, b"{}", timeout_s)):
+        match json.loads(ask(self._name, self._access, METADATA, b"{}", timeout_s)):
             case {"protocol": "rdma", "name": str(), "buffers": buffers} as metadata:
                 if self._token and self._token not in str(buffers):
                     raise ValueError("another engine has taken its port")
@@ -122,14 +119,24 @@ class RelayServer:
                 try:
                     with self._lock:
                         engine = relay.listener.accept()[0]
+                    if not _is_own(engine):
+                        engine.close()
+                        continue
                     threading.Thread(
                         target=relay.answer, args=(engine,), name="pdfsm-relay", daemon=True
                     ).start()
-                except BlockingIOError:
+                except (BlockingIOError, ConnectionError):
                     pass
                 except (OSError, RuntimeError) as error:
                     relay.error = relay.error or f"Mooncake's handshake could not be passed on: {error}"
                     self.remove(relay)
+
+
+def _is_own(connection: socket.socket) -> bool:
+    """A relay proves the secret on behalf of whoever calls it, and any user can reach loopback."""
+    with contextlib.suppress(OSError):
+        return Access().trusts(connection)
+    return False
 
 
 def _random_loopback() -> bytes:
@@ -139,25 +146,3 @@ def _random_loopback() -> bytes:
 def _renamed(message: bytes, old: str, new: str) -> bytes:
     """A handshake names each card as `host:port@card`."""
     return message.replace(f'"{old}@'.encode(), f'"{new}@'.encode())
-
-
-def _ask(address: tuple[str, int], kind: int, request: bytes, timeout_s: float) -> bytes:
-    with socket.create_connection(address, timeout_s) as peer:
-        _send(peer, kind, request)
-        return _receive(peer)[1]
-
-
-def _send(connection: socket.socket, kind: int, message: bytes) -> None:
-    connection.sendall(_HEADER.pack(len(message) + 1, kind) + message)
-
-
-def _receive(connection: socket.socket) -> tuple[int, bytes]:
-    with connection.makefile("rb") as stream:
-        if len(header := stream.read(_HEADER.size)) == _HEADER.size:
-            size_bytes, kind = _HEADER.unpack(header)
-            if (
-                0 < size_bytes <= _MAX_MESSAGE_BYTES
-                and len(body := stream.read(size_bytes - 1)) == size_bytes - 1
-            ):
-                return kind, body
-    raise ValueError("no whole message came")

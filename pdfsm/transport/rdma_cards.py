@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import resource
@@ -14,10 +15,14 @@ from typing import Any
 import attrs
 import torch
 
+_log = logging.getLogger("pdfsm")
 ROOT = Path("/")
 MEMLOCK_CURE = "run `ulimit -l unlimited`, or give the container --ulimit memlock=-1"
 GPU_DIRECT_CURE = "run `modprobe nvidia_peermem`, or set WITH_NVIDIA_PEERMEM=0 to use DMA-BUF"
+NOT_CONNECTED = "lacks the reliable connections that Mooncake's RDMA needs"
 _CAP_IPC_LOCK = 14
+# By `node_type` in sysfs, which EFA leaves unspecified.
+_DATAGRAM_KINDS = {"5": "usNIC", "6": "usNIC", "7": "EFA"}
 
 
 @attrs.frozen
@@ -28,6 +33,8 @@ class Card:
     rate_gbps: float
     place: Path
     """Its folder in the tree of devices."""
+    datagram_kind: str = ""
+    """Such as "EFA", for a card without reliable connections."""
     problem: str = ""
     cure: str = ""
 
@@ -37,9 +44,33 @@ def cards(root: Path | None = None) -> list[Card]:
     return [_examine(folder, root) for folder in sorted(root.glob("sys/class/infiniband/*"))]
 
 
-def choose(rdma_device: str, device: torch.device) -> list[str]:
+def choose_connected(rdma_device: str | None, device: torch.device) -> tuple[list[str], str]:
+    """Cards with reliable connections, or why there are none to take."""
+    if rdma_device is None:
+        return [], "rdma_device is not set"
+    present = cards()
+    if rdma_device != "auto":
+        names = choose(rdma_device, device)
+        for card in present:
+            if card.name in names and card.datagram_kind:
+                raise ValueError(
+                    f"rdma_device {card.name!r} is a card of the kind {card.datagram_kind}, which "
+                    f"{NOT_CONNECTED}: set it to 'auto' or unset it, and pdfsm uses tcp"
+                )
+        return names, ""
+    connected = [card for card in present if not card.datagram_kind]
+    # A card beside them that is not usable is no reason to refuse either.
+    if any(not card.problem for card in connected) or len(connected) == len(present):
+        return choose("auto", device, connected), ""
+    kind = next(card.datagram_kind for card in present if card.datagram_kind)
+    why = f"this machine's cards are of the kind {kind}, which {NOT_CONNECTED}"
+    _log.warning("bytes between machines go over TCP, as %s", why)
+    return [], why
+
+
+def choose(rdma_device: str, device: torch.device, among: Sequence[Card] | None = None) -> list[str]:
     """The cards that `Config.rdma_device` stands for. Raises `ValueError` unless all are usable."""
-    present = {card.name: card for card in cards()}
+    present = {card.name: card for card in (cards() if among is None else among)}
     if rdma_device == "auto":
         if usable := [card for card in present.values() if not card.problem]:
             return [card.name for card in _best(usable, _gpu_place(device))]
@@ -58,7 +89,7 @@ def choose(rdma_device: str, device: torch.device) -> list[str]:
 @functools.cache
 def warn_if_unused() -> None:
     """Once in a process."""
-    if usable := [card.name for card in cards() if not card.problem]:
+    if usable := [card.name for card in cards() if not (card.problem or card.datagram_kind)]:
         warnings.warn(
             f"pdfsm uses TCP, though this machine has usable RDMA cards ({', '.join(usable)}). "
             "Set Config.rdma_device='auto' on both sides.",
@@ -86,7 +117,10 @@ def _examine(folder: Path, root: Path) -> Card:
     rate = _read(port / "rate")
     speed = re.match(r"\d+(\.\d+)?", rate)
     link, place = f"{_read(port / 'link_layer')}, {rate}", (folder / "device").resolve()
-    return Card(folder.name, link, float(speed[0]) if speed else 0, place, *_trouble(folder.name, port, root))
+    kind = _DATAGRAM_KINDS.get(_read(folder / "node_type").partition(":")[0], "")
+    kind = "EFA" if (place / "driver").resolve().name == "efa" else kind
+    rate_gbps = float(speed[0]) if speed else 0
+    return Card(folder.name, link, rate_gbps, place, kind, *_trouble(folder.name, port, root))
 
 
 def _trouble(name: str, port: Path, root: Path) -> tuple[str, str]:

@@ -27,6 +27,8 @@ def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int
 
 
 class SharedMemoryTransport(Transport):
+    descriptors_per_peer = 1
+
     def __init__(self, setup: Setup) -> None:
         self.caps, self._setup = local_caps("shared_memory", "staged", 16 << 20, 7), setup
 

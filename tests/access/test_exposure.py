@@ -120,7 +120,7 @@ def note_registrations(host):
 @pytest.mark.parametrize("name", ["staged", "direct"])
 def test_mooncake_exposes_no_more_than_the_path_needs(cluster, name):
     def can_write_the_cache(host):
-        engine, data = mooncake_engine.Engine("127.0.0.1", None), host.pool.bytes["layer0.k"]
+        engine, data = mooncake_engine.Engine(mooncake_engine.Site(), None), host.pool.bytes["layer0.k"]
         code = engine.native.transfer_sync_write(info.descriptor.name, data.data_ptr(), cache[0][0], 64)
         engine.destroy()
         return code == 0

@@ -10,10 +10,11 @@ import time
 import pytest
 import torch
 
-from pdfsm.transport import mooncake_engine
+from pdfsm.transport import mooncake, mooncake_engine, mooncake_ports
 from pdfsm.transport.base import TransportError
-from pdfsm.transport.mooncake_engine import Engine
+from pdfsm.transport.mooncake_engine import Engine, Site
 from tests.cluster import transfer, until
+from tests.conftest import PATHS
 from tests.faults import planted
 from tests.pools import attention
 
@@ -50,15 +51,15 @@ def test_an_engine_that_does_not_take_tcp_is_refused(cluster):
     def start(host):
         os.environ["MC_FORCE_HCA"] = "1"
         with pytest.raises(TransportError, match=r"did not (start|take TCP)"):
-            Engine("127.0.0.1", None)
+            Engine(Site(), None)
         os.environ["MC_FORCE_TCP"] = "1"
-        Engine("127.0.0.1", None).destroy()
+        Engine(Site(), None).destroy()
 
     cluster.side().run(start)
 
 
 def listen(host):
-    host.engine, host.memory = Engine("127.0.0.1", None, True), torch.zeros(SIZE_BYTES, dtype=torch.uint8)
+    host.engine, host.memory = Engine(Site(), None, True), torch.zeros(SIZE_BYTES, dtype=torch.uint8)
     host.engine.register([(host.memory.data_ptr(), SIZE_BYTES)])
     return host.engine.name, host.memory.data_ptr()
 
@@ -84,16 +85,16 @@ def test_a_lack_of_descriptors_raises_and_leaks_nothing(cluster):
     def starve(host):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A live engine logs every accept() that fails.
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        Engine("127.0.0.1", None).destroy()
+        Engine(Site(), None).destroy()
         before, outcomes = planted.footprint()[1], []
         for count in (*range(8), 32):
             with descriptors_left(count):
                 try:
-                    Engine("127.0.0.1", None).destroy()
+                    Engine(Site(), None).destroy()
                     outcomes.append("started")
                 except TransportError as error:
                     outcomes.append("refused" if "too many open files" in str(error) else str(error))
-        engine, source = Engine("127.0.0.1", None), torch.ones(8)
+        engine, source = Engine(Site(), None), torch.ones(8)
         with descriptors_left(0), pytest.raises(TransportError, match="cannot reach"):
             engine.connect(target)
         engine.connect(target)
@@ -118,14 +119,14 @@ def test_the_host_s_listeners_are_not_touched(cluster):
                 return real.initialize(self, *args) or theirs.initialize(*args)
 
         module.TransferEngine = Raced
-        engine = Engine("127.0.0.1", None)
-        descriptor, _ = mooncake_engine._listeners()[theirs.get_rpc_port()]
+        engine = Engine(Site(), None)
+        descriptor = mooncake_ports.listeners(mooncake_ports.descriptors())[theirs.get_rpc_port()]
         with socket.socket(fileno=os.dup(descriptor)) as listener:
             timeout = listener.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
             engine.destroy()
             assert listener.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16) == timeout
         module.TransferEngine = real
-        Engine("127.0.0.1", None).connect(f"127.0.0.1:{theirs.get_rpc_port()}")
+        Engine(Site(), None).connect(f"127.0.0.1:{theirs.get_rpc_port()}")
 
     cluster.side().run(start)
 
@@ -161,4 +162,34 @@ def test_after_connect_a_submit_returns_whatever_becomes_of_the_peer(cluster, fa
     else:
         assert until(status) == -1
         with pytest.raises(TransportError, match=f"cannot reach {target}"):
-            writer.run(lambda host: Engine("127.0.0.1", None).connect(target))
+            writer.run(lambda host: Engine(Site(), None).connect(target))
+
+
+def test_progress_shows_long_before_many_short_runs_have_all_been_written(cluster):
+    """Each run takes about 100 us, and a receiver sees progress only when a transfer ends."""
+
+    def note_runs(host):
+        real, host.runs = mooncake.descriptors, []
+        mooncake.descriptors = lambda plan: host.runs.append(len(real(plan)[0])) or real(plan)
+
+    shape = attention(layers=1, page_size=1, pages=3000, heads=1, dim=128)
+    sides = [each(shape, **PATHS["direct"]) for each in (cluster.sender, cluster.receiver)]
+    sides[0].run(note_runs)
+    transfer(*sides, num_tokens=3000, pages=3000)
+    (runs,) = sides[0].run(lambda host: host.runs)
+    assert sum(runs) > 5900 and max(runs) <= 1024
+
+
+def test_an_engine_that_was_reached_while_it_started_is_replaced(cluster):
+    def start(host):
+        def visit_and_confine(engine, listener, about, opened):
+            if not visitors:
+                visitors.append(socket.create_connection(("127.0.0.1", about["tcp_data_port"]), 30))
+                until(lambda: [*mooncake_ports.descriptors().values()].count(about["tcp_data_port"]) == 2)
+            confine(engine, listener, about, opened)
+
+        visitors, confine, Engine._confine_tcp = [], Engine._confine_tcp, visit_and_confine
+        host.engine = Engine(Site(), None, receives=True)
+        return visitors[0].recv(1)
+
+    assert cluster.side().run(start) == [b""]

@@ -8,6 +8,7 @@ import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from pdfsm.transport import mooncake_ports
 from tests.pools import attention
 
 SHAPE = attention()
@@ -22,6 +23,10 @@ def get(port, path, host="127.0.0.1"):
         connection.request("GET", path)
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+def listening_ports(_host=None):
+    return set(mooncake_ports.listeners(mooncake_ports.descriptors()))
 
 
 def ports(side):

@@ -1,5 +1,6 @@
 """Port ranges, names, forks and long runs: what an endpoint meets in a cluster."""
 
+import ctypes
 import gc
 import json
 import logging
@@ -15,22 +16,22 @@ import pytest
 
 import pdfsm
 from pdfsm.net import bootstrap_server
-from pdfsm.transport.mooncake_engine import _listeners
+from pdfsm.net.inbox import Inbox
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.faults.crowd import Crowd
-from tests.ops.probes import LOCAL, SERVED, SHAPE, Scrape, free_ports, get, ports
+from tests.ops.probes import LOCAL, SERVED, SHAPE, Scrape, free_ports, get, listening_ports, ports
 from tests.pools import Pool
 
 NIXL = {"transport": "nixl", "transport_options": {"shared_memory": False}}
 
 
 def new_listeners(side):
-    return set().union(*side.run(lambda host: _listeners().keys() - host.listeners_before))
+    return set().union(*side.run(lambda host: listening_ports() - host.listeners_before))
 
 
 def started(cluster, kind, ranks=1, prepare=None, **config):
     def before(host):
-        host.listeners_before, host.warnings = set(_listeners()), []
+        host.listeners_before, host.warnings = listening_ports(), []
         handler = logging.Handler(logging.WARNING)
         handler.emit = lambda record: host.warnings.append(record.getMessage())
         logging.getLogger("pdfsm").addHandler(handler)
@@ -69,9 +70,10 @@ def test_a_range_that_is_full_or_senseless_is_named():
 @pytest.mark.mooncake
 def test_a_range_that_mooncake_would_ignore_is_refused(cluster):
     with pytest.raises(ValueError, match="overlaps 32768-60999"):
-        cluster.receiver(SHAPE, port_range=(40000, 40100))
+        cluster.receiver(SHAPE, transport="mooncake", port_range=(40000, 40100))
     with pytest.raises(ValueError, match="start the process with MC_MIN_RPC_PORT=20000"):
-        cluster.receiver(SHAPE).start("KVReceiver", SHAPE, port_range=(20000, 20100))
+        side = cluster.receiver(SHAPE, transport="mooncake")
+        side.start("KVReceiver", SHAPE, transport="mooncake", port_range=(20000, 20100))
 
 
 def with_names(**answers):
@@ -139,6 +141,20 @@ def test_both_sides_name_a_control_port_that_cannot_be_reached(cluster, blocked)
         assert len(warnings_with(side, f"cannot reach 127.0.0.9:{port}")) == 1
 
 
+def test_a_sender_that_is_busy_at_first_contact_raises_no_alarm(cluster):
+    def stall_at_the_first_greeting(host):
+        def meet(inbox, connection):
+            ctypes.PyDLL(None).sleep(stalls_s.pop() if stalls_s else 0)  # With the GIL.
+            return real(inbox, connection)
+
+        stalls_s, real, Inbox._meet = [4], Inbox._meet, meet
+
+    sender = started(cluster, "KVSender", 1, stall_at_the_first_greeting, **LOCAL)
+    receiver = started(cluster, "KVReceiver", **LOCAL)
+    transfer(sender, receiver)
+    assert not warnings_with(sender, "") and not warnings_with(receiver, "")
+
+
 def block_the_data_plane(host):
     real, control = socket.create_connection, range(15000, 17001)
 
@@ -200,7 +216,7 @@ def test_a_forked_helper_keeps_no_port_and_cannot_use_the_endpoint(cluster, tran
                     outcomes.append(repr(call()))
                 except RuntimeError as error:
                     outcomes.append(str(error))
-            os.write(tell, json.dumps([outcomes, list(_listeners().keys() - host.listeners_before)]).encode())
+            os.write(tell, json.dumps([outcomes, list(listening_ports() - host.listeners_before)]).encode())
             time.sleep(60)
             os._exit(0)
         return helper, json.loads(os.read(answer, 4096))

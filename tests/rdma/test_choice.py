@@ -8,13 +8,16 @@ import pytest
 import torch
 
 import pdfsm
+from pdfsm.doctor import rdma
 from pdfsm.protocol.link import handshake
 from pdfsm.transport import mooncake, mooncake_engine, mooncake_native, rdma_cards
 from pdfsm.transport.base import TransportError
 from pdfsm.wire.messages import PeerInfo
+from tests.access.machines import as_another_machine
 from tests.cluster import transfer
+from tests.ops.probes import keep_log, logged
 from tests.pools import attention
-from tests.rdma.sysfs import NO_GID, add_card, add_pci_device
+from tests.rdma.sysfs import NO_GID, add_card, add_pci_device, write
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 SHAPE = attention()
@@ -97,10 +100,44 @@ def test_mooncake_is_not_left_to_take_tcp(cluster, root):
 
 
 @pytest.mark.mooncake
-def test_a_build_without_the_native_calls_is_refused():
-    module = types.SimpleNamespace(__file__="libc.so.6", TransferEngine=mooncake_engine.load().TransferEngine)
-    with pytest.raises(TransportError, match=r"lacks what RDMA needs.*: install"):
-        mooncake_native.Native(module)
+@pytest.mark.parametrize("versions", [["0.3.15"], [], ["0.3.14", "0.3.14"]], ids=["later", "source", "mixed"])
+def test_private_symbols_are_used_only_on_tested_builds(tmp_path, monkeypatch, caplog, versions):
+    def calls():
+        return mooncake_native.bind.__wrapped__(module, tuple(mooncake_engine.WHEELS))
+
+    module = mooncake_engine.load()
+    assert os.uname().machine != "x86_64" or (calls().runs_per_batch > 1 and not caplog.records)
+    for name, version in zip(mooncake_engine.WHEELS, versions, strict=False):
+        folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+        write(folder / "METADATA", f"Name: {name}\nVersion: {version}")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = types.SimpleNamespace(__file__=str(tmp_path / "mooncake/engine.so"))  # Opening it would raise.
+    assert type(calls()) is mooncake_native.Calls
+    assert f"not tested with Mooncake {' over '.join(versions) or 'from source'}" in caplog.text
+
+
+def add_efa(root, name):
+    add_card(root, name, f"pci0000:10/{name}")
+    write(root / "sys/class/infiniband" / name / "node_type", "7: unspecified")
+
+
+def test_efa_cards_are_passed_over_for_tcp_and_both_log_and_doctor_say_so(cluster, root):
+    add_efa(root, "rdmap16s27")
+    sides = machine(cluster, root), machine(cluster, root)
+    for side, kind in zip(sides, ("KVSender", "KVReceiver"), strict=True):
+        side.run(keep_log)
+        side.run(as_another_machine)
+        side.start(kind, SHAPE, rdma_device="auto")
+    transfer(*sides)
+    for side in sides:
+        (choice,) = side.transports()[0].values()
+        assert (choice.name, choice.carrier) == ("tcp", "TCP") and "of the kind EFA" in choice.why
+        assert "go over TCP, as this machine's cards are of the kind EFA" in logged(side, "WARNING")[0]
+    assert "rdmap16s27 is of the kind EFA" in next(rdma.check_rdma(root)).text
+    with pytest.raises(ValueError, match=r"'rdmap16s27' is a card of the kind EFA.*uses tcp"):
+        rdma_cards.choose_connected("rdmap16s27", CPU)
+    add_card(root, "mlx5_0", rate=100)
+    assert rdma_cards.choose_connected("auto", CPU) == (["mlx5_0"], "")
 
 
 @pytest.mark.mooncake

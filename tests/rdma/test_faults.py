@@ -14,6 +14,7 @@ import pdfsm
 from pdfsm.layout.plan import contiguous
 from pdfsm.transport import mooncake_rdma
 from pdfsm.transport.mooncake import MooncakeTransport
+from pdfsm.transport.mooncake_engine import Site
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.rdma import soft_roce
@@ -83,12 +84,12 @@ def test_a_retried_write_does_not_land_in_a_receiver_that_took_the_old_port_and_
         assert place(ctypes.c_void_p(address), size_bytes, rights, flags, -1, 0) == address
         host.memory = np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))
         regions = [(address, size_bytes)]
-        host.registration = MooncakeTransport("127.0.0.1", "rxe1", regions).register()
+        host.registration = MooncakeTransport(Site(), "rxe1", regions).register()
         return host.registration.descriptor
 
     def connect(host):
         host.source = np.full(1 << 20, 7, np.uint8)
-        host.writer = mooncake_rdma.RdmaWriter("127.0.0.1", "rxe0", None)
+        host.writer = mooncake_rdma.RdmaWriter(Site(), "rxe0", None)
         host.writer.engine.register([(host.source.ctypes.data, len(host.source))])
         host.connection = host.writer.connect(old)
         if not protected:

@@ -15,6 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import wheels
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 # For each Debian package, a file that it brings.
@@ -145,18 +147,21 @@ def main():
     parser = argparse.ArgumentParser(prog="tools/run rdma", description=__doc__)
     parser.add_argument("--only", choices=STEPS, action="append", help="run this step, and not all")
     parser.add_argument("--command", help="run this shell command in the guest instead")
+    parser.add_argument("--mooncake", metavar="WHEEL==VERSION", help="in place of the installed wheel")
     parser.add_argument("--timeout", type=float, default=3600, metavar="SECONDS", help="default: %(default)s")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the guest ends with this process.
     steps = [f"python {line}" for step in options.only or STEPS for line in STEPS[step]]
+    cache = Path(sys.prefix, "rdma-guest").resolve()
+    install_packages()
     script = [
         f"cd {shlex.quote(str(ROOT))}",
         f"export PYTHONPATH=$PWD PATH={shlex.quote(str(Path(sys.prefix, 'bin').resolve()))}:$PATH",
+        wheels.install(options.mooncake, cache) if options.mooncake else "",
         *(f"{line} || status=1" for line in ([options.command] if options.command else steps)),
         "exit ${status:-0}",
     ]
-    install_packages()
-    unpacked = unpack_kernel(Path(sys.prefix, "rdma-guest"))
+    unpacked = unpack_kernel(cache)
     with tempfile.TemporaryDirectory(prefix="pdfsm-rdma-") as work:
         return boot(unpacked, Path(work), "\n".join(script), options.timeout)
 

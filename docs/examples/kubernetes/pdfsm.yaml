@@ -1,4 +1,4 @@
-# One prefill and one decode, with vLLM. The image is vLLM's own, plus `pip install "pdfsm[cuda13]"`.
+# One prefill and one decode, with vLLM. The image is vLLM's own, plus `pip install pdfsm`.
 # First: kubectl create secret generic pdfsm --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: apps/v1
 kind: Deployment
@@ -108,7 +108,7 @@ spec:
     matchLabels: { app: pdfsm }
   policyTypes: [Ingress]
   ingress:
-    # Mooncake's ports have no authentication, so only the engines may reach them.
+    # The secret keeps strangers out. This policy also keeps their traffic away.
     - from: [{ podSelector: { matchLabels: { app: pdfsm } } }]
       ports: [{ port: 8998 }, { port: 15000, endPort: 15999 }]
     - from: [{ podSelector: { matchLabels: { app: router } } }]

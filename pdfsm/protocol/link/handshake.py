@@ -11,6 +11,9 @@ from pdfsm.layout.pairing import Ranked, ShardMapping
 from pdfsm.wire import version_1
 from pdfsm.wire.messages import Caps, Failure, PeerInfo, format_addr, printable
 
+TOKENSPEED_ONLY = "it cannot authenticate, and is kept for TokenSpeed's peers"
+"""The reason that a rank gives for a path which it takes only with those."""
+
 
 @attrs.define
 class Terms:
@@ -77,8 +80,26 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
     while mappings and paths[1:] and (run_bytes := planner.mean_run_bytes(mappings)) < paths[0].min_run_bytes:
         passed_over += (f"not {paths[0].path}, as runs of {run_bytes} bytes are too short for it",)
         paths = paths[1:]
+    if mappings and any(caps.max_runs for caps in paths):
+        paths = tuple(_for_runs(caps, planner.mean_run_bytes(mappings)) for caps in paths)
     verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
     return Terms(paths, paths, passed_over, mappings, verify)
+
+
+def _for_runs(caps: Caps, run_bytes: int) -> Caps:
+    """Only whole transfers count as progress, so none may take long."""
+    if not caps.max_runs or caps.mode == "staged":
+        return caps
+    limit_bytes = min(caps.max_transfer_bytes, caps.max_runs * max(run_bytes, 1))
+    return msgspec.structs.replace(caps, max_transfer_bytes=limit_bytes)
+
+
+def _offered(info: PeerInfo, other: PeerInfo) -> list[Caps]:
+    lifted = TOKENSPEED_ONLY if other.foreign else None
+    return [
+        msgspec.structs.replace(caps, unavailable_reason="") if caps.unavailable_reason == lifted else caps
+        for caps in info.paths
+    ]
 
 
 def _transports(info: PeerInfo) -> str:
@@ -88,10 +109,10 @@ def _transports(info: PeerInfo) -> str:
 
 def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...], tuple[str, ...]]:
     """In the receiver's order, and why the better ones were passed over."""
-    offered = {(caps.transport, caps.path, caps.mode): caps for caps in sender.paths}
+    offered = {(caps.transport, caps.path, caps.mode): caps for caps in _offered(sender, receiver)}
     paths: list[Caps] = []
     reasons: dict[str, list[str]] = {}
-    for theirs in receiver.paths:
+    for theirs in _offered(receiver, sender):
         ours = offered.get((theirs.transport, theirs.path, theirs.mode))
         if ours is None:
             reason = "the sender does not support it"
@@ -110,7 +131,9 @@ def _common_paths(sender: PeerInfo, receiver: PeerInfo) -> tuple[tuple[Caps, ...
         else:
             limits = ("max_transfer_bytes", "max_in_flight")
             lower = {limit: min(getattr(ours, limit), getattr(theirs, limit)) for limit in limits}
-            paths.append(msgspec.structs.replace(theirs, **lower, carrier=theirs.carrier or ours.carrier))
+            is_near = ours.near_carrier and ours.near_scope == theirs.near_scope
+            carrier = (is_near and theirs.near_carrier) or theirs.carrier or ours.carrier
+            paths.append(msgspec.structs.replace(theirs, **lower, carrier=carrier))
             continue
         if not paths:
             reasons.setdefault(reason, []).append(theirs.path)
