@@ -9,6 +9,7 @@ from pdfsm import FailureReason as Reason
 from pdfsm.layout.ring import Ring
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
+from tests.ops.probes import listening_ports
 from tests.pools import Pool, attention
 
 SHAPE = attention()
@@ -126,7 +127,7 @@ def test_hundreds_of_transfers_share_a_few_connections(cluster):
         cluster.receiver(SHAPE, transport="mooncake"),
     )
     transfer(sender, receiver)
-    (ports,) = receiver.run(lambda host: set(pdfsm.transport.mooncake_engine._listeners()))
+    (ports,) = receiver.run(listening_ports)
     before = connections()
     for n in range(200):
         begin(sender, receiver, f"r{n}", n, *shuffled_pair(n), 4)
