@@ -24,17 +24,18 @@ from pdfsm.transport.memory import MACHINE, Block, machine
 from pdfsm.transport.nixl_agent import Agent, Memory
 from pdfsm.transport.nixl_initiator import Initiator, Request, Target
 from pdfsm.transport.nixl_lanes import LanedTransport
-from pdfsm.transport.nixl_options import Settings
+from pdfsm.transport.nixl_options import Settings, neighbourhood
 from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
 from pdfsm.transport.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor, Positive
 
-_MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT = 64 << 20, 4
+_MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, _SOCKETS_PER_LANE = 64 << 20, 4, 3
 # Where the CPU makes the copies, in each mode: at most so many agents, each with two shorter transfers.
 _MAX_LANES, _MAX_LANE_BYTES = {"read": 8, "write": 4, "staged": 4}, 32 << 20
 # From this length on, a run costs less as a descriptor of its own than as part of a gather and a scatter.
 _MIN_READ_RUN_BYTES = {"CMA": 16 << 10, "CUDA IPC": 1 << 20, "RDMA": 16 << 10}
 _PROBE_BYTES = 4096
+_MAX_TCP_RUNS = 8192  # Each takes about 10 us.
 # A cancelled request that ends by itself this soon saves replacing the agent.
 _GRACE_S = 0.2
 _old_rings: list[mmap.mmap] = []
@@ -66,6 +67,7 @@ def nixl_paths(setup: Setup) -> list[Transport | Caps]:
                     raise
                 path = unavailable(caps, str(error))
             if isinstance(path, Transport):
+                path.descriptors_per_peer = _SOCKETS_PER_LANE * _lanes(settings, mode)
                 on_failure.callback(path.close)
             paths.append(path)
         on_failure.pop_all()
@@ -75,8 +77,10 @@ def nixl_paths(setup: Setup) -> list[Transport | Caps]:
 def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
     scope = settings.network, f"kind of network (the receiver has {settings.network})"
     caps = Caps(
-        "nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode)
-    )
+        "nixl", mode, mode, _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, *scope, carrier=settings.carrier(mode),
+        near_scope=neighbourhood(), near_carrier=settings.near_carrier(mode),
+        max_runs=_MAX_TCP_RUNS * (mode == "write" and settings.network == "TCP"),
+    )  # fmt: skip
     if (lanes := _lanes(settings, mode)) > 1:
         caps = msgspec.structs.replace(caps, max_transfer_bytes=_MAX_LANE_BYTES, max_in_flight=2 * lanes)
     if mode == "read" and settings.network == "TCP":

@@ -9,6 +9,7 @@ import importlib.util
 import re
 import secrets
 import sys
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -24,6 +25,8 @@ Operation: TypeAlias = Literal["READ", "WRITE"]
 _OLDEST_VERSION = (1, 5, 2)
 # How long NIXL's thread sleeps when no packet wakes it. Its Python wrapper fixes this at 0, which spins.
 _IDLE_SLEEP_US = 100_000
+# The native module can be initialised only once, and the import lock does not cover our way to load it.
+_loading = threading.Lock()
 
 
 class Memory(NamedTuple):
@@ -37,8 +40,13 @@ class Backend(NamedTuple):
     params: Mapping[str, str]
 
 
-@functools.cache
 def load() -> Any:
+    with _loading:
+        return _load()
+
+
+@functools.cache
+def _load() -> Any:
     """NIXL's native module, from the wheel for torch's CUDA. Its package would reset the host's logging."""
     majors = [torch.version.cuda.split(".")[0]] if torch.version.cuda else ["12", "13"]
     cure = f"pip install 'pdfsm[nixl]', or just 'nixl-cu{majors[0]}>={'.'.join(map(str, _OLDEST_VERSION))}'"

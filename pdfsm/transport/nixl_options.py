@@ -12,7 +12,10 @@ from typing import Literal
 
 import msgspec
 
+from pdfsm._config import is_loopback
+from pdfsm.access.policy import INSECURE_CURE
 from pdfsm.transport import rdma_cards
+from pdfsm.transport.memory import machine
 from pdfsm.transport.nixl_agent import Backend
 from pdfsm.transport.setup import Setup
 
@@ -54,13 +57,17 @@ class Settings:
             raise ValueError(f"pdfsm sets {min(taken)} itself: use devices, or UCX's variables")
         if not options.shared_memory and "UCX_SHM_DEVICES" in os.environ:
             raise ValueError("shared_memory is False, but UCX_SHM_DEVICES would overrule that: unset it")
+        if not is_loopback(setup.ip):
+            _require_insecure(setup, f"host {setup.ip}")
         self.devices = _devices(setup, options) if self.is_ucx else []
+        if self.devices != ["lo"]:
+            _require_insecure(setup, ", ".join(self.devices) or f"its backend {options.backend}")
         is_rdma = any(":" in device for device in self.devices)
         self.network = options.backend if not self.is_ucx else "RDMA" if is_rdma else "TCP"
         self.is_on_gpu = setup.device.type == "cuda"
         self.is_loopback = self.is_ucx and self.devices == ["lo"]
-        names = ("cuda_ipc", "cuda") if self.is_on_gpu else ("cma", "sm", "shm")
-        shares = self.is_ucx and options.shared_memory and _allows(*names)
+        is_allowed = _allows("cuda_ipc", "cuda") if self.is_on_gpu else _has_cma()
+        shares = self.is_ucx and options.shared_memory and is_allowed
         self.local = ("CUDA IPC" if self.is_on_gpu else "CMA") if shares else ""
         """What carries the bytes within one machine, unless the network does."""
 
@@ -71,11 +78,19 @@ class Settings:
         return self.is_on_gpu and (self.network != "TCP" or (self.is_loopback and bool(self.local)))
 
     def carrier(self, mode: str) -> str:
-        if mode == "write" or not self.local:
-            return self.network
-        if self.is_loopback or (mode, self.network) == ("read", "TCP"):
-            return self.local
-        return f"{self.network} ({self.local} within a machine)"
+        """Between any two ranks that can take the mode at all."""
+        is_local_only = (mode, self.network) == ("read", "TCP") or (
+            self._writes_device(mode) and self._stays_local(mode)
+        )
+        return self.local if is_local_only and self.local else self.network
+
+    def near_carrier(self, mode: str) -> str:
+        """Between two ranks with the same `neighbourhood`, if it is not the network."""
+        if mode == "write" or not (self.is_ucx and self.options.shared_memory):
+            return ""
+        if mode == "staged" and not self.has_ring_on_device:
+            return "CMA" if _has_cma() else ""
+        return self.local
 
     def why_unsafe(self, mode: str) -> str:
         if mode == "write" and self.is_ucx and "UCX_SHM_DEVICES" in os.environ:
@@ -122,6 +137,24 @@ class Settings:
         return mode == "staged" and self.is_loopback and bool(self.local)
 
 
+def neighbourhood() -> str:
+    """UCX copies directly only between processes that see each other, and share their IPC namespace too."""
+    return f"{machine()} {os.path.realpath('/proc/self/ns/ipc').rpartition('/')[2]}"
+
+
+def _has_cma() -> bool:
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    return _allows("cma", "sm", "shm") and not (scope.exists() and scope.read_text().strip() == "3")
+
+
+def _require_insecure(setup: Setup, place: str) -> None:
+    if not setup.config.insecure:
+        raise ValueError(
+            f"NIXL cannot check a secret, and would listen beyond loopback, on {place}. Use "
+            f"transport='auto' (PDFSM_TRANSPORT), or {INSECURE_CURE}"
+        )
+
+
 def _devices(setup: Setup, options: Options) -> list[str]:
     """Left to itself, UCX listens on every interface, and takes TCP in silence where RDMA fails."""
     rdma_device, cards = setup.config.rdma_device, None
@@ -134,7 +167,7 @@ def _devices(setup: Setup, options: Options) -> list[str]:
         raise ValueError(f"{' and '.join(given)} name different devices: set only one")
     source, names = next(iter(given.items()), ("", None))
     if names is None:
-        if not ipaddress.ip_address(setup.ip).is_loopback:
+        if not is_loopback(setup.ip):
             rdma_cards.warn_if_unused()
         return [_interface(setup.ip)]
     interfaces = [name for _, name in socket.if_nameindex()]

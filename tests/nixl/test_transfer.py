@@ -1,21 +1,27 @@
 """NIXL between real processes. pdfsm keeps UCX on the interface of `host`, which is loopback here."""
 
+import ctypes
+import importlib.util
 import logging
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import pdfsm
 from pdfsm.transport import nixl, nixl_agent, nixl_options
+from tests.access import machines
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
-from tests.pools import attention
+from tests.pools import Pool, attention
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPE = attention()
 TCP = {"shared_memory": False}
+PR_SET_PDEATHSIG = 1
 
 
 def config(**options):
@@ -174,3 +180,44 @@ def test_ucx_listens_only_on_the_interface_of_the_host_and_leaves_logging_alone(
     (addresses,) = receiver.run(listening)
     assert len(addresses) > 1 and set(addresses) == {"0100007F"}
     assert receiver.run(lambda _: logging.raiseExceptions) == [True]
+
+
+@pytest.mark.parametrize("namespace", [None, "pid", "ipc"])
+def test_the_carrier_is_what_carries_the_bytes_between_containers(cluster, namespace):
+    def move(_):
+        machines.unshare({"pid": machines.PID, "ipc": machines.IPC}[namespace])
+        if namespace == "pid":  # Only a child enters it. It takes this process's place, and dies with it.
+            if child := os.fork():
+                os._exit(os.waitpid(child, 0)[1])
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    sender, shape = cluster.side(), long_runs()
+    machines.need_namespaces(sender)  # So that loopback counts nothing else.
+    receiver = machines.join(cluster.side(), sender)
+    if namespace:
+        receiver.run(move)
+    sender.start("KVSender", shape, **config(mode="staged"))
+    receiver.start("KVReceiver", shape, **config(mode="staged"))
+    transfer(sender, receiver, num_tokens=256, pages=16)
+    carrier = "TCP" if sender.run(lambda _: loopback_bytes())[0] > 1 << 20 else "CMA"
+    assert [each.carrier for side in (sender, receiver) for each in choices(side)] == [carrier] * 2
+    assert carrier == ("TCP" if namespace else "CMA")
+
+
+def test_threads_may_make_a_process_s_first_endpoints_at_once(cluster):
+    def start_all(_):
+        def start(_):
+            barrier.wait()
+            return pdfsm.KVReceiver(cache, pdfsm.Config(**config())).close()
+
+        def slowly(spec):  # Whatever the machine, every thread gets here unless it is kept out.
+            time.sleep(0.2)
+            loads.append(spec.name)
+            return load(spec)
+
+        cache, barrier, loads = Pool(SHAPE).cache, threading.Barrier(3), []
+        load, importlib.util.module_from_spec = importlib.util.module_from_spec, slowly
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(start, range(3))), len(loads)
+
+    assert cluster.side().run(start_all) == [([[]] * 3, 1)]
