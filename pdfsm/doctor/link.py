@@ -8,6 +8,7 @@ import select
 import socket
 import time
 import types
+from collections import Counter
 from collections.abc import Iterator
 
 import attrs
@@ -43,16 +44,16 @@ class Visitor(contextlib.ExitStack):
         super().__init__()
         config, ip = attrs.evolve(config, staging_bytes=_RING_BYTES), resolve(config.host)
         check_exposure(config, ip)
+        self._link = self._nonce = self._sent = 0
         with contextlib.ExitStack() as stack:
             self._channel = Channel(ip, 1, config.port_range, Access.of(config))
             stack.callback(self._channel.close)
+            self._channel.inbox.open(lambda envelope: envelope.link == self._link, Counter())
             setup = Setup(config, False, ip, torch.device("cpu"), (), HostCopier(lambda: None), lambda: None)
             self._registry = TransportRegistry(setup)
             stack.callback(self._registry.close)
             self.push(stack.pop_all())
         self._secret, self._address = secret_key(config), (setup.host, self._channel.port)
-        self._link = self._nonce = self._sent = 0
-        self._channel.inbox.is_current = lambda envelope: envelope.link == self._link
 
     def visit(self, name: str, group: SenderGroup, rank: int) -> Iterator[Finding]:
         self._link, self._nonce, self._sent, self._peer = secrets.randbits(62), 0, 0, group.addresses[rank]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import platform
 import select
 import socket
@@ -33,10 +34,8 @@ class Inbox:
     ) -> None:
         self.wake: Callable[[], None] = lambda: None
         """Has `receive` called soon."""
-        self.is_current: Callable[[Envelope], bool] = lambda _: False
-        """Whether it was written to this start of this rank. Called on the door's thread."""
-        self.dropped: Counter[str] = Counter()
-        """`receive` adds what was refused at the door."""
+        self._dropped: Counter[str] = Counter()
+        self._door: Door[_Arrival] | None = None
         self._access, self._max_connections = access, max_connections
         self._connections: dict[int, tuple[socket.socket, zmtp.Reader]] = {}
         self._arrivals: deque[tuple[socket.socket, _Arrival]] = deque()
@@ -46,16 +45,26 @@ class Inbox:
         self._events = ctypes.create_string_buffer(_EVENT.size * _MAX_EVENTS)
         self._epoll = select.epoll()
         try:
-            self._door = Door("control", _ports.listen_within(ip, port_range), self._meet, self._admit)
+            self._listener = _ports.listen_within(ip, port_range)
         except BaseException:
             self._epoll.close()
             raise
-        self.port, self.descriptor = self._door.port, self._epoll.fileno()
+        self.port: int = self._listener.getsockname()[1]
+        self.descriptor = self._epoll.fileno()
         """The descriptor is readable while bytes wait."""
+
+    def open(self, is_current: Callable[[Envelope], bool], dropped: Counter[str]) -> None:
+        """Until now, connections have waited in the kernel.
+
+        The door's thread asks `is_current` whether a message was written to this start of this rank.
+        `receive` adds to `dropped` what was refused there.
+        """
+        self._dropped, meet = dropped, functools.partial(self._meet, is_current)
+        self._door = Door("control", self._listener, meet, self._admit)
 
     def receive(self, limit: int) -> list[list[bytes]]:
         while self._refusals:
-            self.dropped[self._refusals.popleft()] += 1
+            self._dropped[self._refusals.popleft()] += 1
         while self._arrivals:
             self._take(*self._arrivals.popleft())
         for _ in range(_CHUNKS_AT_ONCE):
@@ -65,15 +74,15 @@ class Inbox:
         return messages
 
     def close(self) -> None:
-        self._door.close()
+        (self._door or self._listener).close()
         for connection, _ in (*self._arrivals, *self._connections.values()):
             connection.close()
         self._arrivals.clear()
         self._connections.clear()
         self._epoll.close()
-        self.descriptor, self.is_current = -1, lambda _: False
+        self.descriptor = -1
 
-    def _meet(self, connection: socket.socket) -> Dialogue[_Arrival]:
+    def _meet(self, is_current: Callable[[Envelope], bool], connection: socket.socket) -> Dialogue[_Arrival]:
         """With a secret, a connection proves itself by a signed message that cannot be an old one."""
         reader, secret = zmtp.Reader(), self._access.secret
         if secret is None and not self._access.trusts(connection):
@@ -90,7 +99,7 @@ class Inbox:
                 except codec.Malformed as error:
                     self._refuse(error.kind)
                     return None
-                if envelope is not None and self.is_current(envelope):
+                if envelope is not None and is_current(envelope):
                     return reader, [parts, *messages]
                 self._refuse("stale")
 

@@ -120,7 +120,7 @@ def start(
     manager.ctx.unreachable = network.reachability.notes
     costs = {path: each.descriptors_per_peer for path, each in registry.transports.items()}
     manager.shortage = DescriptorBudget(costs).shortage
-    channel.inbox.dropped, channel.inbox.is_current = manager.ctx.dropped, manager.is_current
+    channel.inbox.open(manager.is_current, manager.ctx.dropped)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge

@@ -143,9 +143,9 @@ def test_both_sides_name_a_control_port_that_cannot_be_reached(cluster, blocked)
 
 def test_a_sender_that_is_busy_at_first_contact_raises_no_alarm(cluster):
     def stall_at_the_first_greeting(host):
-        def meet(inbox, connection):
+        def meet(*arguments):
             ctypes.PyDLL(None).sleep(stalls_s.pop() if stalls_s else 0)  # With the GIL.
-            return real(inbox, connection)
+            return real(*arguments)
 
         stalls_s, real, Inbox._meet = [4], Inbox._meet, meet
 
@@ -183,8 +183,11 @@ def doctor(sender, **variables):
 
 
 @pytest.mark.mooncake
-def test_the_doctor_tries_the_way_back_and_the_data_plane(cluster):
+def test_the_doctor_tries_the_way_back_and_the_data_plane(cluster, monkeypatch):
     sender = started(cluster, "KVSender", transport="mooncake")
+    status, text = doctor(sender)["data plane"]
+    assert status == "warning" and "the sender offers 'mooncake', and the receiver 'local' or 'tcp'" in text
+    monkeypatch.setenv("PDFSM_TRANSPORT", "mooncake")
     found = doctor(sender)
     assert found["way back"][0] == found["data plane"][0] == "ok"
     status, text = doctor(sender, PDFSM_ADVERTISE_HOST="127.0.0.9")["way back"]
