@@ -171,7 +171,6 @@ def test_memory_that_cannot_be_opened_again_after_a_fence_is_tried_once_more(clu
 @pytest.mark.mooncake
 def test_22_receivers_exhaust_a_limit_of_256_descriptors(cluster):
     def limit(host):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A live engine logs every accept() that fails.
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
     config = SMALL | {"transport": "mooncake"}
@@ -180,12 +179,20 @@ def test_22_receivers_exhaust_a_limit_of_256_descriptors(cluster):
     sender.run(lambda host: setattr(host, "files", [os.dup(0) for _ in range(64)]))
     first = crowd.begin(sender, "first", 100, 30, range(2))
     crowd.succeed(sender, first)
-    failures = [
-        each
-        for each in crowd.endings(sender, crowd.begin(sender, "r", 200, 30))
-        if isinstance(each, pdfsm.Failed)
-    ]
-    assert failures and {each.reason for each in failures} <= {Reason.TRANSPORT_ERROR, Reason.PEER_LOST}
+
+    def note_endings(host):
+        events = [event for member in host.members for event in member.poll()]
+        host.endings |= {each.request_id: each for each in events if not isinstance(each, pdfsm.Bootstrapped)}
+        return all(name in host.endings for name in names) and [host.endings[name] for name in names]
+
+    names = crowd.begin(sender, "r", 200, 30)
+    outcomes = until(lambda: crowd.side.run(note_endings)[0], sender)
+    failures = [each for each in outcomes if isinstance(each, pdfsm.Failed)]
+    assert failures and {each.reason for each in failures} == {Reason.LIMIT_EXCEEDED}
+    for each in failures:
+        assert "limit of 256 open files" in each.detail
+        sender.abort(each.request_id)  # A peer that is refused never gets to claim.
+    until(lambda: all(map(sender.final, names)), sender)
     assert sender.stats()[0].healthy
     crowd.succeed(sender, crowd.begin(sender, "known", 300, 30, range(2)))
     refused = int(failures[-1].request_id[1:])
