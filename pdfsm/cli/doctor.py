@@ -40,15 +40,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
-    from pdfsm.doctor import memory, network, rdma, sender
+    from pdfsm.doctor import access, memory, network, rdma, sender
     from pdfsm.transport import mooncake_engine
 
     try:
         config = Config.from_env()
-        if config.port_range:
+        if config.port_range and (config.transport == "mooncake" or config.rdma_device):
             mooncake_engine.keep_within(config.port_range)
     except ValueError as error:
         raise UsageError(str(error)) from None
+    yield from access.check_access(config)
     yield from network.check_mooncake()
     yield from rdma.check_rdma()
     yield from memory.check_cuda()

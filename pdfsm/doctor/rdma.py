@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from pdfsm.doctor.findings import Finding, ok, warning
-from pdfsm.transport import mooncake_engine, mooncake_native, rdma_cards
+from pdfsm.transport import mooncake_engine, mooncake_native, mooncake_ports, rdma_cards
 from pdfsm.transport.base import TransportError
 
 
@@ -48,6 +48,11 @@ def check_rdma(root: Path | None = None) -> Iterator[Finding]:
 def _check_mooncake() -> Iterator[Finding]:
     if variable := mooncake_engine.variable_against_rdma():
         yield warning("rdma", f"{variable} is set, so Mooncake cannot take RDMA", f"unset {variable}")
+    try:
+        mooncake_ports.Seal(is_optional=False).listener.close()
+    except OSError as error:
+        text, _, cure = str(error.strerror).partition(". ")
+        yield warning("rdma", text, cure or "allow this process to listen on loopback")
     try:
         module = mooncake_engine.load()
     except TransportError:  # Another check reports it.

@@ -1,5 +1,6 @@
 """Other machines and other users, made of namespaces and user ids. No packet leaves them."""
 
+import codecs
 import ctypes
 import ipaddress
 import os
@@ -81,6 +82,7 @@ def as_another_machine(_host):
 
 
 def as_another_user(_host):
+    codecs.lookup("idna")  # Sockets load it late, and that user may be unable to read this Python's files.
     os.setuid(NOBODY)
 
 

@@ -26,8 +26,8 @@ MISTAKES = [
 ]
 
 
-def start(side, **options):
-    side.start("KVReceiver", attention(), transport="nixl", transport_options=options)
+def start(side, insecure=False, **options):
+    side.start("KVReceiver", attention(), transport="nixl", transport_options=options, insecure=insecure)
 
 
 def test_wrong_options_are_named(cluster):
@@ -37,8 +37,10 @@ def test_wrong_options_are_named(cluster):
         with pytest.raises(ValueError, match=text):
             start(side, **options)
         side.run(lambda _, variables=variables: [os.environ.pop(name) for name in variables])
-    with pytest.raises(TransportError, match=r"no backend 'UXC': choose one of .*UCX"):
+    with pytest.raises(ValueError, match="beyond loopback, on its backend UXC"):
         start(side, backend="UXC")
+    with pytest.raises(TransportError, match=r"no backend 'UXC': choose one of .*UCX"):
+        start(side, insecure=True, backend="UXC")
 
 
 @pytest.mark.parametrize(

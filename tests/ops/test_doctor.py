@@ -10,10 +10,10 @@ import torch
 
 import pdfsm
 from pdfsm.cli import main
-from pdfsm.doctor import memory, network, rdma
+from pdfsm.doctor import access, memory, network, rdma
 from pdfsm.doctor import sender as sender_checks
 from pdfsm.net import bootstrap_client
-from pdfsm.transport import mooncake_engine
+from pdfsm.transport import mooncake_engine, mooncake_ports
 from tests.cluster import transfer, until
 from tests.faults.planted import freeze
 from tests.ops.probes import LOCAL, SHAPE, get
@@ -45,8 +45,10 @@ def test_a_healthy_sender_with_a_secret(cluster, monkeypatch, capsys):
     topics += [*["way back", "data plane"] * 2, "layout"]
     assert [topic for topic, _ in good][-len(topics) :] == topics
     assert good[-1][1] == "'kv': 2 layers, 64 pages of 4 tokens, 4 buffers of 4 heads x 8 torch.float16"
-    for wrong in "", "other":
-        monkeypatch.setenv("PDFSM_SECRET", wrong)
+    for wrong in {}, {"PDFSM_SECRET": "other"}:
+        monkeypatch.delenv("PDFSM_SECRET", raising=False)
+        for name, value in wrong.items():
+            monkeypatch.setenv(name, value)
         assert main(["doctor", f"http://[::1]:{sender.port}/"]) == 1
         assert "Cure: set PDFSM_SECRET" in capsys.readouterr().out
     assert [(each.peers, each.dropped_messages) for each in sender.stats()] == [(0, 0)] * 2
@@ -138,6 +140,22 @@ def test_a_mooncake_build_that_does_not_fit_a_gpu_cache(monkeypatch):
     monkeypatch.setattr(mooncake_engine, "supports_cuda", lambda: False)
     (line,) = troubles(network.check_mooncake())
     assert "cannot register a GPU cache" in line and line.endswith("pdfsm[cuda13]")
+
+
+def test_who_is_served_and_how_many(monkeypatch):
+    assert "only this user" in next(access.check_access(pdfsm.Config())).text
+    assert "know the secret" in next(access.check_access(pdfsm.Config(secret="s3cret"))).text
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
+    anyone, files = troubles(access.check_access(pdfsm.Config(insecure=True)))
+    assert "anyone who reaches" in anyone and "PDFSM_SECRET" in anyone
+    assert "1,024 open files" in files and "max_peers=512" in files and "ulimit -n" in files
+    assert not troubles(access.check_access(pdfsm.Config(max_peers=8)))
+
+
+def test_a_kernel_that_cannot_seal_mooncake_s_port(tmp_path, monkeypatch):
+    add_card(tmp_path, "mlx5_0")
+    monkeypatch.setattr(mooncake_ports, "_TCP_MD5SIG_EXT", 999)
+    assert any("no TCP_MD5SIG" in line for line in troubles(rdma.check_rdma(tmp_path)))
 
 
 def test_shared_memory_that_is_forbidden(monkeypatch):
