@@ -49,9 +49,11 @@ class Side:
         if sends:
             self.pool[:, self.table] = self.truth
         cache = pdfsm.KVCache.from_layers(self.pool[::2], self.pool[1::2], total_heads=kv.shape[2])
+        options = {"streams": arguments.streams} if arguments.streams else {}
         self.endpoints = {
             each: (pdfsm.KVSender if sends else pdfsm.KVReceiver)(
-                cache, pdfsm.Config(port=0, transport="tcp", transport_options={"compression": each})
+                cache,
+                pdfsm.Config(port=0, transport="tcp", transport_options=options | {"compression": each}),
             )
             for each in CHOICES
         }
@@ -154,6 +156,7 @@ def main():
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--kv", type=Path, help="a saved tensor [buffer, token, head, dim], in its place")
     parser.add_argument("--repeats", type=int, default=6, help="of the prompt's KV in a request")
+    parser.add_argument("--streams", type=int, help="default: as many as pdfsm takes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--outside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -169,7 +172,7 @@ def main():
             again = [sys.executable, "-m", "tools.slow_link", *sys.argv[1:], "--kv", path]
             return subprocess.run([*own, *again, "--outside", namespace]).returncode
     try:
-        run("ip link set lo up")
+        run("ip link set lo up mtu 1500")  # As on Ethernet.
         run(f"tc qdisc add dev lo root tbf rate {arguments.rate} burst 512kb latency 10ms")
     except (OSError, RuntimeError) as error:
         print(f"This needs ip and tc: {error}", file=sys.stderr)

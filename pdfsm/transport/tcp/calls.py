@@ -88,8 +88,12 @@ def receive_now(connection: socket.socket, most_bytes: int) -> bytes:
 
 
 def set_least_readable(connection: socket.socket, size_bytes: int) -> None:
-    value = _INT.pack(size_bytes)
-    libc_with_gil.setsockopt(connection.fileno(), socket.SOL_SOCKET, socket.SO_RCVLOWAT, value, len(value))
+    _set(connection, socket.SOL_SOCKET, socket.SO_RCVLOWAT, size_bytes)
+
+
+def set_most_unsent(connection: socket.socket, size_bytes: int) -> None:
+    """0 is the system's own limit."""
+    _set(connection, socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, size_bytes)
 
 
 def shut_down(connection: socket.socket) -> None:
@@ -110,6 +114,10 @@ def checked(result: int) -> int:
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
+
+
+def _set(connection: socket.socket, level: int, option: int, value: int) -> None:
+    libc_with_gil.setsockopt(connection.fileno(), level, option, _INT.pack(value), _INT.size)
 
 
 def _moved_bytes(result: int) -> int:

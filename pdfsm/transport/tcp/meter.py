@@ -38,9 +38,14 @@ class Meter:
         self._counts, self._frames, self._next_look_s = self._read(), 0, 0.0
         self._bytes_per_s = self._rests_until_s = 0.0
         self._plain_bytes, self._coded_bytes, self._coding_s = 0, 0, 0.0
+        self._is_in_doubt = False
 
     def should_compress(self) -> bool:
         return bool(self.is_slow) and time.monotonic() >= self._rests_until_s
+
+    def stream_bytes(self, time_s: float) -> int:
+        """What each stream carries in that time on a slow link."""
+        return int(self._bytes_per_s * time_s / len(self._streams))
 
     def note_stored(self, frames: int) -> None:
         self._frames += frames
@@ -68,11 +73,16 @@ class Meter:
         if link_s < _SAMPLE_S and sent_bytes < slow_bytes_per_s * _SAMPLE_S:
             return
         if sent_bytes >= _LEAST_MEAN_FRAME_BYTES * max(self._frames, 1):
-            self._bytes_per_s = sent_bytes / max(link_s, _LOOK_INTERVAL_S)
-            self._conclude(self._bytes_per_s < slow_bytes_per_s)
+            self._conclude(sent_bytes / max(link_s, _LOOK_INTERVAL_S), slow_bytes_per_s)
         self._counts, self._frames = counts, 0
 
-    def _conclude(self, is_slow: bool) -> None:
+    def _conclude(self, bytes_per_s: float, slow_bytes_per_s: float) -> None:
+        """A slow link seems quick while its streams stall in turn, so one such sample is not believed."""
+        is_slow = bytes_per_s < slow_bytes_per_s
+        self._is_in_doubt = bool(self.is_slow) and not is_slow and not self._is_in_doubt
+        if self._is_in_doubt:
+            return
+        self._bytes_per_s = bytes_per_s
         if is_slow != bool(self.is_slow):
             verdict = f"is the limit, at {self._bytes_per_s / 1e6:.0f} MB/s" if is_slow else "is no limit"
             _log.debug("the link to %s %s", self._peer, verdict)

@@ -24,7 +24,9 @@ from pdfsm.transport.tcp.workers import NOTHING, READABLE, RESUMED, WRITABLE, St
 
 _log = logging.getLogger("pdfsm")
 # Each frame costs both ends a wait for the GIL, and keeps a small write waiting for its stream.
-_LEAST_FRAME_BYTES, _SLOW_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 20, 2 << 20, 8 << 20
+_LEAST_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 20, 8 << 20
+# On a slow link, a stream holds only so much. What it holds can be neither passed nor given to another.
+_SLOW_FRAME_S, _SLOW_STEP_BYTES, _MOST_SLOW_STEPS = 0.035, 512 << 10, 4
 _SMALL_WRITE_BYTES = 4 << 20
 _LEAST_CODED_BYTES = 4096
 _ANSWERS_AT_ONCE = 256
@@ -58,7 +60,7 @@ class Streams(Connection):
         self._queues = deque([deque[_Write](), deque[_Write]()])
         """Those with bytes that no stream has taken. Small writes and large ones take turns."""
         self._small, self._large = self._queues
-        self._queued_bytes = 0
+        self._queued_bytes = self._unsent_bytes = 0
         self._idle: dict[socket.socket, None] = dict.fromkeys(streams)
         self._sending: dict[socket.socket, Watch] = {}
         self._watches: list[Watch] = []
@@ -118,14 +120,25 @@ class Streams(Connection):
             is_coded = self._compression == "on" or (
                 self._compression == "auto" and self._meter.should_compress()
             )
-            most_bytes = _MOST_FRAME_BYTES if self._meter.is_slow is False else _SLOW_FRAME_BYTES
-            # Frames shrink as the queue empties, so that all streams end at about the same time.
-            share = self._queued_bytes // (len(self._streams) * _LEAST_FRAME_BYTES)
-            frame = queue[0].take(min(max(share, 1) * _LEAST_FRAME_BYTES, most_bytes), is_coded)
+            frame = queue[0].take(self._frame_bytes(), is_coded)
             if queue[0].taken_bytes == queue[0].size_bytes:
                 queue.popleft()
             self._queued_bytes -= frame.size_bytes
             return frame
+
+    def _frame_bytes(self) -> int:
+        if self._meter.is_slow is False:
+            # Frames shrink as the queue empties, so that all streams end at about the same time.
+            steps = self._queued_bytes // (len(self._streams) * _LEAST_FRAME_BYTES)
+            size_bytes, unsent_bytes = min(max(steps, 1) * _LEAST_FRAME_BYTES, _MOST_FRAME_BYTES), 0
+        else:
+            steps = self._meter.stream_bytes(_SLOW_FRAME_S) // _SLOW_STEP_BYTES if self._meter.is_slow else 2
+            size_bytes = unsent_bytes = min(max(steps, 1), _MOST_SLOW_STEPS) * _SLOW_STEP_BYTES
+        if unsent_bytes != self._unsent_bytes:
+            self._unsent_bytes = unsent_bytes
+            for each in self._streams:
+                calls.set_most_unsent(each, unsent_bytes)
+        return size_bytes
 
     def _send_frame(self, stream: socket.socket, frame: _Frame) -> Steps:
         sources, sent_bytes = frame.sources, frame.size_bytes
