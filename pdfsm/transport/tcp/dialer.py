@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import random
+import secrets
 import socket
 import struct
 import threading
@@ -31,7 +32,7 @@ class Dialer:
 
     def dial(self, address: Address, key: Key, most: int) -> list[socket.socket]:
         """At least one stream. More are only for speed."""
-        streams: list[socket.socket] = []
+        streams, name = list[socket.socket](), secrets.token_bytes(handshake.NAME_BYTES)
         try:
             found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
             # IPv4 wins, as it does where the peer resolves its own name.
@@ -39,7 +40,7 @@ class Dialer:
                 [(each[0], each[4]) for each in found], key=lambda each: each[0] != socket.AF_INET
             )
             while len(streams) < most:
-                stream, takes_more = self._open(places, key)
+                stream, takes_more = self._open(places, key, name)
                 streams.append(stream)
                 if not takes_more or handshake.is_short_of_descriptors(stream):
                     break
@@ -55,7 +56,7 @@ class Dialer:
             for each in self._dialling:
                 calls.shut_down(each)
 
-    def _open(self, places: list[Any], key: Key) -> tuple[socket.socket, bool]:
+    def _open(self, places: list[Any], key: Key, name: bytes) -> tuple[socket.socket, bool]:
         """Takes the places that cannot be reached off the list."""
         tries = 0
         while True:
@@ -63,7 +64,7 @@ class Dialer:
                 with self._socket(places[0][0]) as stream:
                     stream.settimeout(_REACH_TIMEOUT_S)
                     stream.connect(places[0][1])
-                    return stream, self._prove(stream, key)
+                    return stream, self._prove(stream, key, name)
             except _Dropped:
                 tries += 1
                 if tries == _TRIES or self._closed.wait(_random.uniform(0, _FIRST_PAUSE_S * 2**tries)):
@@ -89,13 +90,13 @@ class Dialer:
                     self._dialling.remove(stream)
             stack.pop_all()
 
-    def _prove(self, stream: socket.socket, key: Key) -> bool:
+    def _prove(self, stream: socket.socket, key: Key, name: bytes) -> bool:
         stream.settimeout(self._answer_timeout_s)
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_UNSENT)
-        challenge = _exchange(stream, greeting := key.greeting(), handshake.GREETING_BYTES)
-        if not key.made_challenge(greeting, challenge):
+        challenge = _exchange(stream, greeting := key.message("greeting"), handshake.MESSAGE_BYTES)
+        if not key.made(challenge, "challenge", greeting):
             raise ConnectionError("whoever has that port lacks the key")
-        takes_more = _exchange(stream, key.response(challenge), 1) == handshake.MORE
+        takes_more = _exchange(stream, key.message("response", challenge, name), 1) == handshake.MORE
         calls.make_stream(stream)
         return takes_more
 

@@ -3,9 +3,9 @@
 The key is never sent. It is derived from the secret and a token that is new with each registration. The
 token travels in the descriptor, which is signed and not hidden. Without a secret it is the only key.
 
-    sender:    its nonce, and a proof over it. One that lacks this is dropped without an answer.
-    receiver:  its nonce, and a proof over both
-    sender:    a proof over both, which shows that the first was no replay
+    sender:    a greeting, with its nonce. One without the proof is dropped, and gets no answer.
+    receiver:  a challenge, with its nonce
+    sender:    a response, with a name that its streams share. It shows that the greeting was no replay.
     receiver:  whether it would take another stream
 """
 
@@ -16,14 +16,14 @@ import resource
 import secrets
 import socket
 import struct
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pdfsm.transport.base import TransportError
 from pdfsm.transport.tcp.options import COMPRESSION
 from pdfsm.wire.codec import sign
 
-NONCE_BYTES, PROOF_BYTES = 16, 32
-GREETING_BYTES = NONCE_BYTES + PROOF_BYTES
+Step = Literal["greeting", "challenge", "response"]
+NAME_BYTES, MESSAGE_BYTES = 16, 48
 MORE, ENOUGH = b"m", b"e"
 _VERSION = 1
 _OFFER = struct.Struct("<BHBB32s")
@@ -53,30 +53,17 @@ class Offer(NamedTuple):
 
 
 class Key:
+    """A message is a nonce or a name, and a proof over that, its step and the message before it."""
+
     def __init__(self, secret: bytes | None, token: bytes) -> None:
         self._key = sign(secret or token, b"tcp key", token)
 
-    def greeting(self) -> bytes:
-        nonce = secrets.token_bytes(NONCE_BYTES)
-        return nonce + sign(self._key, b"greeting", nonce)
+    def message(self, step: Step, before: bytes = b"", name: bytes | None = None) -> bytes:
+        name = secrets.token_bytes(NAME_BYTES) if name is None else name
+        return name + sign(self._key, step.encode(), before, name)
 
-    def made_greeting(self, greeting: bytes) -> bool:
-        nonce, proof = greeting[:NONCE_BYTES], greeting[NONCE_BYTES:]
-        return hmac.compare_digest(proof, sign(self._key, b"greeting", nonce))
-
-    def challenge(self, greeting: bytes) -> bytes:
-        nonce = secrets.token_bytes(NONCE_BYTES)
-        return nonce + sign(self._key, b"challenge", greeting, nonce)
-
-    def made_challenge(self, greeting: bytes, challenge: bytes) -> bool:
-        nonce, proof = challenge[:NONCE_BYTES], challenge[NONCE_BYTES:]
-        return hmac.compare_digest(proof, sign(self._key, b"challenge", greeting, nonce))
-
-    def response(self, challenge: bytes) -> bytes:
-        return sign(self._key, b"response", challenge)
-
-    def made_response(self, challenge: bytes, response: bytes) -> bool:
-        return hmac.compare_digest(response, self.response(challenge))
+    def made(self, message: bytes, step: Step, before: bytes = b"") -> bool:
+        return hmac.compare_digest(message, self.message(step, before, message[:NAME_BYTES]))
 
 
 def descriptor_limit() -> int:

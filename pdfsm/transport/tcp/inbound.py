@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import socket
@@ -32,54 +33,66 @@ class OpenMemory(Registration):
     ) -> None:
         self.descriptor, self._regions = descriptor, frames.Regions(regions)
         self._key, self._listener, self._movers = key, listener, movers
-        self._lock, self._streams = threading.RLock(), dict[socket.socket, Watch]()
+        self._lock = threading.Lock()
+        self._watches: dict[socket.socket, Watch] = {}
+        self._peers: dict[bytes, list[socket.socket]] = {}
+        """The streams that have given one name. They end together, and the first has the answers."""
         listener.keys[key] = self._admit
 
     def fence(self) -> None:
         with self._lock:
             self._listener.keys.pop(self._key, None)
-            watches = list(self._streams.copy().values())
+            watches = list(self._watches.values())
         for each in watches:
             each.stop()
 
-    def _admit(self, stream: socket.socket) -> None:
-        on_end = functools.partial(self._close, stream)
-        watch = Watch(self._movers, stream.fileno(), _receive(stream, self._regions), on_end)
-        try:
-            calls.make_stream(stream)
-            with self._lock:
-                if self._key not in self._listener.keys:
-                    raise ConnectionAbortedError
-                is_short = handshake.is_short_of_descriptors(stream)
-                calls.send_now(stream, handshake.ENOUGH if is_short else handshake.MORE)
-                self._streams[stream] = watch
-                watch.start(READABLE)
-        except OSError:
-            watch.stop()
+    def _admit(self, stream: socket.socket, name: bytes) -> None:
+        with self._lock:
+            (streams := self._peers.setdefault(name, [])).append(stream)
+            steps, on_end = (
+                _receive(stream, streams[0], self._regions),
+                functools.partial(self._end, stream, name),
+            )
+            watch = self._watches[stream] = Watch(self._movers, stream.fileno(), steps, on_end)
+            with contextlib.suppress(OSError):
+                if self._key in self._listener.keys:
+                    calls.make_stream(stream)
+                    is_short = handshake.is_short_of_descriptors(stream)
+                    calls.send_now(stream, handshake.ENOUGH if is_short else handshake.MORE)
+                    return watch.start(READABLE)
+        return watch.stop()
 
-    def _close(self, stream: socket.socket, error: Exception | None) -> None:
-        stream.close()
-        self._streams.pop(stream, None)
+    def _end(self, stream: socket.socket, name: bytes, error: Exception | None) -> None:
+        with self._lock:
+            del self._watches[stream]
+            streams = self._peers[name]
+            for each in streams:
+                calls.shut_down(each)
+            if self._watches.keys().isdisjoint(streams):  # Until then, a thread may still answer.
+                for each in self._peers.pop(name):
+                    each.close()
         if isinstance(error, TransportError):
-            _log.warning("a peer's tcp stream was closed, as %s", error)
+            _log.warning("a peer's tcp streams were closed, as %s", error)
         elif error is not None and not isinstance(error, OSError):
             _log.error("a peer's tcp stream failed unexpectedly", exc_info=error)
 
 
-def _receive(stream: socket.socket, regions: frames.Regions) -> Steps:
+def _receive(stream: socket.socket, answers: socket.socket, regions: frames.Regions) -> Steps:
     while True:
+        yield from _read_little(stream, header := bytearray(frames.HEADER.size))
+        number, *sizes = frames.HEADER.unpack(header)
         try:
-            yield from _receive_frame(stream, regions)
+            yield from _store(stream, regions, *sizes)
         except TransportError:
-            calls.send_now(stream, frames.REFUSED)
+            calls.send_now(answers, frames.ANSWER.pack(frames.REFUSED))
             raise
-        calls.send_now(stream, frames.STORED)
+        calls.send_now(answers, frames.ANSWER.pack(number))
         yield NOTHING
 
 
-def _receive_frame(stream: socket.socket, regions: frames.Regions) -> Steps:
-    yield from _read_little(stream, header := bytearray(frames.HEADER.size))
-    count, size_bytes, sent_bytes = frames.HEADER.unpack(header)
+def _store(
+    stream: socket.socket, regions: frames.Regions, count: int, size_bytes: int, sent_bytes: int
+) -> Steps:
     if not (0 < count <= frames.MAX_RUNS and 0 < sent_bytes <= size_bytes <= frames.MAX_FRAME_BYTES):
         raise TransportError("a frame's header is malformed")
     yield from _read_little(stream, table := bytearray(count * frames.RUN_BYTES))

@@ -33,14 +33,14 @@ class _Caller:
     connection: socket.socket
     deadline_s: float
     has_greeted: bool = False
-    admit: Callable[[socket.socket], None] | None = None
+    admit: Callable[[], None] | None = None
 
 
 class Listener:
     def __init__(self, ip: str, port_range: _ports.PortRange | None, clerk: Workers) -> None:
         """`clerk` has one thread, which alone deals with callers."""
-        self.keys: dict[Key, Callable[[socket.socket], None]] = {}
-        """Each with what takes over a connection that has proved it."""
+        self.keys: dict[Key, Callable[[socket.socket, bytes], None]] = {}
+        """Each with what takes over a connection that has proved it, and the name that it gave."""
         self._clerk, self._callers, self._has_warned = clerk, dict[_Caller, Watch](), False
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(_listen(ip, port_range))
@@ -99,13 +99,14 @@ class Listener:
 
     def _examine(self, caller: _Caller) -> Steps:
         connection = caller.connection
-        greeting = yield from _read(connection, handshake.GREETING_BYTES)
+        greeting = yield from _read(connection, handshake.MESSAGE_BYTES)
         for key, admit in self.keys.copy().items():
-            if key.made_greeting(greeting):
+            if key.made(greeting, "greeting"):
                 caller.has_greeted = True
-                calls.send_now(connection, challenge := key.challenge(greeting))
-                if key.made_response(challenge, (yield from _read(connection, handshake.PROOF_BYTES))):
-                    caller.admit = admit
+                calls.send_now(connection, challenge := key.message("challenge", greeting))
+                response = yield from _read(connection, handshake.MESSAGE_BYTES)
+                if key.made(response, "response", challenge):
+                    caller.admit = functools.partial(admit, connection, response[: handshake.NAME_BYTES])
                 return
 
     def _see_off(self, caller: _Caller, _: Exception | None) -> None:
@@ -113,7 +114,7 @@ class Listener:
         if caller.admit is None:
             caller.connection.close()
         else:
-            caller.admit(caller.connection)
+            caller.admit()
 
     def _sweep(self) -> Steps:
         while True:

@@ -34,8 +34,10 @@ class Meter:
     def __init__(self, peer: str, streams: Sequence[socket.socket]) -> None:
         self.is_slow: bool | None = None
         """`None` until enough has been sent."""
+        self.frames = 0
+        """Count each one that is stored."""
         self._peer, self._streams, self._threads = peer, streams, min(len(streams), cores())
-        self._counts, self._frames, self._next_look_s = self._read(), 0, 0.0
+        self._counts, self._next_look_s = self._read(), 0.0
         self._bytes_per_s = self._rests_until_s = 0.0
         self._plain_bytes, self._coded_bytes, self._coding_s = 0, 0, 0.0
         self._is_in_doubt = False
@@ -46,10 +48,6 @@ class Meter:
     def stream_bytes(self, time_s: float) -> int:
         """What each stream carries in that time on a slow link."""
         return int(self._bytes_per_s * time_s / len(self._streams))
-
-    def note_stored(self, frames: int) -> None:
-        self._frames += frames
-        self.look()
 
     def note_coded(self, plain_bytes: int, coded_bytes: int, time_s: float) -> None:
         """Compression rests if the bytes do not shrink, or if it cannot keep up with the link."""
@@ -63,6 +61,7 @@ class Meter:
             self._plain_bytes, self._coded_bytes, self._coding_s = 0, 0, 0.0
 
     def look(self) -> None:
+        """It waits for each socket that a thread is filling, so a quick link is better not asked at work."""
         if (now_s := time.monotonic()) < self._next_look_s:
             return
         self._next_look_s, counts = now_s + _LOOK_INTERVAL_S, self._read()
@@ -72,9 +71,9 @@ class Meter:
         slow_bytes_per_s = _SLOW_BYTES_PER_S_AND_THREAD * self._threads * (2 if self.is_slow else 1)
         if link_s < _SAMPLE_S and sent_bytes < slow_bytes_per_s * _SAMPLE_S:
             return
-        if sent_bytes >= _LEAST_MEAN_FRAME_BYTES * max(self._frames, 1):
+        if sent_bytes >= _LEAST_MEAN_FRAME_BYTES * max(self.frames, 1):
             self._conclude(sent_bytes / max(link_s, _LOOK_INTERVAL_S), slow_bytes_per_s)
-        self._counts, self._frames = counts, 0
+        self._counts, self.frames = counts, 0
 
     def _conclude(self, bytes_per_s: float, slow_bytes_per_s: float) -> None:
         """A slow link seems quick while its streams stall in turn, so one such sample is not believed."""

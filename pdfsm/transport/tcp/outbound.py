@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import logging
 import socket
 import threading
@@ -29,7 +30,7 @@ _LEAST_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 20, 8 << 20
 _SLOW_FRAME_S, _SLOW_STEP_BYTES, _MOST_SLOW_STEPS = 0.035, 512 << 10, 4
 _SMALL_WRITE_BYTES = 4 << 20
 _LEAST_CODED_BYTES = 4096
-_ANSWERS_AT_ONCE = 256
+_ANSWERS_BYTES = 64 * frames.ANSWER.size
 
 
 class _Frame(NamedTuple):
@@ -55,20 +56,21 @@ class Streams(Connection):
     ) -> None:
         self.addresses = np.array(addresses, np.int64)
         self._peer, self._streams, self._compression, self._wake = peer, streams, compression, wake
-        self._lock, self._meter, self._error = threading.Lock(), Meter(peer, streams), ""
+        carriers = streams[1:] or streams
+        self._lock, self._meter, self._error = threading.Lock(), Meter(peer, carriers), ""
+        self._numbers, self._unanswered = itertools.count(frames.REFUSED + 1), dict[int, _Frame]()
         self._pending: set[_Write] = set()
         self._queues = deque([deque[_Write](), deque[_Write]()])
         """Those with bytes that no stream has taken. Small writes and large ones take turns."""
         self._small, self._large = self._queues
         self._queued_bytes = self._unsent_bytes = 0
-        self._idle: dict[socket.socket, None] = dict.fromkeys(streams)
+        self._idle: dict[socket.socket, None] = dict.fromkeys(carriers)
         self._sending: dict[socket.socket, Watch] = {}
         self._watches: list[Watch] = []
         try:
-            for stream in streams:
-                unanswered = deque[_Frame]()
-                self._sending[stream] = self._watch(movers, stream, self._send(stream, unanswered), RESUMED)
-                self._watch(clerk, stream, self._read_answers(stream, unanswered), READABLE)
+            for stream in carriers:
+                self._sending[stream] = self._watch(movers, stream, self._send(stream), RESUMED)
+            self._watch(clerk, streams[0], self._read_answers(streams[0]), READABLE)
         except OSError as error:
             self.close()
             raise TransportError(f"the streams to {peer} cannot be served: {error}") from None
@@ -92,6 +94,7 @@ class Streams(Connection):
         self._fail("the connection is closed")
         while self._watches:
             self._watches.pop().stop()
+        self._unanswered.clear()
         for each in self._streams:
             each.close()
 
@@ -100,12 +103,11 @@ class Streams(Connection):
         watch.start(events)
         return watch
 
-    def _send(self, stream: socket.socket, unanswered: deque[_Frame]) -> Steps:
+    def _send(self, stream: socket.socket) -> Steps:
         while True:
             if (frame := self._take(stream)) is None:
                 yield RESUMED
             else:
-                unanswered.append(frame)
                 yield from self._send_frame(stream, frame)
                 yield NOTHING
 
@@ -114,7 +116,8 @@ class Streams(Connection):
             if not self._queued_bytes:
                 self._idle[stream] = None
                 return None
-            self._meter.look()
+            if self._meter.is_slow is not False:
+                self._meter.look()
             self._queues.rotate()
             queue = self._queues[0] or self._queues[1]
             is_coded = self._compression == "on" or (
@@ -129,14 +132,14 @@ class Streams(Connection):
     def _frame_bytes(self) -> int:
         if self._meter.is_slow is False:
             # Frames shrink as the queue empties, so that all streams end at about the same time.
-            steps = self._queued_bytes // (len(self._streams) * _LEAST_FRAME_BYTES)
+            steps = self._queued_bytes // (len(self._sending) * _LEAST_FRAME_BYTES)
             size_bytes, unsent_bytes = min(max(steps, 1) * _LEAST_FRAME_BYTES, _MOST_FRAME_BYTES), 0
         else:
             steps = self._meter.stream_bytes(_SLOW_FRAME_S) // _SLOW_STEP_BYTES if self._meter.is_slow else 2
             size_bytes = unsent_bytes = min(max(steps, 1), _MOST_SLOW_STEPS) * _SLOW_STEP_BYTES
         if unsent_bytes != self._unsent_bytes:
             self._unsent_bytes = unsent_bytes
-            for each in self._streams:
+            for each in self._sending:
                 calls.set_most_unsent(each, unsent_bytes)
         return size_bytes
 
@@ -149,12 +152,17 @@ class Streams(Connection):
                     array("Q", (np.frombuffer(coded, np.uint8).ctypes.data, len(coded))),
                     len(coded),
                 )
-        head = bytearray(frames.HEADER.pack(len(frame.destinations) // 2, frame.size_bytes, sent_bytes))
+        self._unanswered[number := next(self._numbers)] = frame
+        head = bytearray(
+            frames.HEADER.pack(number, len(frame.destinations) // 2, frame.size_bytes, sent_bytes)
+        )
         head += frame.destinations
         runs = Runs(array("Q", (calls.address_of(head), len(head))) + sources, len(head) + sent_bytes)
         # One call gives all to a quick peer. For any other, no thread waits a second time.
         runs.send(stream, wait=True)
         while runs.left_bytes:
+            with self._lock:
+                self._meter.look()
             yield WRITABLE
             runs.send(stream, wait=False)
 
@@ -165,24 +173,29 @@ class Streams(Connection):
             self._meter.note_coded(frame.size_bytes, len(coded), time.monotonic() - began_s)
         return coded
 
-    def _read_answers(self, stream: socket.socket, unanswered: deque[_Frame]) -> Steps:
+    def _read_answers(self, stream: socket.socket) -> Steps:
+        data = b""
         while True:
-            answers = calls.receive_now(stream, _ANSWERS_AT_ONCE)
-            if answers.strip(frames.STORED) or len(answers) > len(unanswered):
-                raise TransportError("the peer refused a frame, and its log says why")
-            with self._lock:
-                for _ in answers:
-                    self._note_stored(unanswered.popleft())
-                self._meter.note_stored(len(answers))
+            data += calls.receive_now(stream, _ANSWERS_BYTES)
+            whole_bytes = len(data) - len(data) % frames.ANSWER.size
+            for (number,) in frames.ANSWER.iter_unpack(data[:whole_bytes]):
+                if (frame := self._unanswered.pop(number, None)) is None:
+                    raise TransportError("the peer refused a frame, and its log says why")
+                self._note_stored(frame)
+            data = data[whole_bytes:]
             yield READABLE
 
     def _note_stored(self, frame: _Frame) -> None:
-        write = frame.write
-        write.stored_bytes += frame.size_bytes
-        if write.stored_bytes == write.size_bytes and write in self._pending:
-            self._pending.remove(write)
-            write.status = "done"
-            self._wake()
+        with self._lock:
+            write = frame.write
+            write.stored_bytes += frame.size_bytes
+            self._meter.frames += 1
+            if write.stored_bytes == write.size_bytes and write in self._pending:
+                self._pending.remove(write)
+                write.status = "done"
+                self._wake()
+                if not self._pending:
+                    self._meter.look()
 
     def _note_end(self, error: Exception | None) -> None:
         if error is not None and not isinstance(error, OSError | TransportError):

@@ -106,7 +106,7 @@ class _Station:
         offer, options = Offer.decode(descriptor.data), self._options
         address, wishes = (descriptor.name, offer.port), (options.compression, offer.compression)
         compression = next(each for each in ("off", "on", "auto") if each in wishes)
-        most = max(1, min(options.streams, offer.streams))
+        most = 1 + min(options.streams, offer.streams)  # The first is for the answers.
         with contextlib.ExitStack() as stack:
             streams = self._dialer.dial(address, Key(self._secret, offer.token), most)
             for each in streams:
