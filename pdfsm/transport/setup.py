@@ -70,4 +70,5 @@ def staged(
         raise ValueError(f"staged() needs a transport in the mode 'write', not {inner.caps.mode!r}")
     transport = StagedTransport(inner, ring, setup.copier, time.monotonic)
     transport.registers_on_demand, transport.is_optional = inner.registers_on_demand, inner.is_optional
+    transport.descriptors_per_peer = inner.descriptors_per_peer
     return transport

@@ -2,8 +2,8 @@
 
 The table names each run by region and offset, so that no address of the receiver is known to a peer.
 
-All answers come back on a peer's first stream, which carries frames only if it is the only one. A thread that
-sends a frame has its socket locked meanwhile, and whoever read an answer there would wait for that.
+All answers come back on a peer's first stream, which carries no frames. A thread that sends a frame has its
+socket locked meanwhile, and whoever read an answer there would wait for that.
 """
 
 from __future__ import annotations

@@ -6,15 +6,13 @@ token travels in the descriptor, which is signed and not hidden. Without a secre
     sender:    a greeting, with its nonce. One without the proof is dropped, and gets no answer.
     receiver:  a challenge, with its nonce
     sender:    a response, with a name that its streams share. It shows that the greeting was no replay.
-    receiver:  whether it would take another stream
+    receiver:  one byte, once the stream is admitted
 """
 
 from __future__ import annotations
 
 import hmac
-import resource
 import secrets
-import socket
 import struct
 from typing import Literal, NamedTuple
 
@@ -24,7 +22,7 @@ from pdfsm.wire.codec import sign
 
 Step = Literal["greeting", "challenge", "response"]
 NAME_BYTES, MESSAGE_BYTES = 16, 48
-MORE, ENOUGH = b"m", b"e"
+ADMITTED = b"+"
 _VERSION = 1
 _OFFER = struct.Struct("<BHBB32s")
 
@@ -64,12 +62,3 @@ class Key:
 
     def made(self, message: bytes, step: Step, before: bytes = b"") -> bool:
         return hmac.compare_digest(message, self.message(step, before, message[:NAME_BYTES]))
-
-
-def descriptor_limit() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-def is_short_of_descriptors(newest: socket.socket) -> bool:
-    """Then a peer gets one stream, so that more peers fit. A new descriptor takes the lowest free number."""
-    return newest.fileno() > descriptor_limit() // 2

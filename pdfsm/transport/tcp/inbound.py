@@ -46,7 +46,7 @@ class OpenMemory(Registration):
         for each in watches:
             each.stop()
 
-    def _admit(self, stream: socket.socket, name: bytes) -> None:
+    def _admit(self, name: bytes, stream: socket.socket) -> None:
         with self._lock:
             (streams := self._peers.setdefault(name, [])).append(stream)
             steps, on_end = (
@@ -57,8 +57,7 @@ class OpenMemory(Registration):
             with contextlib.suppress(OSError):
                 if self._key in self._listener.keys:
                     calls.make_stream(stream)
-                    is_short = handshake.is_short_of_descriptors(stream)
-                    calls.send_now(stream, handshake.ENOUGH if is_short else handshake.MORE)
+                    calls.send_now(stream, handshake.ADMITTED)
                     return watch.start(READABLE)
         return watch.stop()
 

@@ -56,7 +56,7 @@ class Streams(Connection):
     ) -> None:
         self.addresses = np.array(addresses, np.int64)
         self._peer, self._streams, self._compression, self._wake = peer, streams, compression, wake
-        carriers = streams[1:] or streams
+        carriers = streams[1:]
         self._lock, self._meter, self._error = threading.Lock(), Meter(peer, carriers), ""
         self._numbers, self._unanswered = itertools.count(frames.REFUSED + 1), dict[int, _Frame]()
         self._pending: set[_Write] = set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import secrets
 import threading
 import time
@@ -11,7 +10,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from pdfsm._config import secret_key
+from pdfsm._config import is_loopback
+from pdfsm.access.policy import Access
 from pdfsm.transport.base import Connection, Registration, Transport, TransportError
 from pdfsm.transport.memory import Block
 from pdfsm.transport.setup import NO_POOL, Region, Setup, unavailable
@@ -43,14 +43,14 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     station, ring = _Station(setup, options), Block.private(config.staging_bytes, setup.device)
     inner = TcpTransport(ring_caps, station, [Region(ring.address, ring.size_bytes)])
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
-    staged.caps, staged.descriptors_per_peer = caps, options.streams
+    staged.caps, staged.descriptors_per_peer = caps, inner.descriptors_per_peer
     # On loopback a local path nearly always serves, so the port and the threads wait for a peer.
-    staged.registers_on_demand = config.transport == "auto" and ipaddress.ip_address(setup.ip).is_loopback
+    staged.registers_on_demand = config.transport == "auto" and is_loopback(setup.ip)
     if no_direct := _why_not_direct(setup, options):
         return [unavailable(_DIRECT, no_direct), staged]
     min_run_bytes = _MIN_RUN_BYTES if options.path == "auto" else 0
     direct = TcpTransport(msgspec.structs.replace(_DIRECT, min_run_bytes=min_run_bytes), station, setup.cache)
-    direct.registers_on_demand, direct.descriptors_per_peer = staged.registers_on_demand, options.streams
+    direct.registers_on_demand = staged.registers_on_demand
     return [direct, staged]
 
 
@@ -66,7 +66,7 @@ class TcpTransport(Transport):
     def __init__(self, caps: Caps, station: _Station, regions: Sequence[Region]) -> None:
         self.caps, self._station, self._regions = caps, station, regions
         station.users += 1
-        self._is_closed = False
+        self.descriptors_per_peer, self._is_closed = station.streams_per_peer, False
 
     def register(self) -> Registration:
         return self._station.register(self._regions)
@@ -84,70 +84,63 @@ class TcpTransport(Transport):
 
 
 class _Station:
-    """Movers make the long calls. The clerk makes the short ones, so that those wait for no frame."""
+    """Its threads and its port start with the first call that needs them."""
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self.users = 0
-        self._setup, self._options, self._secret = setup, options, secret_key(setup.config)
-        self._dialer, self._lock = Dialer(setup.config.peer_timeout_s), threading.Lock()
-        self._workers: list[Workers] = []
+        self.streams_per_peer = 1 + options.streams  # The first is for the answers.
+        self._setup, self._options, self._access = setup, options, Access.of(setup.config)
+        self._dialer, self._lock = Dialer(self._access, setup.config.peer_timeout_s), threading.Lock()
+        self._movers: Workers | None = None
+        self._clerk: Workers | None = None
+        """It reads the answers, which then wait for no frame."""
         self._listener: Listener | None = None
 
     def register(self, regions: Sequence[Region]) -> Registration:
         setup, options, token = self._setup, self._options, secrets.token_bytes(32)
-        with self._started() as (movers, clerk):
-            listener = self._listener = self._listener or Listener(setup.ip, setup.config.port_range, clerk)
+        with self._started() as movers:
+            self._listener = self._listener or Listener(setup.ip, setup.config.port_range, self._access)
             addresses = tuple(frames.region_address(index) for index in range(len(regions)))
-            offer = Offer(listener.port, options.streams, options.compression, token)
+            offer = Offer(self._listener.port, options.streams, options.compression, token)
             descriptor = Descriptor(setup.host, addresses, offer.encode())
-            return OpenMemory(descriptor, regions, Key(self._secret, token), listener, movers)
+            return OpenMemory(descriptor, regions, Key(self._access.secret, token), self._listener, movers)
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        offer, options = Offer.decode(descriptor.data), self._options
-        address, wishes = (descriptor.name, offer.port), (options.compression, offer.compression)
+        offer, wake = Offer.decode(descriptor.data), self._setup.wake
+        address, wishes = (descriptor.name, offer.port), (self._options.compression, offer.compression)
         compression = next(each for each in ("off", "on", "auto") if each in wishes)
-        most = 1 + min(options.streams, offer.streams)  # The first is for the answers.
-        with contextlib.ExitStack() as stack:
-            streams = self._dialer.dial(address, Key(self._secret, offer.token), most)
-            for each in streams:
-                stack.enter_context(each)
-            with self._started() as (movers, clerk):
-                connection = Streams(
-                    format_addr(address),
-                    descriptor.addresses,
-                    streams,
-                    compression,
-                    movers,
-                    clerk,
-                    self._setup.wake,
+        count = min(self.streams_per_peer, 1 + max(1, offer.streams))
+        streams = self._dialer.dial(address, Key(self._access.secret, offer.token), count)
+        try:
+            with self._started() as movers:
+                clerk = self._clerk = self._clerk or Workers("tcp-clerk", 1)
+                return Streams(
+                    format_addr(address), descriptor.addresses, streams, compression, movers, clerk, wake
                 )
-            stack.pop_all()
-        return connection
+        except BaseException:
+            for each in streams:
+                each.close()
+            raise
 
     def is_working(self) -> bool:
-        return any(map(Workers.is_working, self._workers))
+        return any(each is not None and each.is_working() for each in (self._movers, self._clerk))
 
     def leave(self) -> None:
         with self._lock:
             self.users -= 1
             if not self.users:
-                self._dialer.close()
-                if self._listener is not None:
-                    self._listener.close()
-                while self._workers:
-                    self._workers.pop().close()
+                for each in (self._dialer, self._listener, self._movers, self._clerk):
+                    if each is not None:
+                        each.close()
 
     @contextlib.contextmanager
-    def _started(self) -> Iterator[list[Workers]]:
+    def _started(self) -> Iterator[Workers]:
         with self._lock:
             if not self.users:
                 raise TransportError("the endpoint is closed")
             try:
-                # With a mover to spare, the streams of one peer never take turns.
-                for name, count in (("tcp", self._options.streams + 1), ("tcp-clerk", 1))[
-                    len(self._workers) :
-                ]:
-                    self._workers.append(Workers(name, count))
-                yield self._workers
+                # With one to spare, the streams of a lone peer never take turns.
+                self._movers = self._movers or Workers("tcp", self._options.streams + 1)
+                yield self._movers
             except (OSError, RuntimeError) as error:
                 raise TransportError(f"tcp cannot start: {error}") from None

@@ -19,6 +19,7 @@ Steps: TypeAlias = Generator[int, None, None]
 """The work on one descriptor. Each step is short whatever the peer does, and yields what it waits for."""
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 RESUMED, NOTHING = 0, -1
+"""The next step comes after a call to `resume`, or at once."""
 
 _EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "IQ")
 _NO_EVENT = bytes(_EVENT.size)
