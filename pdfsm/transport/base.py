@@ -51,6 +51,10 @@ class Connection(abc.ABC):
         """What the peer last passed to `Registration.publish_stops`, if that can be known without asking."""
         return None
 
+    def is_lost(self) -> bool:
+        """Whether it is known to have ended. The next transfer then connects anew, and does not fail."""
+        return False
+
     @abc.abstractmethod
     def close(self) -> None:
         """May block. No handle is pending. Afterwards, none that was in doubt touches this rank's memory."""
@@ -77,6 +81,8 @@ class Transport(abc.ABC):
     caps: Caps
     registers_on_demand = False
     """For the receiver: wait for a peer that takes this path, and do not register at start-up."""
+    descriptors_per_peer = 8
+    """How many open files each peer takes on this rank. A peer that would not fit is refused."""
     is_optional = False
     """If registering fails at start-up, the endpoint goes on without this path."""
 
@@ -87,6 +93,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def connect(self, descriptor: Descriptor) -> Connection:
         """May block, and must not hold up other connections meanwhile."""
+
+    def is_working(self) -> bool:
+        """Whether threads of its own may be waiting for the GIL. A busy host's polls then hand it over."""
+        return False
 
     def close(self) -> None:  # noqa: B027
         """May block. Its registrations and connections have been ended, unless such a call is stuck."""
