@@ -97,10 +97,12 @@ class Scheduler:
 
     def config(self):
         options = self.options
+        tcp = {"path": options.path, "compression": options.compression}
         return pdfsm.Config(
             port=0,
             transport=options.transport,
             mooncake_path=options.path,
+            transport_options=tcp if options.transport == "tcp" else {},
             staging_bytes=STAGING_BYTES,
             verify=options.verify,
         )
@@ -279,8 +281,9 @@ def summarize(side, counts, paths, problems):
 def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
-    parser.add_argument("--transport", choices=["auto", "local", "mooncake"], default="auto")
-    parser.add_argument("--path", choices=["staged", "direct"], default="staged", help="Mooncake's path")
+    parser.add_argument("--transport", choices=["auto", "local", "tcp", "mooncake"], default="auto")
+    parser.add_argument("--path", choices=["staged", "direct"], default="staged", help="of tcp or Mooncake")
+    parser.add_argument("--compression", choices=["auto", "on", "off"], default="auto", help="of tcp")
     parser.add_argument(
         "--aborts", type=float, default=0.15, help="the share of requests that each side aborts"
     )
@@ -294,8 +297,8 @@ def parse(arguments=None):
     if not 0 <= options.aborts <= 0.9:
         parser.error("--aborts must be from 0 to 0.9")
     if options.path == "direct" and options.transport == "local":
-        parser.error("--path direct needs --transport mooncake")
-    if options.path == "direct":
+        parser.error("--path direct needs --transport tcp or mooncake")
+    if options.path == "direct" and options.transport == "auto":
         options.transport = "mooncake"
     return options
 

@@ -34,12 +34,14 @@ NIXL_PATHS = [f"nixl --path {mode} --option mode={mode}" for mode in ("read", "w
     [
         case("local", "local", "flawed --mode read --option flaw=none"),
         case("example", "sockets", "sockets --mode write --option direct=true"),
+        case("tcp", "tcp --path tcp_direct", "tcp --path tcp_staged --option compression=on"),
         case("mooncake", "mooncake --path direct", "mooncake --path staged", marks=[MOONCAKE]),
         case("nixl", *NIXL_PATHS, marks=[NIXL]),
         *(
             case(f"gpu-{path}", f"local --path {path} --device cuda", marks=GPU)
             for path in ("cuda_ipc", "device_ring", "shared_memory")
         ),
+        case("gpu-tcp", "tcp --path tcp_staged --device cuda", marks=GPU),
         case("gpu-mooncake", "mooncake --path staged --device cuda", marks=[MOONCAKE, *GPU]),
         # Without a card, a write into GPU memory is refused.
         case("gpu-nixl", *(f"{run} --device cuda" for run in NIXL_PATHS[::2]), marks=[NIXL, *GPU]),
@@ -70,7 +72,7 @@ def test_a_failure_shows_its_cause_and_sets_the_status(environment):
 
 
 MISTAKES = {
-    "pigeon": "must be one of auto, mooncake, local, nixl, flawed, sockets, not 'pigeon'",
+    "pigeon": "must be one of auto, tcp, mooncake, local, nixl, flawed, sockets, not 'pigeon'",
     "local --only fence": "there is no check 'fence'; choose from exact-bytes",
     "local --path direct": "local has no path 'direct', only cuda_ipc (mode read)",
     "local --path cuda_ipc": "the path cuda_ipc is not offered, as the data is in host memory",

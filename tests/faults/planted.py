@@ -13,7 +13,7 @@ from pdfsm.kernels.host_copy import host_bytes
 from pdfsm.net.channel import Channel
 from pdfsm.runtime import group_sync
 from pdfsm.transport import mooncake
-from pdfsm.transport.base import Connection, Handle
+from pdfsm.transport.base import Connection, Handle, TransportError
 from pdfsm.wire import codec
 from pdfsm.wire.messages import TransferFailed
 from tests.cluster import until
@@ -72,7 +72,11 @@ class _LateWrite(Handle):
 
     def advance(self):
         if self.status == "pending":
-            self.real = self.real or self.connection.real.submit(self.plan)
+            try:
+                self.real = self.real or self.connection.real.submit(self.plan)
+            except TransportError as error:
+                self.status, self.error = "failed", self.error or str(error)
+                return True
             self.status = self.real.poll()
             self.error = self.error or self.real.error
         return self.status != "pending"

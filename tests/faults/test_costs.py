@@ -10,6 +10,7 @@ import torch
 import pdfsm
 from pdfsm.net.channel import Channel
 from pdfsm.transport import mooncake
+from pdfsm.transport.tcp.outbound import Streams
 from pdfsm.wire import codec
 from pdfsm.wire.messages import Ping, Pong
 from tests.access.loopback import record_messages, recorded
@@ -55,7 +56,8 @@ def count_copies_and_writes(host):
 
     copier, host.started = planted.executor(host).copier, []
     copier.start = counted("copy", copier.start)
-    mooncake._Connection.submit = counted("write", mooncake._Connection.submit)
+    for kind in (mooncake._Connection, Streams):
+        kind.submit = counted("write", kind.submit)
 
 
 def test_a_burst_of_64_requests_shares_a_few_copies_and_writes(cluster, path):

@@ -13,7 +13,9 @@ from pdfsm import FailureReason as Reason
 from pdfsm.layout import planner
 from pdfsm.transport import mooncake_engine, shm
 from pdfsm.transport.base import TransportError
+from pdfsm.transport.tcp import handshake
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
+from tests.conftest import path_name
 from tests.faults import planted
 from tests.faults.crowd import Crowd
 from tests.faults.planted import FAIL, await_idle, fit_valve, raise_once
@@ -138,13 +140,15 @@ def test_a_plan_that_finds_no_memory_fails_alone(cluster, transport, short):
 
 def opening(path):
     """What a sender calls to reach a peer's memory, and a receiver to open its own."""
+    if path["transport"] == "tcp":
+        return handshake.Key, "__init__"
     return (shm, "map_shared") if path["transport"] == "local" else (mooncake_engine.Engine, "_start")
 
 
 def test_a_connection_that_finds_no_memory_fails_alone(cluster, path):
     sender, receiver = cluster.sender(SHAPE, **path, **SMALL), cluster.receiver(SHAPE, **path, **SMALL)
     raise_once(sender, *opening(path), error=NO_MEMORY)
-    if path.get("mooncake_path") == "direct":  # The staged path is left.
+    if path_name(path).endswith("direct"):  # The staged path is left.
         transfer(sender, receiver)
         assert all("the planted shortage" in each.why for each in receiver.transports()[0].values())
     else:

@@ -338,6 +338,7 @@ def test_256_peers_cost_no_python_thread_each(cluster, transport):
         cluster.sender(SHAPE, **transport),
         Crowd(cluster, SHAPE, 256, staging_bytes=1 << 16, **transport),
     )
+    (before,) = sender.run(lambda host: threading.active_count())
     crowd.succeed(sender, crowd.begin(sender, "r", 1, 4))
     assert sender.stats()[0].peers == 256
-    until(lambda: sender.run(lambda host: threading.active_count())[0] <= 8)
+    until(lambda: sender.run(lambda host: threading.active_count())[0] <= before)

@@ -7,6 +7,7 @@ import pytest
 
 import pdfsm
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
+from tests.conftest import path_name
 from tests.pools import attention
 
 SHAPE = attention()
@@ -33,8 +34,7 @@ def test_whole_request_prefix_hit_and_full_hit(cluster, path, ranks):
     )
     assert receiver.stats() == before
     assert sum(each.bytes_moved for each in before) == (61 + 45 + 43) * 4 * 4 * 8 * 2
-    wanted = path.get("mooncake_path", "staged" if path["transport"] == "mooncake" else "shared_memory")
-    assert {choice.path for rank in receiver.transports() for choice in rank.values()} == {wanted}
+    assert {choice.path for rank in receiver.transports() for choice in rank.values()} == {path_name(path)}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

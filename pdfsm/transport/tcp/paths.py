@@ -46,6 +46,8 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     staged.caps, staged.descriptors_per_peer = caps, inner.descriptors_per_peer
     # On loopback a local path nearly always serves, so the port and the threads wait for a peer.
     staged.registers_on_demand = config.transport == "auto" and is_loopback(setup.ip)
+    if not staged.registers_on_demand:
+        station.start()
     if no_direct := _why_not_direct(setup, options):
         return [unavailable(_DIRECT, no_direct), staged]
     min_run_bytes = _MIN_RUN_BYTES if options.path == "auto" else 0
@@ -84,7 +86,7 @@ class TcpTransport(Transport):
 
 
 class _Station:
-    """Its threads and its port start with the first call that needs them."""
+    """A rank's threads, and a receiver's port."""
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self.users = 0
@@ -95,6 +97,14 @@ class _Station:
         self._clerk: Workers | None = None
         """It reads the answers, which then wait for no frame."""
         self._listener: Listener | None = None
+
+    def start(self) -> None:
+        try:
+            with self._started():
+                pass
+        except BaseException:
+            self.leave()
+            raise
 
     def register(self, regions: Sequence[Region]) -> Registration:
         setup, options, token = self._setup, self._options, secrets.token_bytes(32)
@@ -113,7 +123,8 @@ class _Station:
         streams = self._dialer.dial(address, Key(self._access.secret, offer.token), count)
         try:
             with self._started() as movers:
-                clerk = self._clerk = self._clerk or Workers("tcp-clerk", 1)
+                clerk = self._clerk
+                assert clerk is not None
                 return Streams(
                     format_addr(address), descriptor.addresses, streams, compression, movers, clerk, wake
                 )
@@ -141,6 +152,8 @@ class _Station:
             try:
                 # With one to spare, the streams of a lone peer never take turns.
                 self._movers = self._movers or Workers("tcp", self._options.streams + 1)
+                if self._setup.is_sender:
+                    self._clerk = self._clerk or Workers("tcp-clerk", 1)
                 yield self._movers
             except (OSError, RuntimeError) as error:
                 raise TransportError(f"tcp cannot start: {error}") from None
