@@ -47,7 +47,7 @@ class _Bound:
         self.guards += [(*each, False) for each in _callables(machine._guards, transition.unless)]
         self.actions = _callables(machine._actions, transition.do)
         if (text := transition.fail) is not None:
-            self.actions.insert(0, (lambda record: record.fail_by_policy(text), False))
+            self.actions.insert(0, (lambda record: record.fail_by_policy(text, transition.on), False))
         self.emits = _callables(machine._events, transition.events)
 
     def holds(self, firing: Firing) -> bool:

@@ -51,7 +51,7 @@ class Record:
     def user_event(self, name: str) -> object:
         raise NotImplementedError
 
-    def fail_by_policy(self, text: str) -> None:
+    def fail_by_policy(self, text: str, signal: str) -> None:
         raise NotImplementedError
 
     @guard

@@ -106,4 +106,7 @@ def unknown(kind: str, name: str, known: Collection[str]) -> str:
 
 class SpecError(ValueError):
     def __init__(self, file: object, key: str, problem: str) -> None:
-        super().__init__(f"{file}: {key}: {problem}")
+        super().__init__(file, key, problem)  # So that it can be pickled, as engines' workers do.
+
+    def __str__(self) -> str:
+        return ": ".join(map(str, self.args))

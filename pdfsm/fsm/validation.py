@@ -165,13 +165,15 @@ def _dead_rules(spec: Spec) -> _Problems:
     for name, signal in spec.signals.items():
         if signal.when and is_python(signal.when) and not any(each.on == name for each in spec.transitions):
             yield f"signals.{name}", "would have no effect: no transition is on it"
+    # Merging may have cut one rule into several, by their states.
+    first = {(each.on, each.if_, each.unless) for each in spec.transitions if spec.initial in each.sources}
     for index, each in enumerate(spec.transitions):
         key, names = f"transitions[{index}]", each.if_ + each.unless + each.do
         if each.fail is None and not set(each.events) & set(spec.events) and not any(map(is_python, names)):
             continue
         if spec.signals[each.on].after and each.on not in running:
             yield key, f"can never fire: no state lists {each.on!r} among its deadlines"
-        if each.on == "registered" and spec.initial not in each.sources:
+        if each.on == "registered" and (each.on, each.if_, each.unless) not in first:
             yield key, f"can never fire: 'registered' comes only in {spec.initial}"
         if both := set(each.if_) & set(each.unless):
             yield key, f"can never fire: {min(both)} is under both `if` and `unless`"

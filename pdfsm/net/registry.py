@@ -89,14 +89,16 @@ class Registry:
         if self.latest is None or self._table is not None:
             return self._table
         payload, protocol, dp_size, pp_size = _deployment(self.latest)
-        groups, missing = {}, list[str]()
+        groups, partial, missing = dict[int, SenderGroup](), dict[int, SenderGroup](), list[str]()
         for dp_rank in dict.fromkeys(place[0] for place in self._entries):
             stages = [self._group(dp_rank, stage, pp_size) for stage in range(pp_size)]
-            if len(found := list(filter(None, stages))) == pp_size:
-                groups[dp_rank] = msgspec.structs.replace(found[0], later_stages=tuple(found[1:]))
-            elif pp_size > 1:
+            if found := list(filter(None, stages)):
+                listed = groups if all(stages) else partial
+                listed[dp_rank] = msgspec.structs.replace(found[0], later_stages=tuple(found[1:]))
+            if pp_size > 1:
                 missing += [_name(dp_rank, stage, pp_size) for stage in range(pp_size) if not stages[stage]]
-        self._table = RouteTable(protocol, payload, dp_size, groups, ", ".join(missing[:_LISTED_STAGES]))
+        names = ", ".join(missing[:_LISTED_STAGES])
+        self._table = RouteTable(protocol, payload, dp_size, groups, names, partial)
         return self._table
 
     def model_id(self) -> str | None:

@@ -152,7 +152,7 @@ class Monitor(Observer):
         return 503, escaped(problem).encode() if is_trusted else b"not healthy"
 
 
-def _log_user_error(name: str, error: Exception) -> None:
+def _log_user_error(name: str, error: BaseException) -> None:
     _log.error("%s, which a spec names, raised, so its request fails", escaped(name), exc_info=error)
 
 

@@ -19,11 +19,12 @@ class DeferredSignals:
     It calls `_signal`, because `signal` takes several times as long to wrap the results.
     """
 
-    __slots__ = ("_caught", "_handlers", "_inside")
+    __slots__ = ("_caught", "_handlers", "_inside", "_raised")
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._caught: dict[int, float] = {}
+        self._raised: BaseException | None = None
         self._inside = False
         if threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
@@ -32,16 +33,22 @@ class DeferredSignals:
                     _signal.signal(number, self._catch)
             self._inside = True
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, leaving: object, *_: object) -> None:
         self._inside = False  # First, so that a handler which an interrupt leaves in place defers nothing.
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
         for number in self._caught:
             self._handlers[number](number, None)
+        if self._raised is not None and leaving is None:  # In a user's guard, it only failed that request.
+            raise self._raised
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         if not self._inside or now - self._caught.setdefault(number, now) > _PATIENCE_S:
             self._caught.pop(number, None)
             _signal.signal(number, self._handlers[number])
-            self._handlers[number](number, frame)
+            try:
+                self._handlers[number](number, frame)
+            except BaseException as error:
+                self._raised = error
+                raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
 from collections import deque
@@ -48,11 +49,22 @@ class ProgressThread:
         self._transports = list(executor.transports.values())
         self._heard, self._active_s, self._sleeps_until = 0, 0.0, 0.0
         self._stopping = self._is_inline = self._stands_back = False
+        self._under_way: tuple[int, float] | None = None
+        """The thread that is taking a turn, and since when."""
 
     @property
     def error(self) -> str:
-        """What makes this rank unhealthy, or nothing."""
+        """What has broken this rank for good, or nothing."""
         return self._error or self.manager.error
+
+    def health_problem(self) -> str:
+        """Also a turn that hangs, as in a user's guard. It takes no lock."""
+        turn, limit_s = self._under_way, self.manager.ctx.config.peer_timeout_s
+        if self.error or turn is None or time.monotonic() - turn[1] < limit_s:
+            return self.error
+        frame = sys._current_frames().get(turn[0])
+        place = frame and f", and is in {frame.f_code.co_name} at {frame.f_code.co_filename}:{frame.f_lineno}"
+        return f"a turn has run for more than peer_timeout_s={limit_s:g}{place or ''}"
 
     def submit(self, function: Callable[..., None], *arguments: Any) -> None:
         self.inbox.append((function, arguments))
@@ -135,7 +147,7 @@ class ProgressThread:
         if self._stopping:
             self.inbox.clear()
             return self._sleeps_until
-        self.busy = True
+        self.busy, self._under_way = True, (threading.get_ident(), time.monotonic())
         try:
             return self._work(then)
         except BaseException as error:
@@ -143,6 +155,8 @@ class ProgressThread:
             if not isinstance(error, Exception):
                 raise
             return time.monotonic() + _PAUSE_AFTER_ERROR_S
+        finally:
+            self._under_way = None
 
     def _work(self, then: Callable[[], None] | None) -> float:
         executor, driver = self.executor, self.manager.driver

@@ -124,7 +124,7 @@ def start(
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
     progress = ProgressThread(executor, network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
-    monitor.watch(manager, progress.lock, lambda: progress.error, lifecycles.digest)
+    monitor.watch(manager, progress.lock, progress.health_problem, lifecycles.digest)
     resources.callback(progress.stop)
     threads.start("progress", progress.run)
     registrar = None
@@ -181,7 +181,7 @@ def _stay_listed(
     registrar = Registrar(
         client,
         registration,
-        lambda: {"error": printable(progress.error), "model_id": ctx.model_id},
+        lambda: {"error": printable(progress.health_problem()), "model_id": ctx.model_id},
         ctx.unreachable,
     )
     progress.on_error = registrar.refresh

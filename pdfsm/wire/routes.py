@@ -97,6 +97,8 @@ class RouteTable(msgspec.Struct, frozen=True):
     groups: dict[int, SenderGroup]
     missing: Text = ""
     """Some of the pipeline stages that keep a group from being listed."""
+    partial: dict[int, SenderGroup] = {}
+    """The other stages of such groups."""
 
 
 class NoRoute(msgspec.Struct, frozen=True):

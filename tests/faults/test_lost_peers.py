@@ -130,6 +130,28 @@ def test_a_restart_between_two_heartbeats_fails_the_old_requests_and_serves_the_
     transfer(new, receiver, "old room", STATES.index("writing"))
 
 
+@pytest.mark.parametrize("is_linked", [True, False])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sender_that_froze_for_good_is_passed_over_for_its_replacement(cluster, ranks, is_linked):
+    patient = {"peer_timeout_s": 600, "bootstrap_timeout_s": 600}
+    with pdfsm.BootstrapServer(pdfsm.Config(port=0)) as server:
+        joining = {"bootstrap": ("127.0.0.1", server.port)}
+        old, receiver = cluster.sender(SHAPE, ranks, **joining), cluster.receiver(SHAPE, **patient)
+        if is_linked:
+            transfer(old, receiver, "before", 9)
+        freeze(old)
+        receiver.register("early", old.info(2))
+        until(lambda: "an answer from" in receiver.story("early")[0].waiting_for, receiver)
+        new = cluster.sender(SHAPE, ranks, **joining)
+        transfer(new, receiver)
+        new.fill(SOURCE, 30, 2)
+        receiver.expect(DESTINATION, 30, 2)
+        new.register("early", 2)
+        new.send("early", SOURCE, 30)
+        receiver.receive("early", DESTINATION, 30)
+        succeed("early", new, receiver)
+
+
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_a_side_that_is_lost_before_any_contact(cluster, fault):
     sender = cluster.sender(SHAPE, claim_timeout_s=0.3)

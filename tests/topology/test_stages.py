@@ -240,3 +240,11 @@ def test_two_pipelines_share_a_request(cluster, transport):
     send(prefill)
     succeed(prefill, first)
     succeed([], second, "sample")
+
+
+def test_a_stage_is_told_that_the_receiver_gave_up_on_another(cluster):
+    prefill = senders(cluster, [attention()], size=2)
+    decode = receivers(cluster, [attention()], bootstrap_timeout_s=0.5)
+    register(prefill, decode)
+    for ending in endings("r", *prefill, *decode):
+        assert ending.reason is Reason.BOOTSTRAP_TIMEOUT and "stage 1 of DP group 0" in ending.detail

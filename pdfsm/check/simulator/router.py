@@ -163,9 +163,9 @@ class Router:
 
     def _check_time(self, routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
         scenario, affected = self.scenario, self.affected
-        if not self.is_timed or self.has_unnoticed_deaths or len(scenario.requests) > 6:
+        if not self.is_timed or len(scenario.requests) > 6:
             return
-        is_smooth = not (affected.by_any_fault or self._hasty) and all(
+        is_smooth = not (affected.by_any_fault or self._hasty or self.has_unnoticed_deaths) and all(
             each.flaw in (None, "abort", "mismatch") and not each.queue_s for each in scenario.requests
         )
         moved_bytes = max(rank.request.moved_bytes if rank.request else 0 for rank in sides[-1].ranks)

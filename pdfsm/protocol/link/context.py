@@ -15,7 +15,7 @@ from pdfsm.protocol.link.commands import Command
 from pdfsm.wire.messages import MAX_NUMBER, Address, Failure, PeerInfo, printable
 
 
-def _ignore(_name: str, _error: Exception) -> None:
+def _ignore(_name: str, _error: BaseException) -> None:
     pass
 
 
@@ -32,7 +32,7 @@ class Context:
         """What the network was found to block, for the text of a timeout. Other threads fill it."""
         self.shared: dict[str, Any] = {}
         """For the Python in users' specs. `on_user_error` hears what that raises."""
-        self.on_user_error: Callable[[str, Exception], None] = _ignore
+        self.on_user_error: Callable[[str, BaseException], None] = _ignore
         self._seed = seed
 
     @property

@@ -141,6 +141,9 @@ class Manager(Generic[_PeerT]):
     def connected(self, link: int) -> None:
         """The terms have been concluded."""
 
+    def silent(self, link: int) -> None:
+        """Nothing has come for a ping's interval."""
+
     def lost(self, link: int, failure: Failure) -> None:
         raise NotImplementedError
 

@@ -34,6 +34,8 @@ class PeerOwner(Protocol):
 
     def connected(self, link: int) -> None: ...
 
+    def silent(self, link: int) -> None: ...
+
     def lost(self, link: int, failure: Failure) -> None: ...
 
 
@@ -108,6 +110,10 @@ class Peer(Record):
     @action
     def send_ping(self) -> None:
         self.send(Ping())
+
+    @action
+    def report_silence(self) -> None:
+        self.owner.silent(self.link)
 
     @action
     def leave(self, failure: Failure) -> None:

@@ -89,7 +89,7 @@ class Request(Record):
             return bool(
                 function(RequestView(self.id, self.state, ctx.info.rank, *sizes, has_failed, ctx.shared))
             )
-        except Exception as error:
+        except BaseException as error:  # Also what `sys.exit` raises.
             ctx.on_user_error(name, error)
             if not has_failed:
                 self.fail(FailureReason.POLICY, f"{name}, which a spec names, raised {error!r}")
@@ -99,13 +99,20 @@ class Request(Record):
     def user_event(self, name: str) -> UserEvent:
         return UserEvent(self.id, name)
 
-    def fail_by_policy(self, text: str) -> None:
+    def fail_by_policy(self, text: str, signal: str) -> None:
         self.fail(FailureReason.POLICY, text)
-        self.stop()
+        if signal == "registered":  # The other side hears of an ending only through the room.
+            self.enter()
+            self.ctx.signal(self, "broken", self.failure)
+        else:
+            self.stop()
 
     # What a side or a payload adds.
 
     def size_bytes(self, fact: object) -> int:
+        raise NotImplementedError
+
+    def enter(self) -> None:
         raise NotImplementedError
 
     def stop(self) -> None:

@@ -47,6 +47,9 @@ class RecvManager(Manager[SenderPeer]):
         if paths := self.peers[link].terms.paths:
             self.queue.buffer_for(paths[0])
 
+    def silent(self, link: int) -> None:
+        self.routes.doubt(self.peers[link])
+
     def lost(self, link: int, failure: Failure) -> None:
         peer = self.peers.pop(link)
         self.routes.forget(peer.epoch)

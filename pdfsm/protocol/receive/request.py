@@ -74,6 +74,9 @@ class RecvRequest(Request):
             return "announced bytes before it was asked"
         return session.source.range.objection(session.mappings, session.tables, session.chunk, chunk)
 
+    def enter(self) -> None:
+        self.find_senders()
+
     def places(self) -> Sequence[BootstrapInfo]:
         return [source.info for source in self.sources]
 
@@ -174,7 +177,7 @@ class RecvRequest(Request):
     def was_never_accepted(self, session: RecvSession) -> bool:
         """Then the sender may just have restarted, and nothing of this request was lost with it."""
         lost = session.failure is not None and session.failure.reason is FailureReason.PEER_LOST
-        return lost and not any(each.accepted for each in _same_stage(session))
+        return lost and not any(each.accepted for each in session.of_its_stage())
 
     @guard
     def was_forgotten(self, session: RecvSession) -> bool:
@@ -217,7 +220,7 @@ class RecvRequest(Request):
 
     @action
     def find_sender_again(self, session: RecvSession) -> None:
-        source, lost = session.source, _same_stage(session)
+        source, lost = session.source, session.of_its_stage()
         if session.peer.info is not None or len(lost) > 1:
             source.lost, source.lost_epochs = session, source.lost_epochs | {session.peer.epoch}
         source.close(lost, session.failure)
@@ -340,7 +343,3 @@ class RecvRequest(Request):
     def _rivals(self) -> list[tuple[BootstrapInfo, Request]]:
         rooms = self.routes.rooms
         return [(source.info, rival) for source in self.sources for rival in rooms.get(source.info, ())]
-
-
-def _same_stage(session: RecvSession) -> list[RecvSession]:
-    return [each for each in session.source.sessions if each.peer.epoch == session.peer.epoch]

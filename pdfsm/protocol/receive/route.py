@@ -39,9 +39,24 @@ class Routes:
         elif len(self.searches) >= self.ctx.config.max_peers:
             self._refuse_peer(source)
         elif not self.ctx.closed:
-            route = self.searches[source.server] = Route(self, source.server)
-            route.add(source)
-            self.ctx.start(route, "wanted")
+            self._search(source.server).add(source)
+
+    def doubt(self, peer: SenderPeer) -> None:
+        """A sender that answers no claim may have been replaced, which only its server can tell."""
+        for server in dict.fromkeys(each.source.server for each in _unanswered(peer)):
+            if server not in self.searches:
+                self._search(server)
+
+    def note_table(self, server: Address, table: RouteTable) -> None:
+        """Claims that a replaced sender has not answered go to its successor. Its other work goes on."""
+        self.tables[server] = table
+        epochs = {stage.epoch for group in table.groups.values() for stage in group.stages}
+        for peer in [each for each in self._peers.values() if each.epoch not in epochs]:
+            for session in _unanswered(peer):
+                if session.source.server == server and self.can_route(session.source):
+                    problem = f"{peer.name} did not answer, and has been replaced. Retry the request."
+                    session.failure = self.ctx.failure(FailureReason.PEER_LOST, problem)
+                    session.signal("peer_lost", session)
 
     def leave(self, source: Source) -> None:
         requests = self.rooms.get(source.info, {})
@@ -60,7 +75,7 @@ class Routes:
 
     def claim(self, source: Source) -> list[RecvSession]:
         table, request, info = self.tables[source.server], source.request, source.info
-        group = table.groups.get(_dp_rank(source, table))
+        group = table.groups.get(_dp_rank(source, table)) or table.partial.get(_dp_rank(source, table))
         if group is None:
             problem = (
                 f"dp_rank is {info.dp_rank}, but {format_addr(source.server)} has dp_size {table.dp_size}"
@@ -72,7 +87,7 @@ class Routes:
         if not all(partners):
             self._refuse_peer(source)
             return []
-        source.claimed_stages, buffers = frozenset([stage.pp_rank for stage in group.stages]), 0
+        source.claimed_stages, buffers = source.claimed_stages | {stage.pp_rank for stage in wanted}, 0
         if group.later_stages or self.ctx.info.pp_size > 1:
             buffers = sum([len(stage.layout.buffers) for stage in group.stages if stage.layout])
             if misfit := self._misfit(group):  # The claims still go out, to carry the cause.
@@ -114,6 +129,11 @@ class Routes:
             if any(stage.epoch == epoch for group in table.groups.values() for stage in group.stages):
                 del self.tables[server]
 
+    def _search(self, server: Address) -> Route:
+        route = self.searches[server] = Route(self, server)
+        self.ctx.start(route, "wanted")
+        return route
+
     def _misfit(self, group: SenderGroup) -> Failure | None:
         """What this stage can tell. Gaps and overlaps among its fellow stages are the sender's to find."""
         key, ours = tuple([stage.epoch for stage in group.stages]), self.ctx.info.layout
@@ -131,6 +151,10 @@ class Routes:
         limit = f"max_peers={self.ctx.config.max_peers}"
         problem = f"{format_addr(source.server)} would exceed {limit}. Raise that limit."
         self.ctx.signal(source.request, "broken", self.ctx.failure(FailureReason.LIMIT_EXCEEDED, problem))
+
+
+def _unanswered(peer: SenderPeer) -> list[RecvSession]:
+    return [each for each in peer.sessions.values() if not any(one.accepted for one in each.of_its_stage())]
 
 
 def _dp_rank(source: Source, table: RouteTable) -> int:
@@ -186,7 +210,8 @@ class Route(Record):
     @action
     def hand_out(self, table: RouteTable) -> None:
         routes = self.routes
-        routes.tables[self.server], self.is_refused = table, False
+        routes.note_table(self.server, table)
+        self.is_refused = False
         self.problem = (
             f"it lacks ranks of {table.missing}"
             if table.missing
@@ -195,7 +220,8 @@ class Route(Record):
         for room, (sources, _) in list(self.ended.items()):
             if all(map(routes.can_route, sources)):
                 del self.ended[room]
-                for source in sources:
+            for source in sources:  # The stages that are there need not wait for those that are not.
+                if routes.can_route(source) or _dp_rank(source, table) in table.partial:
                     source.close(routes.claim(source))
         for source in [each for each in self.waiting if routes.can_route(each)]:
             del self.waiting[source]

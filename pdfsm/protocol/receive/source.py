@@ -127,6 +127,9 @@ class RecvSession:
     finished: bool = False
     failure: Failure | None = None
 
+    def of_its_stage(self) -> list[RecvSession]:
+        return [each for each in self.source.sessions if each.peer.epoch == self.peer.epoch]
+
     def signal(self, signal: str, fact: object = None) -> None:
         self.peer.ctx.signal(self.source.request, signal, fact)
 

@@ -114,6 +114,9 @@ class SendRequest(RoomRequest):
             return f"made room for {segment.size_bytes} bytes, and asked for {actual_bytes}"
         return None
 
+    def enter(self) -> None:
+        self.enter_room()
+
     def places(self) -> Sequence[int]:
         return self.rooms
 
