@@ -1,5 +1,7 @@
 """Faults are planted in the code that the specs do not describe, and the checker must notice."""
 
+import pytest
+
 from pdfsm._lifecycles import load_machines, shipped_machines
 from pdfsm.check.properties import Property
 from pdfsm.fsm.driver import Driver
@@ -134,3 +136,14 @@ def test_a_request_whose_model_id_follows_its_endpoint_s(monkeypatch):
 def test_ranks_that_do_not_compare_their_model_ids(monkeypatch):
     monkeypatch.setattr(receive_request, "Receipt", lambda *fields: Receipt(*fields[:-1]))
     assert broken_property("update-ranks", "") is Property.RANKS_AGREE
+
+
+@pytest.mark.parametrize("name", ["kv_send", "kv_receive"])
+def test_a_refusal_at_registration_that_the_other_side_never_hears_of(monkeypatch, tmp_path, name):
+    rule = '{ from = ["live"], on = "registered", if = ["rules.refuses"], fail = "no" }'
+    (tmp_path / "rules.py").write_text("def refuses(request): return False")
+    (tmp_path / f"{name}.toml").write_text(f'version = 2\nextends = "{name}"\ntransitions = [{rule}]')
+    assert specs.broken_property(load_machines(tmp_path), "direct", "") is None
+    fail = Request.fail_by_policy
+    monkeypatch.setattr(Request, "fail_by_policy", lambda self, text, signal: fail(self, text, ""))
+    assert specs.broken_property(load_machines(tmp_path), "direct", "") is Property.TOLD_AT_ONCE

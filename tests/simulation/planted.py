@@ -12,6 +12,7 @@ from pdfsm.fsm.agreement import Entry
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.layout.ring import Ring
+from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 from pdfsm.protocol.receive.request import RecvRequest
@@ -99,6 +100,11 @@ BUGS = {
     ),
     "frozen receivers have a share each, and keep it": Bug(
         Property.SERVED_AT_ONCE, replace(staging, "MIN_PATIENCE_S", math.inf), _has("frozen_receiver")
+    ),
+    "a replaced sender is awaited until its link times out": Bug(
+        Property.SERVED_AT_ONCE,
+        replace(Peer, "report_silence", lambda self: None),
+        lambda scenario: any(each.kind in ("crash", "freeze") for each in scenario.faults),
     ),
     "events are repeated": Bug(Property.ONE_ENDING, replace(Driver, "count", _emit_twice)),
     "one rank's bytes are enough": Bug(

@@ -40,7 +40,7 @@ class Router:
         self.is_timed = all(each.kind != "pause" for each in scenario.faults)
         """Whether a request that nothing holds up must end soon."""
         self.has_unnoticed_deaths = False
-        """Whether a rank may still take a dead peer for a live one, until its timeout."""
+        """Whether a request may first go to a dead peer, which costs a ping's interval."""
 
     def add(self, routed: RoutedRequest) -> None:
         self.unended += 1
@@ -98,8 +98,6 @@ class Router:
             self.clock.after(follower.start_s, self._start, follower)
 
     def check_progress_without_polls(self) -> None:
-        if self.has_unnoticed_deaths:
-            return
         for routed, sides in self._sides.items():
             receiver, is_due = sides[-1], self._waited_s(sides) > 2 * _QUIET_S
             is_fair = not self.affected.by_any_fault and routed.flaw is None and routed not in self._hasty
@@ -143,7 +141,7 @@ class Router:
             if not (self.affected.has_the_way_to(routed, receiver) or is_flawed):
                 checks.check_success(own)
                 fault_rate = self.scenario.operation_fault_rate + self.scenario.call_fault_rate
-                is_quiet = self.is_timed and not (self.has_unnoticed_deaths or fault_rate)
+                is_quiet = self.is_timed and not fault_rate
                 done_s = max(each.ended_s for each in own[len(senders) :])
                 if is_quiet and (waited_s := self._waited_s(own) - (self.clock.now - done_s)) > 3 * _QUIET_S:
                     problem = f"{own[-1].id} waited {waited_s:.2f} s for another receiver"
