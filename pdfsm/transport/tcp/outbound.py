@@ -25,7 +25,10 @@ from pdfsm.transport.tcp.workers import NOTHING, READABLE, RESUMED, WRITABLE, St
 
 _log = logging.getLogger("pdfsm")
 # Each frame costs both ends a wait for the GIL, and keeps a small write waiting for its stream.
-_LEAST_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 20, 8 << 20
+_LEAST_FRAME_BYTES, _MOST_FRAME_BYTES = 4 << 20, 8 << 20
+# On a quick link, a stream takes no frame while so much of its own is unanswered. It could fill its peer's
+# buffer with several, which one thread would then read while the others had nothing to do.
+_MOST_HELD_BYTES = 5 << 20
 # On a slow link, a stream holds only so much. What it holds can be neither passed nor given to another.
 _SLOW_FRAME_S, _SLOW_STEP_BYTES, _MOST_SLOW_STEPS = 0.035, 512 << 10, 4
 _SMALL_WRITE_BYTES = 4 << 20
@@ -35,6 +38,7 @@ _ANSWERS_BYTES = 64 * frames.ANSWER.size
 
 class _Frame(NamedTuple):
     write: _Write
+    stream: socket.socket
     sources: array[int]
     destinations: array[int]
     size_bytes: int
@@ -64,7 +68,7 @@ class Streams(Connection):
         """Those with bytes that no stream has taken. Small writes and large ones take turns."""
         self._small, self._large = self._queues
         self._queued_bytes = self._unsent_bytes = 0
-        self._idle: dict[socket.socket, None] = dict.fromkeys(carriers)
+        self._idle, self._held_bytes = set(carriers), dict.fromkeys(carriers, 0)
         self._sending: dict[socket.socket, Watch] = {}
         self._watches: list[Watch] = []
         try:
@@ -83,8 +87,7 @@ class Streams(Connection):
             self._pending.add(write)
             (self._small if write.size_bytes <= _SMALL_WRITE_BYTES else self._large).append(write)
             self._queued_bytes += write.size_bytes
-            for _ in range(min(len(self._idle), -(-write.size_bytes // _LEAST_FRAME_BYTES))):
-                self._sending[self._idle.popitem()[0]].resume(WRITABLE)
+            self._resume(-(-write.size_bytes // self._frame_bytes()))
         return write
 
     def is_lost(self) -> bool:
@@ -103,6 +106,15 @@ class Streams(Connection):
         watch.start(events)
         return watch
 
+    def _resume(self, count: int) -> None:
+        """Idle streams, first those that hold least."""
+        for stream in sorted(filter(self._has_room, self._idle), key=self._held_bytes.__getitem__)[:count]:
+            self._idle.remove(stream)
+            self._sending[stream].resume(WRITABLE)
+
+    def _has_room(self, stream: socket.socket) -> bool:
+        return self._meter.is_slow is not False or self._held_bytes[stream] < _MOST_HELD_BYTES
+
     def _send(self, stream: socket.socket) -> Steps:
         while True:
             if (frame := self._take(stream)) is None:
@@ -113,8 +125,8 @@ class Streams(Connection):
 
     def _take(self, stream: socket.socket) -> _Frame | None:
         with self._lock:
-            if not self._queued_bytes:
-                self._idle[stream] = None
+            if not (self._queued_bytes and self._has_room(stream)):
+                self._idle.add(stream)
                 return None
             if self._meter.is_slow is not False:
                 self._meter.look()
@@ -123,10 +135,11 @@ class Streams(Connection):
             is_coded = self._compression == "on" or (
                 self._compression == "auto" and self._meter.should_compress()
             )
-            frame = queue[0].take(self._frame_bytes(), is_coded)
+            frame = queue[0].take(stream, self._frame_bytes(), is_coded)
             if queue[0].taken_bytes == queue[0].size_bytes:
                 queue.popleft()
             self._queued_bytes -= frame.size_bytes
+            self._held_bytes[stream] += frame.size_bytes
             return frame
 
     def _frame_bytes(self) -> int:
@@ -190,6 +203,9 @@ class Streams(Connection):
             write = frame.write
             write.stored_bytes += frame.size_bytes
             self._meter.frames += 1
+            self._held_bytes[frame.stream] -= frame.size_bytes
+            if self._queued_bytes:
+                self._resume(1)
             if write.stored_bytes == write.size_bytes and write in self._pending:
                 self._pending.remove(write)
                 write.status = "done"
@@ -236,7 +252,7 @@ class _Write(Handle):
         if self.status == "pending":
             self._give_up()
 
-    def take(self, most_bytes: int, is_coded: bool) -> _Frame:
+    def take(self, stream: socket.socket, most_bytes: int, is_coded: bool) -> _Frame:
         ends, start = self._ends, self.taken_bytes
         first = bisect.bisect_right(ends, start)
         self.taken_bytes = stop = min(start + most_bytes, ends[min(first + frames.MAX_RUNS, len(ends)) - 1])
@@ -246,4 +262,4 @@ class _Write(Handle):
             runs[0] += skipped_bytes
             runs[1] -= skipped_bytes
             runs[-1] -= ends[last] - stop
-        return _Frame(self, sources, destinations, stop - start, is_coded)
+        return _Frame(self, stream, sources, destinations, stop - start, is_coded)
