@@ -31,7 +31,15 @@ PATHS = {
     "local": {"transport": "local"},
     "staged": {"transport": "mooncake"},
     "direct": {"transport": "mooncake", "mooncake_path": "direct"},
+    "tcp_staged": {"transport": "tcp", "transport_options": {"path": "staged"}},
+    "tcp_direct": {"transport": "tcp", "transport_options": {"path": "direct"}},
 }
+
+
+def path_name(config):
+    """As `transports()` gives it."""
+    name = next(name for name, each in PATHS.items() if each == config)
+    return "shared_memory" if name == "local" else name
 
 
 def skip_or_fail(need, why):
@@ -53,19 +61,19 @@ def pytest_runtest_setup(item):
         skip_or_fail("gpu", "there is no CUDA device")
 
 
-def _paths(*names):
+def path_params(*names):
     return [
-        pytest.param(PATHS[name], id=name, marks=[] if name == "local" else pytest.mark.mooncake)
+        pytest.param(PATHS[name], id=name, marks=[pytest.mark.mooncake] * (name in ("staged", "direct")))
         for name in names
     ]
 
 
-@pytest.fixture(params=_paths("local", "staged", "direct"))
+@pytest.fixture(params=path_params("local", "staged", "direct"))
 def path(request):
     return request.param
 
 
-@pytest.fixture(params=_paths("local", "staged"))
+@pytest.fixture(params=path_params("local", "staged"))
 def transport(request):
     return request.param
 

@@ -119,7 +119,7 @@ def measure(arguments):
     pipes = []
     for sends in (True, False):
         ours, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("fork")
         context.Process(target=serve, args=(theirs, sends, arguments), daemon=True).start()
         pipes.append(ours)
         theirs.close()

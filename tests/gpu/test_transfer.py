@@ -15,14 +15,25 @@ from pdfsm.transport import cuda_ipc, mooncake_engine
 from pdfsm.transport.base import Handle, TransportError
 from pdfsm.transport.setup import Setup
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
-from tests.conftest import skip_or_fail
+from tests.conftest import path_params, skip_or_fail
 from tests.embedding import test_transfer as embeddings
 from tests.pools import attention, shuffled
+from tests.tcp.test_compression import moves_fewer_bytes
 from tests.transfer.test_layouts import MLA, hybrid
 
 pytestmark = pytest.mark.gpu
 SHAPE = attention(device="cuda")
 HALF_A_SECOND = 1_000_000_000
+
+
+@pytest.fixture(params=path_params("local", "staged", "direct", "tcp_staged"))
+def path(request):
+    return request.param
+
+
+@pytest.fixture(params=path_params("local", "staged", "tcp_staged"))
+def transport(request):
+    return request.param
 
 
 def on_gpu(shape):
@@ -91,6 +102,13 @@ def test_every_path_between_host_and_gpu(cluster, path, devices):
     transfer(sender, receiver, num_tokens=200, prefix_tokens=3)
     if "mooncake_path" in path:
         assert paths(receiver) == {"direct"}
+    if path["transport"] == "tcp":
+        assert paths(receiver) == {"tcp_staged"}
+
+
+@pytest.mark.parametrize("devices", [("cuda", "cuda"), ("cpu", "cuda"), ("cuda", "cpu")], ids="-".join)
+def test_tcp_compresses_between_host_and_gpu(cluster, devices):
+    moves_fewer_bytes(cluster, *devices)
 
 
 @pytest.mark.mooncake
