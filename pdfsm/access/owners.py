@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 _End: TypeAlias = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST, _LISTEN = 4, 20, 1, 10
+_UNMAPPED = 65534
 # A netlink header, followed by `inet_diag_req_v2` or by `inet_diag_msg`.
 _QUESTION = struct.Struct("=IHH8x BBxxi 2s2s16s16sIq")
 _ANSWER = struct.Struct("=4xH10x xBxx 48x 12x II")
@@ -26,7 +27,7 @@ class _Entry(NamedTuple):
 def client_user(connection: socket.socket) -> int | None:
     """Who made a connection that was accepted here."""
     entry = _find(_end(connection.getpeername()), _end(connection.getsockname()))
-    return entry.user if entry and entry.inode else None
+    return _known(entry.user) if entry and entry.inode else None
 
 
 def server_user(connection: socket.socket) -> int | None:
@@ -35,7 +36,14 @@ def server_user(connection: socket.socket) -> int | None:
     entry = _find(theirs, _end(connection.getsockname()))
     if not entry.inode if entry else theirs[0].is_loopback:
         entry = _find(theirs, None)
-    return entry.user if entry else None
+    return _known(entry.user) if entry else None
+
+
+def _known(user: int) -> int | None:
+    """In a user namespace, one id stands for all the users that it does not map."""
+    if user == _UNMAPPED and Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
+        return None
+    return user
 
 
 def _end(address: Any) -> _End:

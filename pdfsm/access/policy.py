@@ -31,5 +31,5 @@ class Access:
         """Why that server must not be believed. With a secret, its signature shows that."""
         if self.secret is not None or self.insecure or (user := server_user(dialled)) == os.geteuid():
             return ""
-        whose = "is on another machine" if user is None else f"belongs to user {user}"
+        whose = "is on another machine or in a sandbox" if user is None else f"belongs to user {user}"
         return f"it {whose}, and without a secret pdfsm keeps to its own user and machine. {SECRET_CURE}"

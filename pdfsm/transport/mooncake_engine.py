@@ -15,12 +15,14 @@ import socket
 import struct
 import sys
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from pdfsm import _ports
+from pdfsm._config import is_loopback
 from pdfsm.access.policy import Access
 from pdfsm.transport import mooncake_handshake, mooncake_native, mooncake_ports, rdma_cards
 from pdfsm.transport.base import TransportError
@@ -270,10 +272,17 @@ class Engine:
                 "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
                 "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device. Or port_range is full"
             )
-        mooncake_ports.exchange(listener, mooncake_ports.listen_beside(listener, ip))
-        self._dial = functools.partial(socket.create_connection, (ip, self.native.get_rpc_port()))
-        pollers = [each for each, port in opened.items() if port == mooncake_ports.NO_SOCKET]
-        mooncake_ports.exchange(data, mooncake_ports.listen_beside(data, ip), pollers)
+        if mooncake_ports.can_exchange():
+            mooncake_ports.exchange(listener, mooncake_ports.listen_beside(listener, ip))
+            self._dial = functools.partial(socket.create_connection, (ip, self.native.get_rpc_port()))
+            pollers = [each for each, port in opened.items() if port == mooncake_ports.NO_SOCKET]
+            mooncake_ports.exchange(data, mooncake_ports.listen_beside(data, ip), pollers)
+        elif is_loopback(ip):
+            mooncake_ports.tie_to_loopback(listener)
+            mooncake_ports.tie_to_loopback(data)
+        else:
+            text = f"Mooncake listens on every interface, as this kernel cannot keep it to {ip}"
+            warnings.warn(text, stacklevel=1)
         self.data_port = data_port.to_bytes(2)
         self._ports.add(data_port)
         since = mooncake_ports.descriptors().items() - self._before.items()

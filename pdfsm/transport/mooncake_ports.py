@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import re
 import secrets
+import select
 import socket
 import struct
 import sys
@@ -81,9 +83,10 @@ def share_port(descriptor: int) -> int:
 
 def exchange(descriptor: int, ours: socket.socket, pollers: Iterable[int] | None = None) -> None:
     """The engine goes on with `ours` under that number. If it waits in epoll, that is one of `pollers`."""
-    watch = None if pollers is None else _find_watch(descriptor, pollers)
-    with ours, borrowed(old := os.dup(descriptor)) as theirs, contextlib.ExitStack() as stack:
-        stack.callback(os.close, old)
+    with ours, contextlib.ExitStack() as stack:
+        watch = None if pollers is None else _find_watch(descriptor, pollers)
+        stack.callback(os.close, old := os.dup(descriptor))
+        theirs = stack.enter_context(borrowed(old))
         for option in _INHERITED:
             ours.setsockopt(*option, theirs.getsockopt(*option, 16))
         ours.setblocking(os.get_blocking(descriptor))
@@ -91,6 +94,26 @@ def exchange(descriptor: int, ours: socket.socket, pollers: Iterable[int] | None
         theirs.shutdown(socket.SHUT_RDWR)  # A child that the host has forked meanwhile has it too.
         if watch is not None and _libc.epoll_ctl(watch[0], _EPOLL_CTL_ADD, descriptor, watch[1]):
             raise OSError(ctypes.get_errno(), "its epoll did not take the new listener")
+
+
+@functools.cache
+def can_exchange() -> bool:
+    """A sandbox may imitate too little of Linux for that."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, select.epoll() as poller:
+        poller.register(listener)
+        try:
+            _find_watch(listener.fileno(), [poller.fileno()])
+            listen_beside(listener.fileno(), "127.0.0.1").close()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            return False
+    return True
+
+
+def tie_to_loopback(descriptor: int) -> None:
+    with borrowed(descriptor) as theirs:
+        theirs.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def _find_watch(descriptor: int, pollers: Iterable[int]) -> tuple[int, bytes]:

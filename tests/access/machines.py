@@ -16,7 +16,7 @@ from tests.cluster import PATIENCE_S
 
 NEAR, NEAR_TOO, FAR = "10.77.0.1", "10.77.0.3", "10.77.0.2"
 NOBODY = 65534
-IPC, PID, NETWORK, MOUNTS = 0x8000000, 0x20000000, 0x40000000, 0x20000
+MOUNTS, IPC, USERS, PID, NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 

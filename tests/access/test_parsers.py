@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pdfsm
+from pdfsm.net import zmtp
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.wire import codec, version_1
 from pdfsm.wire.embedding_frames import EmbeddingArgsRegisterInfo, EmbeddingTransferInfo, Status
@@ -197,3 +198,34 @@ def test_route_answers_and_what_the_receiver_makes_of_them(reply):
     pair = ManagerPair("staged", route=answer)
     pair.run()
     assert pair.ending(pair.receiver).request_id == "r"
+
+
+def framed(sent):
+    """As a ZMQ socket writes them. Its opening differs from ours only in the name of its type."""
+    stream = zmtp.OPENING
+    for parts in sent:
+        for index, part in enumerate(parts, 1):
+            is_long = len(part) > 255
+            stream += bytes([(index < len(parts)) | is_long << 1]) + len(part).to_bytes(8 if is_long else 1)
+            stream += part
+    return stream
+
+
+_parts = st.lists(st.binary(max_size=8) | st.binary(min_size=254, max_size=258), min_size=1, max_size=3)
+
+
+@fuzz
+@given(st.lists(_parts, max_size=4), st.integers(1, 300))
+def test_control_messages_arrive_whole_however_the_stream_is_cut(sent, step):
+    stream, reader = framed(sent), zmtp.Reader()
+    chunks = [stream[start : start + step] for start in range(0, len(stream), step)]
+    assert [parts for chunk in chunks for parts in reader.feed(chunk)] == sent
+
+
+@fuzz
+@given(spliced(st.lists(_parts, max_size=4).map(framed)))
+@example(zmtp.OPENING + b"\x01\x00" * zmtp.MAX_PARTS + b"\x00\x00")
+def test_a_damaged_stream_gives_bounded_messages_or_ends(stream):
+    with contextlib.suppress(ValueError):
+        for parts in zmtp.Reader().feed(stream):
+            assert 0 < len(parts) <= zmtp.MAX_PARTS

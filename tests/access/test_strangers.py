@@ -1,5 +1,6 @@
 """Another machine and another user, against our own endpoints."""
 
+import contextlib
 import importlib.util
 import os
 import socket
@@ -13,7 +14,9 @@ import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm import _ports
 from pdfsm.access import owners
+from pdfsm.access.policy import Access
 from pdfsm.net.reachability import knock
+from pdfsm.transport import mooncake_ports
 from tests.access import machines
 from tests.access.loopback import await_dropped, http_request
 from tests.access.machines import FAR, NEAR, NEAR_TOO, as_another_user, as_root, connects, listening
@@ -57,6 +60,24 @@ def test_nothing_listens_beyond_host(cluster, config, host, elsewhere):
     assert {ip for ip, _ in found} == {host} and len(found) >= 6
     assert far.run(lambda _: [port for _, port in found if connects((elsewhere, port))]) == [[]]
     assert (far if host == NEAR else near).run(lambda _: all(map(connects, found))) == [True]
+
+
+@pytest.mark.mooncake
+def test_where_its_listeners_cannot_be_exchanged_mooncake_is_tied_to_loopback(cluster):
+    def in_a_sandbox(_):
+        def hidden(*_):
+            raise FileNotFoundError
+
+        mooncake_ports._find_watch = hidden
+
+    near, far = machines.two_machines(cluster)
+    sides = near, container(cluster, near)
+    for side, kind in zip(sides, ("KVSender", "KVReceiver"), strict=True):
+        side.run(in_a_sandbox)
+        side.start(kind, SHAPE, **MOONCAKE)
+    transfer(*sides)
+    found = [port for side in sides for ip, port in side.run(listening)[0] if ip != "127.0.0.1"]
+    assert len(found) == 4 and far.run(lambda _: any(connects((NEAR, port)) for port in found)) == [False]
 
 
 @pytest.mark.parametrize("kinds", [("KVSender", "KVReceiver"), ("EmbeddingSender", "EmbeddingReceiver")])
@@ -188,6 +209,25 @@ def test_each_end_learns_the_other_s_user(cluster, lookup, bound, dialled):
     machines.need_namespaces(side)
     side.run(lookup)
     assert side.run(meet) == [[0, 0, machines.NOBODY, None]]
+
+
+@as_root
+def test_users_that_a_namespace_does_not_map_are_not_taken_for_its_own(cluster):
+    def meet(_):
+        listener = _ports.listen("127.0.0.1", 0)
+        client = socket.create_connection(listener.getsockname())
+        if not (child := os.fork()):  # Only a process with one thread can enter one.
+            with contextlib.suppress(OSError):
+                machines.unshare(machines.USERS)
+                os._exit(1 + Access().trusts(listener.accept()[0]))
+            os._exit(0)
+        with client:
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    (outcome,) = cluster.side().run(meet)
+    if not outcome:
+        pytest.skip("this process may make no user namespace")
+    assert outcome == 1
 
 
 def test_a_listener_here_does_not_vouch_for_the_same_port_on_another_machine(cluster, lookup):
