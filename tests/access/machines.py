@@ -1,5 +1,6 @@
 """Other machines and other users, made of namespaces and user ids. No packet leaves them."""
 
+import codecs
 import ctypes
 import ipaddress
 import os
@@ -15,7 +16,7 @@ from tests.cluster import PATIENCE_S
 
 NEAR, NEAR_TOO, FAR = "10.77.0.1", "10.77.0.3", "10.77.0.2"
 NOBODY = 65534
-IPC, PID, NETWORK, MOUNTS = 0x8000000, 0x20000000, 0x40000000, 0x20000
+MOUNTS, IPC, USERS, PID, NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
@@ -81,6 +82,7 @@ def as_another_machine(_host):
 
 
 def as_another_user(_host):
+    codecs.lookup("idna")  # Sockets load it late, and that user may be unable to read this Python's files.
     os.setuid(NOBODY)
 
 
