@@ -77,11 +77,13 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         return refuse(
             FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join([offers, *passed_over])}"
         )
-    while mappings and paths[1:] and (run_bytes := planner.mean_run_bytes(mappings)) < paths[0].min_run_bytes:
-        passed_over += (f"not {paths[0].path}, as runs of {run_bytes} bytes are too short for it",)
-        paths = paths[1:]
-    if mappings and any(caps.max_runs for caps in paths):
-        paths = tuple(_for_runs(caps, planner.mean_run_bytes(mappings)) for caps in paths)
+    if mappings and any(caps.min_run_bytes or caps.max_runs for caps in paths):
+        run_bytes = planner.mean_run_bytes(mappings)
+        # Also those that are only there to fall back to.
+        kept = [*(caps for caps in paths[:-1] if run_bytes >= caps.min_run_bytes), paths[-1]]
+        for caps in paths[: paths.index(kept[0])]:
+            passed_over += (f"not {caps.path}, as runs of {run_bytes} bytes are too short for it",)
+        paths = tuple(_for_runs(caps, run_bytes) for caps in kept)
     verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
     return Terms(paths, paths, passed_over, mappings, verify)
 
