@@ -16,7 +16,7 @@ import pdfsm
 _context = multiprocessing.get_context("forkserver")
 # Each process is forked from one that has imported torch, so it starts in milliseconds.
 _context.set_forkserver_preload(["tests.preload"])
-PATIENCE_S = 60
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 60))  # An emulated machine needs more.
 
 
 class Host:
