@@ -77,9 +77,11 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         return refuse(
             FailureReason.TRANSPORT_ERROR, f"share no transport: {'; '.join([offers, *passed_over])}"
         )
-    while mappings and paths[1:] and (run_bytes := planner.mean_run_bytes(mappings)) < paths[0].min_run_bytes:
-        passed_over += (f"not {paths[0].path}, as runs of {run_bytes} bytes are too short for it",)
-        paths = paths[1:]
+    for caps in paths[:-1] if mappings else ():
+        if caps.min_run_bytes and (run_bytes := planner.mean_run_bytes(mappings)) < caps.min_run_bytes:
+            if caps is paths[0]:
+                passed_over += (f"not {caps.path}, as runs of {run_bytes} bytes are too short for it",)
+            paths = tuple(each for each in paths if each is not caps)
     if mappings and any(caps.max_runs for caps in paths):
         paths = tuple(_for_runs(caps, planner.mean_run_bytes(mappings)) for caps in paths)
     verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
