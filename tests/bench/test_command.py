@@ -82,7 +82,7 @@ def test_the_gpu_rows_run_on_the_cpu():
         (row, kind) for row, kinds in targets.items() for kind in kinds
     ]
     assert all(
-        each["name"].endswith(("(shared_memory)", "(staged)", "(tcp_direct)")) for each in results[:-1]
+        each["name"].endswith(("(shared_memory)", "(staged)", "(tcp_staged)")) for each in results[:-1]
     )
     assert results[-1]["series"][1]["label"] == "2 plain sockets"
     assert len({each["name"] for each in results}) == len(results)

@@ -60,7 +60,7 @@ def test_config_keeps_its_own_frozen_copy_of_the_options(plugin):
 @pytest.mark.parametrize(
     ("fields", "text"),
     [
-        ({"transport": "pigeon"}, "one of auto, mooncake, local, nixl, lost, mine, not 'pigeon'"),
+        ({"transport": "pigeon"}, "one of auto, tcp, mooncake, local, nixl, lost, mine, not 'pigeon'"),
         ({"transport": None}, "not None"),
         ({"transport": "mine", "transport_options": "a=1"}, "must be a mapping"),
         ({"transport": "mine", "transport_options": {1: 2}}, "keys are strings"),

@@ -21,11 +21,10 @@ def choices(side):
     return sorted((each.name, each.path, each.why) for rank in side.transports() for each in rank.values())
 
 
-@pytest.mark.mooncake
-@pytest.mark.parametrize("path", ["staged", "direct"])
-def test_auto_falls_back_for_the_rank_whose_shared_memory_cannot_be_opened(cluster, path):
-    config = {"mooncake_path": path, "staging_bytes": 8192}
-    sender, receiver = cluster.sender(SHAPE, **config), cluster.receiver(SHAPE, 2, **config)
+@pytest.mark.parametrize(("path", "dim"), [("tcp_staged", 8), ("tcp_direct", 256)])
+def test_auto_falls_back_for_the_rank_whose_shared_memory_cannot_be_opened(cluster, path, dim):
+    shape, config = attention(dim=dim, axes="page head token dim"), {"staging_bytes": 1024 * dim}
+    sender, receiver = cluster.sender(shape, **config), cluster.receiver(shape, 2, **config)
     receiver.only(1).run(hide_the_ring)
     sender.run(planted.delay_connects)
     for n in range(4):  # All have transfers on the first path by the time it fails.
@@ -37,7 +36,7 @@ def test_auto_falls_back_for_the_rank_whose_shared_memory_cannot_be_opened(clust
         succeed(f"r{n}", sender, receiver)
     kept, fallen = choices(sender)
     assert choices(receiver) == [kept, fallen]
-    assert (kept[:2], fallen[:2]) == (("local", "shared_memory"), ("mooncake", path))
+    assert (kept[:2], fallen[:2]) == (("local", "shared_memory"), ("tcp", path))
     assert "not shared_memory" in fallen[2] and "cannot be mapped" in fallen[2]
     transfer(sender, receiver, "after", 9)
     await_idle(sender, receiver)

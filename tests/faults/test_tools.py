@@ -21,7 +21,6 @@ def test_a_cut_link_ends_both_sides_in_time_and_heals():
     assert run.stdout.count("with PEER_LOST") == 4 and run.stdout.count("every value is right") == 2
 
 
-@pytest.mark.mooncake
 def test_a_cluster_behind_firewalls_and_nat_outlives_a_cut_and_a_kill():
     command = [Path(soak.__file__).with_name("targets") / "cluster", "--short", "--seconds", "4"]
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -169,8 +169,7 @@ def test_without_mooncake_asking_names_what_is_missing_and_auto_goes_local(clust
     assert choice.name == "local" and "one machine" in choice.why
 
 
-@pytest.mark.mooncake
-def test_auto_takes_mooncake_between_machines_and_says_why(cluster):
+def test_auto_takes_tcp_between_machines_and_says_why(cluster):
     def elsewhere(config):
         side = cluster.side()
         side.run(lambda host: setattr(sys.modules["pdfsm.transport.shm"], "machine", lambda: "another"))
@@ -179,7 +178,7 @@ def test_auto_takes_mooncake_between_machines_and_says_why(cluster):
     sender, receiver = cluster.sender(SHAPE), elsewhere({})
     transfer(sender, receiver)
     [choice] = receiver.transports()[0].values()
-    assert choice.name == "mooncake" and "not on one machine" in choice.why
+    assert choice.name == "tcp" and "not on one machine" in choice.why
     stranded = elsewhere({"transport": "local"})
     begin(sender, stranded, "x", 2, [1], [1], 4)
     for event in endings("x", sender, stranded):
@@ -203,7 +202,7 @@ def test_old_mooncake_and_missing_rdma_devices_are_refused(cluster):
     ("fields", "match"),
     [
         ({"port": 70000}, "port"),
-        ({"transport": "tcp"}, "auto, mooncake, local"),
+        ({"transport": "udp"}, "auto, tcp, mooncake, local"),
         ({"peer_timeout_s": 0}, "peer_timeout_s"),
         ({"claim_timeout_s": float("nan")}, "claim_timeout_s"),
         ({"dp_rank": 1}, "below dp_size"),

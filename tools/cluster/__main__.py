@@ -29,7 +29,8 @@ NOT_PERMITTED = 77
 
 
 class Rank:
-    def __init__(self, machine, logs):
+    def __init__(self, machine, logs, path):
+        self._transport = {"transport": "tcp", "transport_options": {"path": path}} if path else {}
         self.machine, self.endings, self.asked, self._logs = machine, {}, set(), logs
         self.start()
 
@@ -41,6 +42,7 @@ class Rank:
             "port_range": PORT_RANGE,
             "secret": "cluster",
             "staging_bytes": 32 << 20,
+            **self._transport,
         }
         role, self.is_up = self.machine.name.partition("-")[0], False
         with (self._logs / self.machine.name).open("a") as log:
@@ -186,6 +188,7 @@ def main():
     parser.add_argument("--trace", type=Path, help="prompt lengths, in the format of Mooncake's traces")
     parser.add_argument("--seconds", type=float, default=8, help="how long each fault lasts")
     parser.add_argument("--short", action="store_true", help="two faults, and no check of speed")
+    parser.add_argument("--path", choices=["staged", "direct"], help="of tcp (default: what auto picks)")
     arguments = parser.parse_args()
     lengths = [int(random.Random(seed).lognormvariate(8.5, 1)) for seed in range(1000)]
     if arguments.trace:
@@ -205,7 +208,7 @@ def main():
         except (OSError, RuntimeError) as error:
             print(f"This needs ip, nft, tc and the right to make namespaces: {error}", file=sys.stderr)
             return NOT_PERMITTED
-        replay = Replay([Rank(each, logs) for each in hosts], lengths)
+        replay = Replay([Rank(each, logs, arguments.path) for each in hosts], lengths)
         await_start(replay.ranks)
         replay.run(1)
         print(f"The ranks log to {logs}")
