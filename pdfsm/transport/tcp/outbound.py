@@ -25,10 +25,10 @@ from pdfsm.transport.tcp.workers import NOTHING, READABLE, RESUMED, WRITABLE, St
 
 _log = logging.getLogger("pdfsm")
 # Each frame costs both ends a wait for the GIL, and keeps a small write waiting for its stream.
-_LEAST_FRAME_BYTES, _MOST_FRAME_BYTES = 4 << 20, 8 << 20
+_FRAME_BYTES = 8 << 20
 # On a quick link, a stream takes no frame while so much of its own is unanswered. It could fill its peer's
 # buffer with several, which one thread would then read while the others had nothing to do.
-_MOST_HELD_BYTES = 5 << 20
+_MOST_HELD_BYTES = 9 << 20
 # On a slow link, a stream holds only so much. What it holds can be neither passed nor given to another.
 _SLOW_FRAME_S, _SLOW_STEP_BYTES, _MOST_SLOW_STEPS = 0.035, 512 << 10, 4
 _SMALL_WRITE_BYTES = 4 << 20
@@ -87,7 +87,7 @@ class Streams(Connection):
             self._pending.add(write)
             (self._small if write.size_bytes <= _SMALL_WRITE_BYTES else self._large).append(write)
             self._queued_bytes += write.size_bytes
-            self._resume(-(-write.size_bytes // self._frame_bytes()))
+            self._resume(-(-write.size_bytes // self._fit_to_link()))
         return write
 
     def is_lost(self) -> bool:
@@ -135,19 +135,19 @@ class Streams(Connection):
             is_coded = self._compression == "on" or (
                 self._compression == "auto" and self._meter.should_compress()
             )
-            frame = queue[0].take(stream, self._frame_bytes(), is_coded)
+            frame = queue[0].take(stream, self._fit_to_link(), is_coded)
             if queue[0].taken_bytes == queue[0].size_bytes:
                 queue.popleft()
             self._queued_bytes -= frame.size_bytes
             self._held_bytes[stream] += frame.size_bytes
             return frame
 
-    def _frame_bytes(self) -> int:
+    def _fit_to_link(self) -> int:
+        """Sets how much the sockets hold, and returns the size of a frame."""
         if self._meter.is_slow is False:
-            # Frames shrink as the queue empties, so that all streams end at about the same time.
-            steps = self._queued_bytes // (len(self._sending) * _LEAST_FRAME_BYTES)
-            size_bytes, unsent_bytes = min(max(steps, 1) * _LEAST_FRAME_BYTES, _MOST_FRAME_BYTES), 0
+            size_bytes, unsent_bytes = _FRAME_BYTES, 0
         else:
+            # Until the link is judged, frames are of 1 MiB.
             steps = self._meter.stream_bytes(_SLOW_FRAME_S) // _SLOW_STEP_BYTES if self._meter.is_slow else 2
             size_bytes = unsent_bytes = min(max(steps, 1), _MOST_SLOW_STEPS) * _SLOW_STEP_BYTES
         if unsent_bytes != self._unsent_bytes:
