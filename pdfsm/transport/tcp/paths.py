@@ -31,16 +31,15 @@ _MIN_RUN_BYTES = 4096
 _DIRECT = Caps("tcp", "tcp_direct", "write", 32 << 20, 4, carrier="TCP")
 # A GPU's copies cost no CPU, so there it pays to reuse the ring in smaller parts.
 _GPU_IN_FLIGHT = 7
+# A larger ring is for a quicker link, but an urgent request waits for whole transfers.
+_MOST_SLOT_BYTES = 64 << 20
 _STAGED_PATH = "tcp_staged"
 
 
 def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     config, on_gpu = setup.config, setup.device.type == "cuda"
-    # A larger ring is for a quicker link.
     in_flight = _GPU_IN_FLIGHT if on_gpu else _DIRECT.max_in_flight
-    ring_caps = msgspec.structs.replace(
-        _DIRECT, max_transfer_bytes=config.staging_bytes, max_in_flight=in_flight
-    )
+    ring_caps = msgspec.structs.replace(_DIRECT, max_transfer_bytes=_MOST_SLOT_BYTES, max_in_flight=in_flight)
     caps = msgspec.structs.replace(staged_caps(ring_caps, config.staging_bytes), path=_STAGED_PATH)
     if config.transport not in ("auto", "tcp"):
         return [unavailable(each, f"transport is {config.transport!r}") for each in (_DIRECT, caps)]
