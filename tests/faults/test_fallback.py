@@ -21,9 +21,13 @@ def choices(side):
     return sorted((each.name, each.path, each.why) for rank in side.transports() for each in rank.values())
 
 
-@pytest.mark.parametrize(("path", "dim"), [("tcp_staged", 8), ("tcp_direct", 256)])
-def test_auto_falls_back_for_the_rank_whose_shared_memory_cannot_be_opened(cluster, path, dim):
-    shape, config = attention(dim=dim, axes="page head token dim"), {"staging_bytes": 1024 * dim}
+@pytest.mark.parametrize(
+    ("shape", "path"),
+    [(SHAPE, "tcp_staged"), (attention(axes="page head token dim", dim=256), "tcp_direct")],
+    ids=["short runs", "long runs"],
+)
+def test_auto_falls_back_for_the_rank_whose_shared_memory_cannot_be_opened(cluster, shape, path):
+    config = {"staging_bytes": 8192 if shape is SHAPE else 1 << 18}
     sender, receiver = cluster.sender(shape, **config), cluster.receiver(shape, 2, **config)
     receiver.only(1).run(hide_the_ring)
     sender.run(planted.delay_connects)
