@@ -1,6 +1,6 @@
 """How an engine is called on RDMA. Its Python class lacks or wraps badly some methods of the C++ engine.
 
-Those are private, so they are used only on the builds that `tools/run rdma` has passed with.
+Those are private, so they are used only on the builds with which they have run in `tools/run rdma`.
 """
 
 from __future__ import annotations
