@@ -161,7 +161,7 @@ class Config:
                 )
         if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
             raise ValueError("transport_options must be a mapping whose keys are strings")
-        if options and name in ("auto", "mooncake", "local"):
+        if options and name in ("mooncake", "local"):
             raise ValueError(f"transport={name!r} takes no transport_options, but got {', '.join(options)}")
         object.__setattr__(self, "transport_options", _Options(options))
 

@@ -1,5 +1,6 @@
 """Moves a real model's KV over `tcp` on a link that is held to a rate, beside one plain socket on that link.
 
+It also times a late request behind the others, with and without a priority.
 The link is the loopback of a network namespace of its own. Every round compares the caches bit for bit.
 The exit status is 1 if a byte was wrong, and 77 without `ip`, `tc` or the right to make a namespace.
 """
@@ -23,6 +24,7 @@ from tools.cluster.machines import run
 
 MODEL, TEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "LICENSE"
 PAGE_SIZE, PROMPT_TOKENS, TARGET, NOT_PERMITTED = 16, 1024, 1.25, 77
+URGENT_PAGES = 64
 PLAIN, CHOICES = "one plain socket", ("off", "auto", "on")
 
 
@@ -84,12 +86,30 @@ class Side:
         if self.sends:
             endpoint.send("r", pages, tokens)
         await_event(endpoint, pdfsm.Succeeded | pdfsm.RemotePrefillDone)
-        ended_s = time.monotonic()
-        return (
-            began_s,
-            ended_s,
-            torch.equal(*(each.view(torch.int16) for each in (self.pool[:, self.table], self.truth))),
-        )
+        return began_s, time.monotonic(), self.is_right()
+
+    def overtake(self, port, first_room, priority):
+        """The cache moves as many requests, and the last comes late. Returns how long that one took."""
+        endpoint, parts = self.endpoints["off"], self.table.split(URGENT_PAGES)
+        if not self.sends:
+            self.pool.zero_()
+        for room, pages in enumerate(parts, first_room):
+            is_last, tokens = pages is parts[-1], len(pages) * PAGE_SIZE
+            endpoint.register(str(room), room if self.sends else pdfsm.BootstrapInfo("127.0.0.1", port, room))
+            if self.sends:
+                endpoint.send(str(room), pages, tokens)
+            else:
+                time.sleep(0.3 * is_last)
+                endpoint.receive(str(room), pages, tokens, priority=priority * is_last)
+        began_s = ended_s = time.monotonic()
+        while endpoint.stats().in_flight:
+            endpoint.wait(1.0)
+            if any(each.request_id == str(room) for each in endpoint.poll()):
+                ended_s = time.monotonic()
+        return ended_s - began_s, self.is_right()
+
+    def is_right(self):
+        return torch.equal(*(each.view(torch.int16) for each in (self.pool[:, self.table], self.truth)))
 
 
 def await_event(endpoint, kind):
@@ -145,6 +165,17 @@ def measure(arguments):
             f"{link_s / times_s[name][0]:13.2f}{link_s / max(times_s[name]):9.2f}"
             f"{carried[name] / carried[PLAIN]:15.2f}"
         )
+    for priority in (0, 1):
+        waits_s = []
+        for _ in range(arguments.rounds):
+            room += 1 << 20
+            for each in pipes:
+                each.send(("overtake", ports["off"], room, priority))
+            _, (time_s, is_right) = (each.recv() for each in pipes)
+            waits_s.append(time_s)
+            wrong += not is_right
+        spread = f"{min(waits_s):.2f} to {max(waits_s):.2f} s"
+        print(f"The last of {arguments.repeats} prompts, 0.3 s late, with priority={priority}: {spread}")
     print(f"The target for auto at 1gbit is {TARGET} of the link. {wrong} requests had a wrong byte.")
     return int(wrong > 0)
 

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"or {inputs.VISION_MODEL} with --image)",
     )
     add("--image", metavar="FILE", help="ask about this picture, with the vision tower in a third process")
-    add("--transport", choices=("auto", "mooncake", "local"), default="auto", help="default: auto")
+    add("--transport", choices=("auto", "local", "tcp", "mooncake"), default="auto", help="default: auto")
     add(
         "--device", choices=("cpu", "cuda"), default="cpu", help="where models and caches live (default: cpu)"
     )

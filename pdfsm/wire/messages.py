@@ -112,6 +112,8 @@ class Caps(_Record, frozen=True):
     """What carries the bytes instead, between two ranks whose `near_scope` is equal."""
     max_runs: Number = 0
     """If each run takes long: about how many a transfer should have."""
+    ring_bytes: Number = 0
+    """Of a staged path whose ring is larger than `staging_bytes`."""
 
 
 class Descriptor(_Record, frozen=True):

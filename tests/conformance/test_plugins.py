@@ -64,7 +64,10 @@ def test_config_keeps_its_own_frozen_copy_of_the_options(plugin):
         ({"transport": None}, "not None"),
         ({"transport": "mine", "transport_options": "a=1"}, "must be a mapping"),
         ({"transport": "mine", "transport_options": {1: 2}}, "keys are strings"),
-        ({"transport_options": {"depth": 2}}, "'auto' takes no transport_options, but got depth"),
+        (
+            {"transport": "local", "transport_options": {"depth": 2}},
+            "'local' takes no transport_options, but got depth",
+        ),
     ],
 )
 def test_config_refuses(plugin, fields, text):

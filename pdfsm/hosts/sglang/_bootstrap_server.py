@@ -34,8 +34,10 @@ class PdfsmBootstrapServer(BaseKVBootstrapServer):  # type: ignore[misc]
             # SGLang's own code asks this, and knows no secret.
             "/query_dp_ranks": HostRoute(self._find_dp_ranks, is_signed=False),
         }
-        secret = read_config().secret
-        config = Config(host=host, advertise_host="unused", port=port, secret=secret)
+        ours = read_config()
+        config = Config(
+            host=host, advertise_host="unused", port=port, secret=ours.secret, insecure=ours.insecure
+        )
         self._server = BootstrapServer(config, _host_routes=routes)
 
     def close(self) -> None:

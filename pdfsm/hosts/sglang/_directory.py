@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import msgspec
 from msgspec import Meta
 from sglang.srt.utils.network import NetworkAddress
 
+from pdfsm._config import Config, secret_key
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.wire.messages import Address
 
@@ -38,14 +40,15 @@ def parse_address(text: str) -> Address:
 
 
 class Directory:
-    def __init__(self, secret: bytes | None, recompute_timeout_s: float) -> None:
+    def __init__(self, config: Config, recompute_timeout_s: float) -> None:
         self.prefills: dict[str, PrefillInfo] = {}
         self.last_error = "", ""
         """The address of the latest lookup that failed, and why."""
         self.executor = ThreadPoolExecutor(_THREADS, "pdfsm-sglang")
         # These last as long as a prefill, and must not keep lookups waiting.
         self._recomputes = ThreadPoolExecutor(_THREADS, "pdfsm-recompute")
-        self._secret, self._recompute_timeout_s, self._asking = secret, recompute_timeout_s, set[str]()
+        self._recompute_timeout_s, self._asking = recompute_timeout_s, set[str]()
+        self._client = functools.partial(BootstrapClient, secret=secret_key(config), insecure=config.insecure)
 
     def look_up(self, address: str) -> bool:
         if address not in self.prefills and address not in self._asking:
@@ -58,9 +61,7 @@ class Directory:
     def tell_dp_rank(self, server: Address, placement: Placement, on_error: Callable[[str], None]) -> None:
         def tell() -> None:
             try:
-                BootstrapClient(server, self._secret).request(
-                    "PUT", DP_RANK_PATH, msgspec.json.encode(placement)
-                )
+                self._client(server).request("PUT", DP_RANK_PATH, msgspec.json.encode(placement))
             except BootstrapError as error:
                 on_error(f"the bootstrap server was not told its DP rank: {error}")
 
@@ -86,7 +87,7 @@ class Directory:
 
     def _look_up(self, address: str) -> None:
         try:
-            reply = BootstrapClient(parse_address(address), self._secret).request("GET", INFO_PATH)
+            reply = self._client(parse_address(address)).request("GET", INFO_PATH)
             self.prefills[address] = msgspec.json.decode(reply, type=PrefillInfo)
         except (BootstrapError, ValueError) as error:
             problem = f"the bootstrap server at {address} cannot be used: {error}"

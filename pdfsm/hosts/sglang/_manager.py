@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
@@ -18,7 +19,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
-from pdfsm._config import Config, secret_key, variables
+from pdfsm._config import Config, variables
 from pdfsm._events import Event, Failed, FailureReason
 from pdfsm.engine.settings import read_config, with_cards
 from pdfsm.hosts.sglang import _plugin
@@ -131,7 +132,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             queue, self.kv_args, parallel.attn_tp_size, self.is_last_stage, _window(scheduler)
         )
         self.aux = AuxRows(queue.metadata_buffers, self.kv_args)
-        self.directory = Directory(secret_key(self.config), envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
+        self.directory = Directory(self.config, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
         self.prefill_info_table = self.directory.prefills
         self.stage_endings = None
         if self._sends and parallel.pp_size > 1:
@@ -182,7 +183,7 @@ def _check_supported(scheduler: Any) -> None:
 def _read_config(kv_args: Any, sends: bool) -> Config:
     parallel, options = get_parallel(), get_disagg()
     defaults = {
-        "host": variables().get("host") or get_local_ip_auto(),  # That call may probe the network.
+        "host": _host(),
         "bootstrap_timeout_s": _BOOTSTRAP_TIMEOUT_S,
         "claim_timeout_s": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
         "verify": bool(options.disaggregation_enable_kv_checksum),
@@ -195,6 +196,17 @@ def _read_config(kv_args: Any, sends: bool) -> Config:
         host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
         defaults["bootstrap"] = own_address(host), options.disaggregation_bootstrap_port
     return with_cards(read_config(**defaults), _cards(kv_args))
+
+
+def _host() -> str:
+    """A server on loopback needs no secret. SGLang's own lookup may probe the network."""
+    given, is_local = variables(), get_serving().host in ("127.0.0.1", "localhost", "::1")
+    if given.get("host"):
+        return str(given["host"])
+    is_open = given.get("secret") or given.get("insecure") or os.environ.get("SGLANG_HOST_IP")
+    return str(
+        get_serving().host if is_local and get_parallel().nnodes == 1 and not is_open else get_local_ip_auto()
+    )
 
 
 def _cards(kv_args: Any) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from pdfsm._config import Config
+from pdfsm.engine.settings import read_config
 from pdfsm.hosts.tokenspeed._cache import device_of
 from pdfsm.hosts.tokenspeed._records import RoomError
-from pdfsm.hosts.tokenspeed._settings import from_environment
 from pdfsm.kernels.raw_memory import tensor_at
 
 
@@ -36,8 +36,8 @@ class EmbeddingManagerArgs:
     def config(self) -> Config:
         """For an `EmbeddingSender`, which joins the server at `bootstrap_host` or else starts one."""
         if self.bootstrap_host:
-            return from_environment(bootstrap=(self.bootstrap_host, self.bootstrap_port))
-        return from_environment(port=self.bootstrap_port)
+            return read_config(bootstrap=(self.bootstrap_host, self.bootstrap_port))
+        return read_config(port=self.bootstrap_port)
 
 
 @dataclass

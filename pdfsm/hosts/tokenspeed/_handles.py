@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from pdfsm import _events as events
 from pdfsm._config import Config
+from pdfsm.engine.settings import read_config
 from pdfsm.hosts.status import StatusHandles
 from pdfsm.hosts.tokenspeed._link import NO_TOKEN, Link
 from pdfsm.hosts.tokenspeed._records import (
@@ -25,7 +26,6 @@ from pdfsm.hosts.tokenspeed._records import (
     TransferBackend,
     TransferPoll,
 )
-from pdfsm.hosts.tokenspeed._settings import from_environment
 from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.kv.metadata import MetadataBuffers
 from pdfsm.kv.tables import OwnedPages
@@ -34,7 +34,7 @@ from pdfsm.net.bootstrap_server import BootstrapServer
 
 class KVBootstrapServer(BootstrapServer):
     def __init__(self, port: int, *, config: Config | None = None) -> None:
-        super().__init__(attrs.evolve(config or from_environment(), port=port))
+        super().__init__(attrs.evolve(config or read_config(), port=port))
 
 
 class KVManager(Link[Any]):

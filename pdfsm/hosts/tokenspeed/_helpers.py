@@ -19,8 +19,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pdfsm.engine.settings import read_config
 from pdfsm.hosts.tokenspeed._records import TransferPoll
-from pdfsm.hosts.tokenspeed._settings import failure_probability, from_environment
+from pdfsm.hosts.tokenspeed._settings import failure_probability
 from pdfsm.wire.messages import format_addr
 
 _MAX_QUOTED_BYTES = 200
@@ -95,7 +96,7 @@ def register_disaggregation_server(
     ) as connection:
         connection.connect()
         # Without a setting, the address that reaches the balancer is the one that it can reach.
-        host = from_environment().advertise_host or connection.sock.getsockname()[0]
+        host = read_config().advertise_host or connection.sock.getsockname()[0]
         record.registry_url = f"http://{format_addr((host, server_port))}"
         body = json.dumps(dataclasses.asdict(record))
         connection.request(

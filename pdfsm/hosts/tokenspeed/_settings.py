@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import urllib.parse
-from typing import Any
 
 import attrs
 
@@ -15,12 +14,8 @@ from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-def from_environment(**given: Any) -> Config:
-    return read_config(transport="mooncake", **given)
-
-
 def endpoint_config(config: Config | None, args: KVManagerArgs, kv_args: KVArgs, *, sends: bool) -> Config:
-    config = with_cards(config or from_environment(), kv_args.ib_device)
+    config = with_cards(config or read_config(), kv_args.ib_device)
     # On decode too, where it keeps the groups' metrics ports apart.
     config = attrs.evolve(config, dp_size=args.dp_size, dp_rank=args.attn_dp_rank or 0)
     if not sends:

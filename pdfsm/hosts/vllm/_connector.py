@@ -50,7 +50,7 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine = engine = Engine(vllm_config, kv_cache_config, role.name == "SCHEDULER")
         if vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(KVConnectorBase_V1):
-            if engine.config.transport not in ("auto", "mooncake", "local"):
+            if engine.config.transport not in ("auto", "local", "tcp", "mooncake"):
                 raise ValueError(f"sleep mode with transport={engine.config.transport!r} needs vLLM 0.33")
             # A card would keep the memory that the cache had before it slept.
             engine.config = attrs.evolve(engine.config, mooncake_path="staged")

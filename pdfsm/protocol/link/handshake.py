@@ -29,7 +29,7 @@ class Terms:
     @property
     def why(self) -> str:
         caps = self.paths[0]
-        shared = f"both are on one {caps.scope_name}" if caps.scope else f"both have {caps.transport.title()}"
+        shared = f"both are on one {caps.scope_name}" if caps.scope else f"both have {caps.transport}"
         carrier = [f"{caps.carrier} carries the bytes"] if caps.carrier else []
         return "; ".join([shared, *carrier, *self.passed_over])
 

@@ -20,7 +20,7 @@ class RecvBuffer(Record):
     def __init__(self, ctx: Context, caps: Caps) -> None:
         super().__init__()
         self.ctx, self.path = ctx, caps.path
-        self.ring = Ring(ctx.config.staging_bytes) if caps.mode == "staged" else None
+        self.ring = Ring(caps.ring_bytes or ctx.config.staging_bytes) if caps.mode == "staged" else None
         self.info: BufferInfo | None = None
         """Set while new transfers may point into it."""
         self.exposed: dict[Record, None] = {}

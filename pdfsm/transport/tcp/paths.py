@@ -31,6 +31,8 @@ _MIN_RUN_BYTES = 4096
 _DIRECT = Caps("tcp", "tcp_direct", "write", 32 << 20, 4, carrier="TCP")
 # A GPU's copies cost no CPU, so there it pays to reuse the ring in smaller parts.
 _GPU_IN_FLIGHT = 7
+# Its slots also wait for a copy at each end. The ring is in host memory, which is not what runs short.
+_GPU_RING_FACTOR = 2
 # A larger ring is for a quicker link, but an urgent request waits for whole transfers.
 _MOST_SLOT_BYTES = 64 << 20
 _STAGED_PATH = "tcp_staged"
@@ -40,11 +42,14 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     config, on_gpu = setup.config, setup.device.type == "cuda"
     in_flight = _GPU_IN_FLIGHT if on_gpu else _DIRECT.max_in_flight
     ring_caps = msgspec.structs.replace(_DIRECT, max_transfer_bytes=_MOST_SLOT_BYTES, max_in_flight=in_flight)
-    caps = msgspec.structs.replace(staged_caps(ring_caps, config.staging_bytes), path=_STAGED_PATH)
+    ring_bytes = config.staging_bytes * (_GPU_RING_FACTOR if on_gpu else 1)
+    caps = msgspec.structs.replace(
+        staged_caps(ring_caps, ring_bytes), path=_STAGED_PATH, ring_bytes=ring_bytes
+    )
     if config.transport not in ("auto", "tcp"):
         return [unavailable(each, f"transport is {config.transport!r}") for each in (_DIRECT, caps)]
     options = Options.of(config.transport_options)
-    station, ring = _Station(setup, options), Block.private(config.staging_bytes, setup.device)
+    station, ring = _Station(setup, options), Block.private(ring_bytes, setup.device)
     inner = TcpTransport(ring_caps, station, [Region(ring.address, ring.size_bytes)])
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
     staged.caps, staged.descriptors_per_peer = caps, inner.descriptors_per_peer

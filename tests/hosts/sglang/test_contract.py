@@ -27,10 +27,10 @@ from sglang.srt.disaggregation.utils import KVClassType, TransferBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 from sglang.srt.multimodal.media_io import ImageData
-from sglang.srt.runtime_context import get_context, get_disagg, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_context, get_disagg, get_parallel, get_schedule, get_serving
 
 import pdfsm
-from pdfsm.hosts.sglang import _plugin, _prompts
+from pdfsm.hosts.sglang import _manager, _plugin, _prompts
 from pdfsm.hosts.sglang._layout import PoolLayout
 
 plugins.load_plugins()
@@ -371,6 +371,18 @@ def test_what_cannot_be_served_is_refused_at_start_up():
         queues.queue("prefill", (pool, None))._init_kv_manager()
     with get_disagg().override(enable_pd_role_switch=True), pytest.raises(ValueError, match="pd-role-switch"):
         queues.queue("prefill", queues.mha())._init_kv_manager()
+
+
+def test_only_a_server_on_loopback_starts_without_a_secret(address, monkeypatch):
+    monkeypatch.delenv("PDFSM_HOST")
+    monkeypatch.delenv("SGLANG_HOST_IP")
+    monkeypatch.setattr(_manager, "get_local_ip_auto", lambda: "192.0.2.1")
+    with pair_of(address, queues.mha) as pair:
+        assert outcome(pair, [queues.request(address, ROOM) for _ in range(2)]) == "served"
+    with get_serving().override(host="0.0.0.0"), pytest.raises(ValueError, match="PDFSM_SECRET"):
+        queues.queue("decode", queues.mha())._init_kv_manager()
+    with pytest.raises(ValueError, match="PDFSM_SECRET"):
+        backend("BOOTSTRAP_SERVER")("0.0.0.0", 0)
 
 
 def test_a_missing_member_is_named(monkeypatch):

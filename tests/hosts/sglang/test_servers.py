@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.opt_in, pytest.mark.hub, pytest.mark.timeout(1800)]
 SETTINGS = {
     "PDFSM_SECRET": "shared",
     "PDFSM_VERIFY": "1",
-    "PDFSM_TRANSPORT": "mooncake",
+    "PDFSM_TRANSPORT": "tcp",
     # How long one side waits for a request that the other died before it got.
     "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "30",
 }

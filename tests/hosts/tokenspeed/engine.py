@@ -60,7 +60,7 @@ class Engine:
         sys.path.insert(0, str(scheduler_path(version)))
         import tokenspeed_scheduler as api
 
-        os.environ.update(environment)
+        os.environ.update({"PDFSM_TRANSPORT": "tcp", **dict(environment)})
         self.api, self.version, self.mode, self.port, self.speculate = api, version, mode, port, speculate
         self.scheduler = make_scheduler(api, version, mode, chunk, state, prefix_cache)
         place = {"rank": host.rank, "ranks": host.ranks}

@@ -243,7 +243,7 @@ def test_settings_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("PDFSM_VERIFY", "1")
     monkeypatch.setenv("PDFSM_PEER_TIMEOUT_S", "2.5")
     assert ts.EmbeddingManagerArgs(9, 1, "::1").config() == pdfsm.Config(
-        bootstrap=("::1", 9), transport="mooncake", secret="123", verify=True, peer_timeout_s=2.5
+        bootstrap=("::1", 9), secret="123", verify=True, peer_timeout_s=2.5
     )
     monkeypatch.setenv("PDFSM_STAGING_BYTES", "1G")
     with pytest.raises(ValueError, match="PDFSM_STAGING_BYTES must be an integer, not '1G'"):

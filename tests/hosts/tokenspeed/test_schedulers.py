@@ -1,4 +1,4 @@
-"""TokenSpeed's real schedulers on both sides, in separate processes, over Mooncake."""
+"""TokenSpeed's real schedulers on both sides, in separate processes, over TCP."""
 
 import contextlib
 import itertools
@@ -117,7 +117,8 @@ def deploy(cluster):
 @versions
 @pytest.mark.parametrize(("layerwise", "backend"), [(False, "mooncake"), (True, "mooncake_async")])
 def test_chunks_prefix_hits_and_a_full_batch(deploy, version, layerwise, backend):
-    pair = deploy(version, layerwise=layerwise, backend=backend)
+    transport = {"PDFSM_TRANSPORT": "mooncake"} if layerwise else {}
+    pair = deploy(version, layerwise=layerwise, backend=backend, environment=transport)
     sent, got = pair.serve(prompt(1, 26))
     assert (sent["chunks"], got["prefix"], got["candidates"]) == ([(0, 10), (10, 20), (20, 26)], 0, None)
     sent, got = pair.serve(prompt(1, 31))
@@ -131,7 +132,7 @@ def test_chunks_prefix_hits_and_a_full_batch(deploy, version, layerwise, backend
         pair.check(request_id)
     assert pair.decode.call(
         lambda engine: {each.name for each in engine.transfer.endpoint.transports().values()}
-    ) == [{"mooncake"}]
+    ) == [{"mooncake" if layerwise else "tcp"}]
     assert pair.has_everything_back()
 
 

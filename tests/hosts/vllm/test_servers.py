@@ -168,9 +168,9 @@ class TestSmolLM2:
 def test_other_shapes_equal_one_engine(shape, tmp_path):
     settings, options, own, withheld = SHAPES[shape]
     folder = models.with_random_weights(tmp_path / "model", **settings)
-    prefill = side("kv_producer", f"{options} {own}", transport="mooncake")
+    prefill = side("kv_producer", f"{options} {own}", transport="tcp")
     prefill |= {"VLLM_CPU_CI_ENV": "0"} if WARM_UP in own else {}
-    with Deployment(folder, tmp_path, prefill, side("kv_consumer", options, transport="mooncake")) as pair:
+    with Deployment(folder, tmp_path, prefill, side("kv_consumer", options, transport="tcp")) as pair:
         for seed, length in enumerate((7, 33, 71, 72, 200)):
             check(pair, [prompt(seed, length)], length - withheld, new_tokens=6)
 
