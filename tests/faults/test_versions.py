@@ -90,7 +90,12 @@ def test_an_old_receiver_and_a_new_sender(cluster, old):
     sender.register("r", 1)
     table, genuine = json.loads(http_request(sender.port, "GET", ROUTE)[1]), json.loads(RECORDED["route"])
     ours, theirs = (each["pdfsm"].pop("groups")["0"] for each in (table, genuine))
-    assert table["pdfsm"].pop("missing") == ""  # Version 1 skips fields that it does not know.
+    # Version 1 skips fields that it does not know.
+    assert (table["pdfsm"].pop("missing"), table["pdfsm"].pop("partial"), table.pop("model_id")) == (
+        "",
+        {},
+        None,
+    )
     assert table == genuine and ours.keys() >= theirs.keys() and ours["layout"] == theirs["layout"]
     hello = recorded("Hello")
     hello[1][_ADDRESS], hello[2] = old.address, ours["epoch"]

@@ -29,7 +29,7 @@ class SGLang:
 
     @staticmethod
     def deploy(name, logs):
-        settings = {"PDFSM_TRANSPORT": "tcp", "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "30"}
+        settings = {"PDFSM_TRANSPORT": "mooncake", "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "30"}
         return sglang_servers.Deployment(
             models.download(), logs, backend=name, options="--enable-metrics", **settings
         )
