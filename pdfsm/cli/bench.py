@@ -6,7 +6,7 @@ are set for the default model, TP and transport. A missed target is shown, and o
 For two hosts, set PDFSM_SECRET to the same text on both, and run:
   on the decode host:   pdfsm bench --serve 7000 --host DECODE_IP
   on the prefill host:  pdfsm bench --connect DECODE_IP:7000 --host PREFILL_IP
-Mooncake has no authentication, so do this only on a network that you trust.
+The Mooncake baselines have no authentication, so do this only on a network that you trust.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import secrets
 import socket
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pdfsm._config import Config
+from pdfsm._config import Config, is_loopback
 from pdfsm.cli import UsageError
 
 if TYPE_CHECKING:
@@ -212,6 +213,8 @@ def _place(args: argparse.Namespace, folder: str) -> Place:
         raise UsageError(f"cannot listen on {args.host}: {error}") from None
     if host == "0.0.0.0":
         raise UsageError("--host must be the one address at which the other half reaches this host")
+    if secret is None and not is_loopback(host):
+        secret = secrets.token_hex()
     peers = args.peers and os.path.abspath(args.peers)
     return Place(host, folder, peers, args.rdma_device, os.fsdecode(secret) if secret else None, args.verbose)
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from pdfsm._config import Config
 from pdfsm.cli import UsageError
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         device=args.device, scale=args.scale,
     )  # fmt: skip
     try:
+        subject = attrs.evolve(subject, insecure=Config.from_env().insecure)
         subject.config()
         paths = suite.offered_paths(subject)
     except (ValueError, Violation) as error:

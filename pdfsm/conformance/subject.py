@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ class Subject:
     mode: str = ""
     options: Mapping[str, Any] = attrs.Factory(dict)
     host: str = "127.0.0.1"
+    secret: str = attrs.field(factory=secrets.token_hex, repr=False)
+    insecure: bool = False
     rdma_device: str | None = None
     device: str = "cpu"
     scale: float = 1.0
@@ -58,6 +61,8 @@ class Subject:
             "transport_options": self.options,
             "host": self.host,
             "port": 0,
+            "secret": self.secret,
+            "insecure": self.insecure,
             "rdma_device": self.rdma_device,
             "staging_bytes": 4 * self.size_bytes,
         }

@@ -47,6 +47,8 @@ class KVEnd(End):
             host=place.host,
             port=0,
             secret=place.secret,
+            # Their bare baselines open the same ports, onto the same made-up data.
+            insecure=setup.transport in ("mooncake", "nixl"),
             transport=setup.transport,
             transport_options=setup.transport_options,
             mooncake_path=setup.path,
