@@ -272,6 +272,8 @@ class Engine:
                 "Mooncake did not take TCP, because of an MC_ variable or a wheel built for multi-node "
                 "NVLink: start the process with MC_FORCE_TCP=1, or set rdma_device. Or port_range is full"
             )
+        # Its thread does this once, maybe just now. If we copied or restored the old mode, it would hang.
+        os.set_blocking(data, False)
         if mooncake_ports.can_exchange():
             mooncake_ports.exchange(listener, mooncake_ports.listen_beside(listener, ip))
             self._dial = functools.partial(socket.create_connection, (ip, self.native.get_rpc_port()))

@@ -193,3 +193,19 @@ def test_an_engine_that_was_reached_while_it_started_is_replaced(cluster):
         return visitors[0].recv(1)
 
     assert cluster.side().run(start) == [b""]
+
+
+def test_the_data_port_does_not_block_if_the_engine_s_thread_starts_late(cluster):
+    def start(host):
+        def confine_early(engine, listener, about, opened):
+            data[:] = filter(None, [mooncake_ports.listeners(opened).get(about["tcp_data_port"])])
+            for each in data:
+                until(lambda each=each: not os.get_blocking(each))
+                os.set_blocking(each, True)  # As it is until that thread has begun.
+            confine(engine, listener, about, opened)
+
+        data, confine, Engine._confine_tcp = [], Engine._confine_tcp, confine_early
+        host.engine = Engine(Site(), None, receives=True)
+        return os.get_blocking(data[-1])
+
+    assert cluster.side().run(start) == [False]
