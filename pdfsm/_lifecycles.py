@@ -11,18 +11,20 @@ from typing import NamedTuple
 import msgspec
 
 from pdfsm._config import Config, timeouts
-from pdfsm.compat.spec_folder import read_folder, skipped_files
-from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest
 from pdfsm.fsm import loader
 from pdfsm.fsm.functions import Functions
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
-from pdfsm.kv.fan_out import KVFanOutRequest
-from pdfsm.kv.requests import KVRecvRequest, KVSendRequest
+from pdfsm.migrate.spec_folder import read_folder, skipped_files
 from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest
+from pdfsm.protocol.receive.kv import KVRecvRequest
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
 from pdfsm.protocol.receive.route import Route
 from pdfsm.protocol.receive.transfer import Transfer
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest
+from pdfsm.protocol.send.fan_out import KVFanOutRequest
+from pdfsm.protocol.send.kv import KVSendRequest
 from pdfsm.protocol.send.room import Room
 
 RECORDS: tuple[type[Record], ...] = (

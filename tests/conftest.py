@@ -51,7 +51,8 @@ def skip_or_fail(need, why):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("mooncake"):
-        from pdfsm.transport import base, mooncake_engine
+        from pdfsm.transports import base
+        from pdfsm.transports.mooncake import engine as mooncake_engine
 
         try:
             mooncake_engine.load()

@@ -45,7 +45,7 @@ def test_the_installed_wheel_is_complete_and_runs(tmp_path):
     program = f"import importlib.metadata; print({plugins}['pdfsm'].load().__code__.co_filename)"
     assert Path(output(python, "-c", program, cwd=tmp_path)).is_relative_to(package)
 
-    assert "follows the specs" in output(pdfsm, "trace", ROOT / "tests/compat/traces_v1/fence", cwd=tmp_path)
+    assert "follows the specs" in output(pdfsm, "trace", ROOT / "tests/migrate/traces_v1/fence", cwd=tmp_path)
 
     assert "collision" in output(pdfsm, "check", "--scenario=collision", cwd=tmp_path)
     report = json.loads(output(pdfsm, "demo", "--model=tiny", "--json", cwd=tmp_path))

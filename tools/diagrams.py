@@ -17,8 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from pdfsm.compat.spec_folder import read_folder
 from pdfsm.fsm.spec import Spec, SpecError, Transition
+from pdfsm.migrate.spec_folder import read_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 FONT = "Helvetica,Arial,sans-serif"

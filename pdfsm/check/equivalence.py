@@ -15,7 +15,7 @@ from pdfsm.check.scenario import Scenario
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.record import Record
 from pdfsm.protocol.link.commands import Post
-from pdfsm.transport.staging import MIN_PATIENCE_S, StagedTransport
+from pdfsm.transports.staging import MIN_PATIENCE_S, StagedTransport
 from pdfsm.wire.messages import Envelope
 
 

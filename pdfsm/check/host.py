@@ -22,10 +22,12 @@ from pdfsm.check.fake.memory import CellMemory, Cells
 from pdfsm.check.pool import Pool, Value
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Script
-from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
-from pdfsm.kv.fan_out import KVFanOutRequest
-from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
+from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest, Wanted
+from pdfsm.protocol.receive.kv import DstPages, KVRecvRequest
 from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest, Tensors
+from pdfsm.protocol.send.fan_out import KVFanOutRequest
+from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 
 SERVER = ("bootstrap", 1)
 _NO_TENSOR: Any = None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pdfsm.check.scenario import Scenario
-from pdfsm.embedding.rows import Shape
 from pdfsm.layout.buffers import Axis, BufferLayout, GroupLayout, Layout, held_heads
 from pdfsm.layout.planner import Memory
+from pdfsm.protocol.link.rows import Shape
 
 RING_BYTES = 4096
 _BUFFER_BYTES = 1 << 20

@@ -20,7 +20,7 @@ from pdfsm.check.scenario import Scenario
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.link.commands import Post
-from pdfsm.transport.staging import MIN_PATIENCE_S, StagedTransport
+from pdfsm.transports.staging import MIN_PATIENCE_S, StagedTransport
 from pdfsm.wire.messages import Envelope, PeerInfo, TransferDone, TransferFailed, TransferRequest
 from pdfsm.wire.routes import NoRoute, RouteTable
 

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
     from pdfsm.doctor import access, memory, network, rdma, sender
-    from pdfsm.transport import mooncake_engine
+    from pdfsm.transports.mooncake import engine as mooncake_engine
 
     try:
         config = Config.from_env()

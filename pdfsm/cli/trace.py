@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from pdfsm.cli import UsageError
-from pdfsm.compat.spec_folder import read_folder, read_folder_v1
 from pdfsm.fsm import loader
 from pdfsm.fsm.spec import Spec, SpecError
+from pdfsm.migrate.spec_folder import read_folder, read_folder_v1
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.trace import conformance, merging, perfetto, summary
 from pdfsm.observe.trace.reading import Trace, TraceError, read

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 
 from pdfsm.layout.plan import Plan
-from pdfsm.transport import registry
-from pdfsm.transport.base import Connection, Handle, Status, Transport
-from pdfsm.transport.setup import Factory, Setup, unavailable
+from pdfsm.transports import registry
+from pdfsm.transports.base import Connection, Handle, Status, Transport
+from pdfsm.transports.setup import Factory, Setup, unavailable
 from pdfsm.wire.messages import Caps
 
 Fault = Literal["freeze", "fail"]

@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from pdfsm.transport.base import Connection, Registration
+from pdfsm.transports.base import Connection, Registration
 
 
 def held() -> dict[str, int]:

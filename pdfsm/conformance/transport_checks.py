@@ -1,4 +1,4 @@
-"""Checks of the contract in `transport/base.py`, on a bare transport."""
+"""Checks of the contract in `transports/base.py`, on a bare transport."""
 
 from __future__ import annotations
 

@@ -18,10 +18,10 @@ from pdfsm.conformance.processes import Violation, eventually, require
 from pdfsm.conformance.subject import BUFFERS, Subject
 from pdfsm.layout.plan import Indices, Rect, Side, contiguous
 from pdfsm.net.channel import resolve
-from pdfsm.transport import registry
-from pdfsm.transport.base import Connection, Handle, Registration, Status, Transport
-from pdfsm.transport.copier import GpuCopier, HostCopier
-from pdfsm.transport.setup import Region, Setup
+from pdfsm.transports import registry
+from pdfsm.transports.base import Connection, Handle, Registration, Status, Transport
+from pdfsm.transports.copier import GpuCopier, HostCopier
+from pdfsm.transports.setup import Region, Setup
 from pdfsm.wire.messages import Caps, Descriptor
 
 Bytes = npt.NDArray[np.uint8]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pdfsm._config import Config
 from pdfsm.access.descriptors import LINK_DESCRIPTORS, descriptor_limit
 from pdfsm.doctor.findings import Finding, ok, warning
-from pdfsm.transport.base import Transport
+from pdfsm.transports.base import Transport
 
 
 def check_access(config: Config) -> Iterator[Finding]:

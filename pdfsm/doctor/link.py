@@ -19,10 +19,10 @@ from pdfsm.access.policy import Access
 from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.net.channel import Channel, resolve
 from pdfsm.protocol.link import handshake
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.copier import HostCopier
-from pdfsm.transport.registry import TransportRegistry
-from pdfsm.transport.setup import Setup
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.copier import HostCopier
+from pdfsm.transports.registry import TransportRegistry
+from pdfsm.transports.setup import Setup
 from pdfsm.wire import codec, messages
 from pdfsm.wire.messages import Address, Envelope, Message, PeerInfo, format_addr
 from pdfsm.wire.routes import SenderGroup

@@ -11,15 +11,15 @@ import torch
 
 from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.kernels.device_copy import triton_error
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.ipc_handles import IpcUnavailable, export_memory
-from pdfsm.transport.memory import SharedFile, machine, map_shared
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.ipc_handles import IpcUnavailable, export_memory
+from pdfsm.transports.memory import SharedFile, machine, map_shared
 
 _CHILD_TIMEOUT_S = 120.0
 _PROBE_BYTES = 4096
 _OPEN_SHARED = "import sys; open(sys.stdin.read(), 'r+b').close()"
 _IMPORT_CUDA = (
-    "import sys, torch; from pdfsm.transport.ipc_handles import ImportedMemory;"
+    "import sys, torch; from pdfsm.transports.ipc_handles import ImportedMemory;"
     "ImportedMemory(sys.stdin.buffer.read(), torch.device('cuda', 0)).close()"
 )
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from pdfsm.doctor.findings import Finding, ok, problem, warning
-from pdfsm.transport import mooncake_engine
-from pdfsm.transport.base import TransportError
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
 
 _LDD_TIMEOUT_S = 10.0
 

@@ -9,8 +9,11 @@ from pathlib import Path
 import torch
 
 from pdfsm.doctor.findings import Finding, ok, warning
-from pdfsm.transport import mooncake_engine, mooncake_native, mooncake_ports, rdma_cards
-from pdfsm.transport.base import TransportError
+from pdfsm.transports import rdma_cards
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.mooncake import native as mooncake_native
+from pdfsm.transports.mooncake import ports as mooncake_ports
 
 
 def check_rdma(root: Path | None = None) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from pdfsm.layout import pairing, stages
 from pdfsm.layout.buffers import Layout
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.reachability import knock
-from pdfsm.transport.base import TransportError
+from pdfsm.transports.base import TransportError
 from pdfsm.wire.messages import WIRE_VERSION, Address, format_addr
 from pdfsm.wire.routes import RouteTable, SenderGroup
 

@@ -11,12 +11,13 @@ import torch
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
 from pdfsm.embedding.allocator import Allocator
-from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
-from pdfsm.embedding.rows import Shape
 from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
 from pdfsm.kernels import ready_event
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
+from pdfsm.protocol.link.rows import Shape
+from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest, Wanted
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest, Tensors
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.startup import LocalBuffers
 

@@ -14,15 +14,15 @@ import attrs
 import msgspec
 
 from pdfsm._events import FailureReason
-from pdfsm.embedding.requests import EmbeddingSendRequest
-from pdfsm.embedding.rows import ANY_WIDTH
 from pdfsm.layout.slices import Slice, size_bytes
 from pdfsm.protocol.link.commands import Command, HangUp, Post
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
+from pdfsm.protocol.link.rows import ANY_WIDTH
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.source import SenderPeer
 from pdfsm.protocol.send.claimant import ReceiverPeer
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.wire import messages as wire
 from pdfsm.wire.embedding_frames import (

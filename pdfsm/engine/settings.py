@@ -9,7 +9,7 @@ import attrs
 
 from pdfsm._config import Config, variables
 from pdfsm._environment import CONNECTOR_OPTIONS, variable_of
-from pdfsm.transport import rdma_cards
+from pdfsm.transports import rdma_cards
 
 _PLACE = ("port", "bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size")
 

@@ -9,17 +9,18 @@ from pdfsm._config import Config
 from pdfsm._events import LATER, MAX_RECEIVERS, MAX_ROOM, BootstrapInfo, FirstToken, Later, integer
 from pdfsm.kernels import ready_event
 from pdfsm.kv.cache import KVCache
-from pdfsm.kv.fan_out import KVFanOutRequest
 from pdfsm.kv.metadata import MetadataBuffers
 from pdfsm.kv.page_owners import PageOwners
-from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.kv.slots import Slot, Slots
 from pdfsm.kv.steps import ForwardStep, StepCounter, records_needed
 from pdfsm.kv.tables import Pages, SourceTables, destination_tables, masked_groups, prefixes_by_group
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.layout.planner import Memory
+from pdfsm.protocol.receive.kv import DstPages, KVRecvRequest
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.fan_out import KVFanOutRequest
+from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
 from pdfsm.runtime.interrupts import DeferredSignals

@@ -205,6 +205,16 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         """Where this rank serves `/metrics` and `/health`, if `Config.metrics_port` is set."""
         return self._monitor.metrics_port
 
+    def metrics_text(self) -> bytes:
+        """This rank's metrics in Prometheus' text format. Empty once it is closed."""
+        status, text = self._monitor.scrape()
+        return text if status == 200 else b""
+
+    @property
+    def error(self) -> str:
+        """What has broken this rank for good, or nothing."""
+        return self._progress.error
+
     def stats(self) -> Stats:
         ctx, peers = self._manager.ctx, self._manager.peers
         with self._progress.lock:
@@ -283,11 +293,11 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     # For hosts that know more than the protocol does, and so can give up sooner.
 
-    def _is_unclaimed(self, request_id: str) -> bool:
+    def is_unclaimed(self, request_id: str) -> bool:
         with self._progress.lock:
             return isinstance(request := self._live.get(request_id), SendRequest) and request.is_unclaimed()
 
-    def _is_sender_absent(self, request_id: str) -> bool:
+    def is_sender_absent(self, request_id: str) -> bool:
         with self._progress.lock:
             return (
                 isinstance(request := self._live.get(request_id), RecvRequest) and request.is_sender_absent()

@@ -16,7 +16,7 @@ from pdfsm.protocol.link.commands import Command, EventWatch, Job, Range
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.runtime.tasks import Helpers, Network, Runnable, Task, explain
-from pdfsm.transport.base import Connection, Copier, Handle, Registration, Transport, TransportError
+from pdfsm.transports.base import Connection, Copier, Handle, Registration, Transport, TransportError
 from pdfsm.wire.messages import Descriptor
 from pdfsm.wire.routes import NoRoute, RouteTable
 

@@ -13,8 +13,8 @@ import msgspec
 from pdfsm.fsm.agreement import Vote
 from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, SharedDoorbell, SocketDoorbell
 from pdfsm.net.group import Group, GroupError
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.memory import SharedFile, machine, map_shared
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.memory import SharedFile, machine, map_shared
 from pdfsm.wire.messages import Address, Failure, Receipt, Served
 
 _encode = msgspec.msgpack.Encoder().encode

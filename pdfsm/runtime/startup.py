@@ -31,10 +31,10 @@ from pdfsm.runtime.helpers import HelperPool, Threads
 from pdfsm.runtime.network import SocketNetwork
 from pdfsm.runtime.progress import ProgressThread
 from pdfsm.runtime.sleeper import Sleeper
-from pdfsm.transport.base import Copier
-from pdfsm.transport.copier import GpuCopier, HostCopier
-from pdfsm.transport.registry import TransportRegistry
-from pdfsm.transport.setup import Region, Setup
+from pdfsm.transports.base import Copier
+from pdfsm.transports.copier import GpuCopier, HostCopier
+from pdfsm.transports.registry import TransportRegistry
+from pdfsm.transports.setup import Region, Setup
 from pdfsm.wire.messages import WIRE_VERSION, Address, PeerInfo, printable
 from pdfsm.wire.routes import ROUTES_VERSION, Listing, Payload, Registration
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from pdfsm.protocol.link.commands import Post
-from pdfsm.transport.base import TransportError
+from pdfsm.transports.base import TransportError
 from pdfsm.wire.messages import Address
 from pdfsm.wire.routes import NoRoute, RouteTable
 

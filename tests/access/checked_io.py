@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pdfsm.transport.base import Connection, Handle, Registration, Transport
+from pdfsm.transports.base import Connection, Handle, Registration, Transport
 from pdfsm.wire.messages import Caps, Descriptor
 
 RING_BASE, RING_BYTES = 1 << 40, 16 << 10

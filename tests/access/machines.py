@@ -11,7 +11,9 @@ import subprocess
 
 import pytest
 
-from pdfsm.transport import mooncake_handshake, mooncake_ports, shm
+from pdfsm.transports import shm
+from pdfsm.transports.mooncake import handshake as mooncake_handshake
+from pdfsm.transports.mooncake import ports as mooncake_ports
 from tests.cluster import PATIENCE_S
 
 NEAR, NEAR_TOO, FAR = "10.77.0.1", "10.77.0.3", "10.77.0.2"

@@ -6,14 +6,16 @@ import msgspec
 
 import pdfsm
 from pdfsm._lifecycles import shipped_machines
-from pdfsm.embedding.requests import EmbeddingRecvRequest, EmbeddingSendRequest, Tensors, Wanted
-from pdfsm.embedding.rows import Shape as Rows
 from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
-from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.kv.tables import SourceTables, destination_tables, masked_groups
 from pdfsm.layout.planner import Memory
+from pdfsm.protocol.link.rows import Shape as Rows
+from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest, Wanted
+from pdfsm.protocol.receive.kv import DstPages, KVRecvRequest
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest, Tensors
+from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.wire import codec

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from pdfsm.transport import mooncake_engine
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.memory import SharedFile, map_shared
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.memory import SharedFile, map_shared
+from pdfsm.transports.mooncake import engine as mooncake_engine
 from tests.cluster import transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted

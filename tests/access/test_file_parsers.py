@@ -84,7 +84,7 @@ def traces():
         written = next(Path(folder).iterdir()).read_bytes()
     return [
         written,
-        *(each.read_bytes() for each in sorted(ROOT.glob("tests/compat/traces_v1/fence/*.jsonl"))),
+        *(each.read_bytes() for each in sorted(ROOT.glob("tests/migrate/traces_v1/fence/*.jsonl"))),
     ]
 
 

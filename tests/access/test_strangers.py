@@ -16,7 +16,7 @@ from pdfsm import _ports
 from pdfsm.access import owners
 from pdfsm.access.policy import Access
 from pdfsm.net.reachability import knock
-from pdfsm.transport import mooncake_ports
+from pdfsm.transports.mooncake import ports as mooncake_ports
 from tests.access import machines
 from tests.access.loopback import await_dropped, http_request
 from tests.access.machines import FAR, NEAR, NEAR_TOO, as_another_user, as_root, connects, listening
@@ -85,7 +85,7 @@ def test_auto_starts_no_mooncake_engine_between_two_containers_of_a_pod(cluster,
     sides = cluster.side(), cluster.side()
     for side, kind in zip(sides, kinds, strict=True):
         side.run(machines.as_another_machine)
-        side.run(lambda _: vars(pdfsm.transport.mooncake).update(Engine=None))
+        side.run(lambda _: vars(pdfsm.transports.mooncake.paths).update(Engine=None))
         side.start(kind, SHAPE if kind.startswith("KV") else None)
     if kinds[0] == "KVSender":
         transfer(*sides)

@@ -6,14 +6,14 @@ from pdfsm._lifecycles import load_machines, shipped_machines
 from pdfsm.check.properties import Property
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
-from pdfsm.kv.fan_out import KVFanOutRequest
-from pdfsm.kv.requests import KVSendRequest
 from pdfsm.protocol.link.commands import PublishStops
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive import request as receive_request
 from pdfsm.protocol.receive.transfer import Transfer
+from pdfsm.protocol.send.fan_out import KVFanOutRequest
+from pdfsm.protocol.send.kv import KVSendRequest
 from pdfsm.runtime.executor import CommandExecutor
-from pdfsm.transport.staging import _StagedWrite
+from pdfsm.transports.staging import _StagedWrite
 from pdfsm.wire.messages import Receipt, Token
 from pdfsm.wire.routes import SenderGroup
 from tests.check import specs

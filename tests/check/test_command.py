@@ -13,7 +13,7 @@ from pdfsm.check.scenarios import SCENARIOS
 from pdfsm.check.search import TooLarge, check
 from pdfsm.cli import main
 from tests.check.specs import NO_DRAIN, edited_specs
-from tests.compat.folders import v1_copy
+from tests.migrate.folders import v1_copy
 
 QUICK = [name for name, scenario in SCENARIOS.items() if not scenario.deep]
 

@@ -127,7 +127,7 @@ def test_a_mismatch_fails_both_sides_before_a_write(cluster, fields, message, en
 @pytest.mark.parametrize(("start_row", "problem"), [(6, "leave a gap"), (4, "overlap")])
 def test_shards_must_tile_the_item(cluster, start_row, problem):
     def misplace(host):
-        rows = sys.modules["pdfsm.embedding.rows"]
+        rows = sys.modules["pdfsm.protocol.link.rows"]
         rows.Shape.shard = lambda self, *_: rows.Shard(start_row, 10 - start_row, 10, 32, self.dtype, 0)
 
     encoder, receiver = start(cluster, 2, shard_rows=True)
@@ -263,13 +263,13 @@ def test_host_memory_is_reused_only_after_its_last_view_is_gone():
 def test_no_tensor_is_kept_after_the_final_event(cluster, transport, aborted):
     def track(host):
         gc.disable()
-        memory, host.tensors = sys.modules["pdfsm.embedding.rows"].Shape.memory, []
+        memory, host.tensors = sys.modules["pdfsm.protocol.link.rows"].Shape.memory, []
 
         def tracking(shape, addresses, owner):
             host.tensors.append(weakref.ref(owner[0]))
             return memory(shape, addresses, owner)
 
-        sys.modules["pdfsm.embedding.rows"].Shape.memory = tracking
+        sys.modules["pdfsm.protocol.link.rows"].Shape.memory = tracking
 
     sides = (
         cluster.side().start("EmbeddingSender", **transport),

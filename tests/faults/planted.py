@@ -12,8 +12,8 @@ import msgspec
 from pdfsm.kernels.host_copy import host_bytes
 from pdfsm.net.channel import Channel
 from pdfsm.runtime import group_sync
-from pdfsm.transport import mooncake
-from pdfsm.transport.base import Connection, Handle, TransportError
+from pdfsm.transports.base import Connection, Handle, TransportError
+from pdfsm.transports.mooncake import paths as mooncake
 from pdfsm.wire import codec
 from pdfsm.wire.messages import TransferFailed
 from tests.cluster import until

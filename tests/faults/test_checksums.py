@@ -5,7 +5,7 @@ import torch
 
 import pdfsm
 from pdfsm import FailureReason as Reason
-from pdfsm.transport.copier import HostCopier
+from pdfsm.transports.copier import HostCopier
 from tests.cluster import begin, endings, shuffled_pair, transfer
 from tests.faults.planted import HOLD, await_kept_write, fit_valve, release
 from tests.pools import attention

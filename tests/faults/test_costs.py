@@ -9,8 +9,8 @@ import torch
 
 import pdfsm
 from pdfsm.net.channel import Channel
-from pdfsm.transport import mooncake
-from pdfsm.transport.tcp.outbound import Streams
+from pdfsm.transports.mooncake import paths as mooncake
+from pdfsm.transports.tcp.outbound import Streams
 from pdfsm.wire import codec
 from pdfsm.wire.messages import Ping, Pong
 from tests.access.loopback import record_messages, recorded

@@ -7,7 +7,7 @@ import pytest
 import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.net.channel import Channel
-from pdfsm.transport.base import Handle
+from pdfsm.transports.base import Handle
 from pdfsm.wire import codec
 from pdfsm.wire.messages import ChunkReady
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until

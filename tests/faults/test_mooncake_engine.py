@@ -10,9 +10,11 @@ import time
 import pytest
 import torch
 
-from pdfsm.transport import mooncake, mooncake_engine, mooncake_ports
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.mooncake_engine import Engine, Site
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.mooncake import paths as mooncake
+from pdfsm.transports.mooncake import ports as mooncake_ports
+from pdfsm.transports.mooncake.engine import Engine, Site
 from tests.cluster import transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted

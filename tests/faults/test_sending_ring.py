@@ -3,8 +3,8 @@
 import pytest
 
 from pdfsm import FailureReason as Reason
-from pdfsm.transport import mooncake
-from pdfsm.transport.base import TransportError
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import paths as mooncake
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted

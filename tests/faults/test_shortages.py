@@ -11,9 +11,10 @@ import pytest
 import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.layout import planner
-from pdfsm.transport import mooncake_engine, shm
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.tcp import handshake
+from pdfsm.transports import shm
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.tcp import handshake
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.conftest import path_name
 from tests.faults import planted

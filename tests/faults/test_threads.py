@@ -11,8 +11,8 @@ from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.channel import Channel
 from pdfsm.protocol.receive.queue import TransferQueue
 from pdfsm.protocol.send.writes import Writes
-from pdfsm.transport import copier
-from pdfsm.transport.shm import SharedMemoryTransport
+from pdfsm.transports import copier
+from pdfsm.transports.shm import SharedMemoryTransport
 from pdfsm.wire import codec
 from pdfsm.wire.messages import TransferRequest
 from tests.access.loopback import http_request

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 import pdfsm
 from pdfsm._lifecycles import shipped_machines
 from pdfsm.fsm.record import Record
-from pdfsm.kv.requests import DstPages, KVChunk, KVRecvRequest, KVSendRequest
 from pdfsm.layout.planner import Memory
 from pdfsm.protocol.link import commands
+from pdfsm.protocol.receive.kv import DstPages, KVRecvRequest
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
+from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.wire.messages import Caps, Descriptor, PeerInfo
 from pdfsm.wire.routes import RouteTable, SenderGroup

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from pdfsm._lifecycles import load_machines, shipped_machines
-from pdfsm.compat.spec_folder import LIFECYCLES
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.fsm.spec import SpecError
+from pdfsm.migrate.spec_folder import LIFECYCLES
 
 
 @pytest.fixture

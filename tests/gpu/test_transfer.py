@@ -11,9 +11,10 @@ import torch
 
 import pdfsm
 from pdfsm import BufferGroup, FailureReason
-from pdfsm.transport import cuda_ipc, mooncake_engine
-from pdfsm.transport.base import Handle, TransportError
-from pdfsm.transport.setup import Setup
+from pdfsm.transports import cuda_ipc
+from pdfsm.transports.base import Handle, TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.setup import Setup
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.conftest import path_params, skip_or_fail
 from tests.embedding import test_transfer as embeddings
@@ -80,15 +81,15 @@ def test_expandable_segments(cluster, expandable):
 
 def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
     def refuse(*_):
-        raise sys.modules["pdfsm.transport.ipc_handles"].IpcUnavailable("no peer access")
+        raise sys.modules["pdfsm.transports.ipc_handles"].IpcUnavailable("no peer access")
 
     sender, receiver = cluster.sender(SHAPE), cluster.receiver(SHAPE)
-    receiver.run(lambda host: setattr(sys.modules["pdfsm.transport.cuda_ipc"], "ImportedMemory", refuse))
+    receiver.run(lambda host: setattr(sys.modules["pdfsm.transports.cuda_ipc"], "ImportedMemory", refuse))
     transfer(sender, receiver)
     [choice] = receiver.transports()[0].values()
     assert choice.path == "device_ring" and "no peer access" in choice.why
     sender = cluster.sender(SHAPE)
-    sender.run(lambda host: setattr(sys.modules["pdfsm.transport.cuda_ipc"], "ImportedMemory", refuse))
+    sender.run(lambda host: setattr(sys.modules["pdfsm.transports.cuda_ipc"], "ImportedMemory", refuse))
     transfer(sender, receiver, "next", 2)
     assert paths(sender) == {"shared_memory"}
 
@@ -116,7 +117,7 @@ def test_a_ring_in_device_memory_as_on_rdma(cluster):
     """The engines use TCP, which needs a wheel with CUDA for that."""
 
     def keep_ring_on_device(host):
-        block = sys.modules["pdfsm.transport.memory"].Block
+        block = sys.modules["pdfsm.transports.memory"].Block
         private = block.private
         block.private = lambda size_bytes, device, on_device=False: private(size_bytes, device, True)
 

@@ -14,7 +14,7 @@ from pdfsm.kernels.cuda_driver import DeviceMemory
 from pdfsm.kernels.device_copy import DeviceCopier
 from pdfsm.kernels.raw_memory import tensor_at
 from pdfsm.layout.plan import contiguous
-from pdfsm.transport.ipc_handles import ImportedMemory, IpcUnavailable, export_memory
+from pdfsm.transports.ipc_handles import ImportedMemory, IpcUnavailable, export_memory
 from tests.kernels.devices import gpu
 
 CARD = torch.device("cuda", 0)
@@ -22,7 +22,7 @@ COUNT = 1000
 FIRSTS = (0, 600_000_000, 7)
 EXPORTER = f"""
 import sys, torch
-from pdfsm.transport.ipc_handles import IpcUnavailable, export_memory
+from pdfsm.transports.ipc_handles import IpcUnavailable, export_memory
 pool, small = torch.arange(5 * 2**27, device="cuda"), torch.arange(7, 7 + {COUNT}, device="cuda")
 torch.cuda.synchronize()
 try:
@@ -38,7 +38,7 @@ DRIVER_EXPORTER = """
 import sys, torch
 from pdfsm.kernels.cuda_driver import DeviceMemory
 from pdfsm.kernels.raw_memory import tensor_at
-from pdfsm.transport.ipc_handles import export_memory
+from pdfsm.transports.ipc_handles import export_memory
 memory = DeviceMemory(2**21, "cuda")
 tensor_at(memory.address, 2**21, "cuda").fill_(7)
 torch.cuda.synchronize()

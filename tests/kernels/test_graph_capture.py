@@ -8,7 +8,7 @@ import torch
 
 from pdfsm.kernels import cuda_driver, ready_event
 from pdfsm.layout.plan import contiguous
-from pdfsm.transport.ipc_handles import ImportedMemory, IpcUnavailable, export_memory
+from pdfsm.transports.ipc_handles import ImportedMemory, IpcUnavailable, export_memory
 from tests.kernels.devices import gpu
 from tests.kernels.test_cuda_ipc import CARD, DRIVER_EXPORTER, exporter, next_export
 from tests.kernels.test_device_copy import copier_for, noise, with_both

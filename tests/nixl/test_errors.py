@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import pdfsm
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.nixl_options import Settings
-from pdfsm.transport.setup import Setup
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.nixl.options import Settings
+from pdfsm.transports.setup import Setup
 from tests.pools import attention
 
 MISTAKES = [

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import pdfsm
-from pdfsm.transport import nixl, nixl_agent, nixl_options
+from pdfsm.transports.nixl import agent as nixl_agent
+from pdfsm.transports.nixl import options as nixl_options
+from pdfsm.transports.nixl import paths as nixl
 from tests.access import machines
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.pools import Pool, attention

@@ -8,7 +8,7 @@ import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdfsm.transport import mooncake_ports
+from pdfsm.transports.mooncake import ports as mooncake_ports
 from tests.pools import attention
 
 SHAPE = attention()

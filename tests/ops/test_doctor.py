@@ -13,7 +13,8 @@ from pdfsm.cli import main
 from pdfsm.doctor import access, memory, network, rdma
 from pdfsm.doctor import sender as sender_checks
 from pdfsm.net import bootstrap_client
-from pdfsm.transport import mooncake_engine, mooncake_ports
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.mooncake import ports as mooncake_ports
 from tests.cluster import transfer, until
 from tests.faults.planted import freeze
 from tests.ops.probes import LOCAL, SHAPE, get

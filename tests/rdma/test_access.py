@@ -7,8 +7,10 @@ import pytest
 
 import pdfsm
 from pdfsm.access.policy import Access
-from pdfsm.transport import mooncake_engine, mooncake_handshake, mooncake_native
-from pdfsm.transport.mooncake_engine import Engine, Site
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.mooncake import handshake as mooncake_handshake
+from pdfsm.transports.mooncake import native as mooncake_native
+from pdfsm.transports.mooncake.engine import Engine, Site
 from tests.access import machines
 from tests.access.machines import as_another_machine, as_another_user, handshake_answers, listening
 from tests.cluster import begin, endings, shuffled_pair, transfer, until

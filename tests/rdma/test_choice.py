@@ -10,8 +10,11 @@ import torch
 import pdfsm
 from pdfsm.doctor import rdma
 from pdfsm.protocol.link import handshake
-from pdfsm.transport import mooncake, mooncake_engine, mooncake_native, rdma_cards
-from pdfsm.transport.base import TransportError
+from pdfsm.transports import rdma_cards
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
+from pdfsm.transports.mooncake import native as mooncake_native
+from pdfsm.transports.mooncake import paths as mooncake
 from pdfsm.wire.messages import PeerInfo
 from tests.access.machines import as_another_machine
 from tests.cluster import transfer

@@ -12,9 +12,9 @@ import pytest
 
 import pdfsm
 from pdfsm.layout.plan import contiguous
-from pdfsm.transport import mooncake_rdma
-from pdfsm.transport.mooncake import MooncakeTransport
-from pdfsm.transport.mooncake_engine import Site
+from pdfsm.transports.mooncake import rdma as mooncake_rdma
+from pdfsm.transports.mooncake.engine import Site
+from pdfsm.transports.mooncake.paths import MooncakeTransport
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.rdma import soft_roce

@@ -9,11 +9,12 @@ import threading
 import pytest
 
 from pdfsm.access.policy import Access
-from pdfsm.transport import mooncake_ports, mooncake_relay
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.mooncake_handshake import Gate, receive, send
-from pdfsm.transport.mooncake_ports import Seal
-from pdfsm.transport.mooncake_relay import Relay, RelayServer
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import ports as mooncake_ports
+from pdfsm.transports.mooncake import relay as mooncake_relay
+from pdfsm.transports.mooncake.handshake import Gate, receive, send
+from pdfsm.transports.mooncake.ports import Seal
+from pdfsm.transports.mooncake.relay import Relay, RelayServer
 from pdfsm.wire.messages import Descriptor
 from tests.access.machines import connects, handshake_answers
 

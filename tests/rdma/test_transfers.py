@@ -8,7 +8,8 @@ import torch
 
 import pdfsm
 from pdfsm.doctor import rdma
-from pdfsm.transport import mooncake_rdma, rdma_cards
+from pdfsm.transports import rdma_cards
+from pdfsm.transports.mooncake import rdma as mooncake_rdma
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.faults import planted
 from tests.pools import attention

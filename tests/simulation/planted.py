@@ -7,7 +7,6 @@ import attrs
 
 from pdfsm._lifecycles import load_machines
 from pdfsm.check.properties import Property
-from pdfsm.check.simulator.coverage import Coverage
 from pdfsm.fsm.agreement import Entry
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
@@ -19,7 +18,8 @@ from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.protocol.send.request import SendRequest
 from pdfsm.protocol.send.room import Room
-from pdfsm.transport import staging
+from pdfsm.transports import staging
+from tools.simulator.coverage import Coverage
 
 
 @attrs.frozen

@@ -6,8 +6,6 @@ from collections import deque
 
 import pytest
 
-from pdfsm.check.simulator.run import simulate
-from pdfsm.check.simulator.seeds import PROCESS_FAULTS, draw
 from pdfsm.protocol.link.commands import EventWatch, Job, Range
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.source import RecvSession, Source
@@ -16,6 +14,8 @@ from pdfsm.protocol.send.claimant import Claimant, SendSession
 from pdfsm.protocol.send.destination import Destination
 from pdfsm.protocol.send.request import RequestedSegment
 from pdfsm.protocol.send.room import Room
+from tools.simulator.run import simulate
+from tools.simulator.seeds import PROCESS_FAULTS, draw
 
 PER_REQUEST = (
     Request, Source, RecvSession, Transfer, RecvSegment, Destination, SendSession, RequestedSegment, Room,

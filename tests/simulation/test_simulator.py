@@ -1,7 +1,6 @@
 import os
 import random
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path as FilePath
 
@@ -11,14 +10,14 @@ from pdfsm._config import Config
 from pdfsm._lifecycles import shipped_machines
 from pdfsm.check.fake.transport import Path
 from pdfsm.check.properties import Property, Violation
-from pdfsm.check.simulator import fleet
-from pdfsm.check.simulator.coverage import Coverage
-from pdfsm.check.simulator.run import Run, simulate
-from pdfsm.check.simulator.scenario import Instance, Scenario
-from pdfsm.check.simulator.seeds import FLAWS, LARGE_EVERY, LINK_FAULTS, PROCESS_FAULTS, draw
 from tests.simulation.planted import BUGS, coverage_with
+from tools.simulator import fleet
+from tools.simulator.coverage import Coverage
+from tools.simulator.run import Run, simulate
+from tools.simulator.scenario import Instance, Scenario
+from tools.simulator.seeds import FLAWS, LARGE_EVERY, LINK_FAULTS, PROCESS_FAULTS, draw
 
-TOOL = FilePath(__file__).parents[2] / "tools" / "simulate.py"
+TOOL = FilePath(__file__).parents[2] / "tools" / "targets" / "simulate"
 OTHER_FAULTS = (
     "restart", "pause", "repeated_message", "garbage_message", "late_landing", "failed_write", "hung_write",
     "failed_read", "failed_copy", "failed_connect", "hung_connect", "failed_fence", "hung_fence",
@@ -27,7 +26,7 @@ OTHER_FAULTS = (
 
 def run_tool(*arguments, hash_seed=0):
     environment = os.environ | {"PYTHONHASHSEED": str(hash_seed)}
-    return subprocess.run([sys.executable, TOOL, *arguments], env=environment, capture_output=True, text=True)
+    return subprocess.run([TOOL, *arguments], env=environment, capture_output=True, text=True)
 
 
 def test_a_fixed_set_of_schedules_keeps_every_promise():

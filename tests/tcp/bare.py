@@ -8,10 +8,10 @@ import torch
 
 import pdfsm
 from pdfsm.layout.plan import contiguous
-from pdfsm.transport.base import Transport
-from pdfsm.transport.setup import Region, Setup
-from pdfsm.transport.tcp import frames, handshake
-from pdfsm.transport.tcp.paths import tcp_paths
+from pdfsm.transports.base import Transport
+from pdfsm.transports.setup import Region, Setup
+from pdfsm.transports.tcp import frames, handshake
+from pdfsm.transports.tcp.paths import tcp_paths
 from tests.cluster import PATIENCE_S, until
 
 GUARD_BYTES = 4096

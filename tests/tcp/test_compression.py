@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pdfsm
-from pdfsm.transport.tcp import codec, meter
+from pdfsm.transports.tcp import codec, meter
 from tests.cluster import endings
 from tests.conftest import skip_or_fail
 from tests.tcp.bare import End, ending

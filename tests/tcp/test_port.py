@@ -11,9 +11,9 @@ import pytest
 
 from pdfsm.access import door
 from pdfsm.access.descriptors import open_descriptors
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.tcp import frames, handshake
-from pdfsm.transport.tcp.handshake import MESSAGE_BYTES, Key, Offer
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.tcp import frames, handshake
+from pdfsm.transports.tcp.handshake import MESSAGE_BYTES, Key, Offer
 from pdfsm.wire.messages import Descriptor
 from tests.access import machines
 from tests.cluster import until

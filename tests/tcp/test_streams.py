@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pdfsm.layout.plan import Rect, Side
-from pdfsm.transport.base import TransportError
-from pdfsm.transport.tcp import inbound
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.tcp import inbound
 from pdfsm.wire.messages import Descriptor
 from tests.cluster import until
 from tests.tcp.bare import GUARD_BYTES, End, ending

@@ -172,7 +172,7 @@ def test_without_mooncake_asking_names_what_is_missing_and_auto_goes_local(clust
 def test_auto_takes_tcp_between_machines_and_says_why(cluster):
     def elsewhere(config):
         side = cluster.side()
-        side.run(lambda host: setattr(sys.modules["pdfsm.transport.shm"], "machine", lambda: "another"))
+        side.run(lambda host: setattr(sys.modules["pdfsm.transports.shm"], "machine", lambda: "another"))
         return side.start("KVReceiver", SHAPE, **config)
 
     sender, receiver = cluster.sender(SHAPE), elsewhere({})
@@ -192,7 +192,7 @@ def test_old_mooncake_and_missing_rdma_devices_are_refused(cluster):
         side.start("KVSender", SHAPE, rdma_device="mlx5_99")
     old = {"mooncake-transfer-engine": "0.3.11.post1"}
     side.run(
-        lambda host: setattr(sys.modules["pdfsm.transport.mooncake_engine"], "installed_wheels", lambda: old)
+        lambda host: setattr(sys.modules["pdfsm.transports.mooncake.engine"], "installed_wheels", lambda: old)
     )
     with pytest.raises(ImportError, match="reports writes that have not landed"):
         side.start("KVSender", SHAPE, transport="mooncake")

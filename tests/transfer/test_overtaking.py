@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pdfsm.layout.plan import contiguous
-from pdfsm.transport import mooncake
+from pdfsm.transports.mooncake import paths as mooncake
 from pdfsm.wire import codec
 from pdfsm.wire.messages import Descriptor, TransferRequest
 from tests.access.loopback import record_messages, recorded

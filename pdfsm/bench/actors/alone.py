@@ -19,8 +19,8 @@ from pdfsm.kv.cache import KVCache
 from pdfsm.layout import pairing, planner
 from pdfsm.layout.plan import Indices, Plan, descriptors
 from pdfsm.layout.slices import Slice
-from pdfsm.transport import mooncake_engine
-from pdfsm.transport.base import TransportError
+from pdfsm.transports.base import TransportError
+from pdfsm.transports.mooncake import engine as mooncake_engine
 
 
 class Copying:

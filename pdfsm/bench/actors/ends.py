@@ -12,8 +12,8 @@ import torch
 import pdfsm
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
-from pdfsm.transport.memory import Block
-from pdfsm.transport.staging import StagedTransport
+from pdfsm.transports.memory import Block
+from pdfsm.transports.staging import StagedTransport
 
 
 class End:

@@ -18,7 +18,7 @@ from pdfsm.bench.actors.host import Host
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, BenchError, Job, NixlSetup, Place, Setup
 from pdfsm.layout.buffers import held_heads
-from pdfsm.transport import nixl_agent
+from pdfsm.transports.nixl import agent as nixl_agent
 
 
 class NixlHost(Host):

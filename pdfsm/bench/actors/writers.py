@@ -13,7 +13,7 @@ import numpy as np
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import BenchError, Place, Setup
 from pdfsm.layout.plan import Indices
-from pdfsm.transport import mooncake_engine
+from pdfsm.transports.mooncake import engine as mooncake_engine
 
 _DESCRIPTORS_A_CALL = {"blocking": 4096, "nvlink_intra": 512}
 _SLEEP_S = 0.0005

@@ -17,7 +17,7 @@ from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.runtime.executor import CommandExecutor
-from pdfsm.transport.staging import StagedTransport
+from pdfsm.transports.staging import StagedTransport
 
 
 class Invariants(Observer):

@@ -13,7 +13,7 @@ from pdfsm.check.fake.memory import CellMemory, Cells
 from pdfsm.layout.plan import Plan
 from pdfsm.protocol.link.commands import HangUp, Job, Post
 from pdfsm.runtime.tasks import Runnable
-from pdfsm.transport.base import Connection, Handle, Status, TransportError
+from pdfsm.transports.base import Connection, Handle, Status, TransportError
 from pdfsm.wire.messages import Address
 from pdfsm.wire.routes import NoRoute, RouteTable
 

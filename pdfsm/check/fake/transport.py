@@ -1,4 +1,4 @@
-"""A transport in each mode. The fake ones promise no more than `transport/base.py` does."""
+"""A transport in each mode. The fake ones promise no more than `transports/base.py` does."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from pdfsm.check.fake.io import FakeIO
 from pdfsm.check.fake.memory import RINGS_BASE
 from pdfsm.layout.plan import Plan
-from pdfsm.transport.base import Connection, Handle, Registration, Transport
-from pdfsm.transport.staging import StagedTransport
+from pdfsm.transports.base import Connection, Handle, Registration, Transport
+from pdfsm.transports.staging import StagedTransport
 from pdfsm.wire.messages import Caps, Descriptor
 
 

@@ -74,7 +74,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
         if isinstance(event, Failed):
             is_unsafe = event.reason is FailureReason.FENCE_FAILED and not self._sends
-            if is_unsafe or (not self._is_released and self.endpoint._progress.error):
+            if is_unsafe or (not self._is_released and self.endpoint.error):
                 raise RuntimeError(f"pdfsm cannot go on: {event.detail}")
 
     # What SGLang calls.

@@ -181,7 +181,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
     def _poll(self, receiver: EmbeddingReceiver) -> None:
         for name, fetch in self._fetches.items():
             is_late = not fetch.is_over and time.monotonic() - fetch.since_s > ABSENT_AFTER_S
-            if is_late and receiver._is_sender_absent(name):
+            if is_late and receiver.is_sender_absent(name):
                 receiver.abort(name, "the encoder has stopped, or no longer has it")
         for event in receiver.poll():
             if isinstance(event, EmbeddingsReady | Failed):

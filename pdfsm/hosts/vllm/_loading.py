@@ -62,7 +62,7 @@ class Loading:
         for transfer_id, deadline_s in list(self._unanswered.items()):
             if deadline_s > time.monotonic():
                 break
-            if self.receiver._is_sender_absent(transfer_id):
+            if self.receiver.is_sender_absent(transfer_id):
                 self.receiver.abort(transfer_id, _GONE)
             self._unanswered[transfer_id] = self._unanswered.pop(transfer_id) + ABSENT_AFTER_S / 4
         for _ in range(polls):

@@ -101,5 +101,5 @@ class Sending:
         self._checked_s = now = time.monotonic()
         for transfer_id, (order, since_s) in self._held.items():
             lease_s = min(order.lease_s, self._starved_lease_s) if self._is_starved else order.lease_s
-            if now - since_s > lease_s and self.sender._is_unclaimed(transfer_id):
+            if now - since_s > lease_s and self.sender.is_unclaimed(transfer_id):
                 self.sender.abort(transfer_id, _EXPIRED)

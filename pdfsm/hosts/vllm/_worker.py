@@ -24,7 +24,7 @@ from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
 from pdfsm.net.channel import own_address, resolve
 from pdfsm.net.http_server import Reply
-from pdfsm.transport.memory import machine
+from pdfsm.transports.memory import machine
 
 _STARVED_LEASE_SHARE = 1 / 6
 
@@ -136,4 +136,4 @@ class Worker:
 
     def _scrape(self) -> Reply:
         sending = self.sending
-        return (503, b"not running") if sending is None else sending.sender._monitor.scrape()
+        return (503, b"not running") if sending is None else (200, sending.sender.metrics_text())

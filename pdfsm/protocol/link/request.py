@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
-from pdfsm._events import Bootstrapped, Failed, FailureReason, UserEvent
+from pdfsm._events import Bootstrapped, Failed, FailureReason, FirstToken, UserEvent
 from pdfsm._request_view import RequestView
 from pdfsm.fsm.record import Record, action, event, guard
 from pdfsm.protocol.link import model_ids
@@ -18,6 +19,14 @@ _AS_SEEN_BY_PEER = {
     FailureReason.ABORTED: FailureReason.PEER_ABORTED,
     FailureReason.CLOSED: FailureReason.PEER_LOST,
 }
+
+
+class Slot(Protocol):
+    """A request's row in the host's `MetadataBuffers`."""
+
+    def fill(self, token: FirstToken | None) -> None: ...
+
+    def free(self) -> None: ...
 
 
 class Request(Record):

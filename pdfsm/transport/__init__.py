@@ -1,1 +1,0 @@
-"""Moving bytes between processes."""

@@ -1,0 +1,1 @@
+"""The Mooncake engine, on RDMA or on its own TCP."""

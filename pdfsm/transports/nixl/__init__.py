@@ -1,0 +1,1 @@
+"""NVIDIA's NIXL, over UCX or libfabric."""
