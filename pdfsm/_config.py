@@ -22,6 +22,7 @@ MAX_TIMEOUT_S = 1e9
 TRANSPORT_GROUP = "pdfsm.transports"
 BUILT_IN_TRANSPORTS = ("auto", "tcp", "mooncake", "local", "nixl")
 _MAX_PING_INTERVAL_S = 1.0
+_MAX_PARTNER_TIMEOUT_S = 2.0
 _RETRY_INTERVAL_S = 0.05
 _MIN_FENCE_TIMEOUT_S = 5.0
 
@@ -241,6 +242,7 @@ def timeouts(config: Config) -> dict[str, float]:
     """What a spec's `after` may name."""
     return {name: float(getattr(config, name)) for name in _TIMEOUTS} | {
         "ping_interval_s": min(config.peer_timeout_s / 4, _MAX_PING_INTERVAL_S),
+        "partner_timeout_s": min(config.claim_timeout_s / 2, _MAX_PARTNER_TIMEOUT_S),
         "retry_interval_s": _RETRY_INTERVAL_S,
         "fence_timeout_s": max(float(config.drain_timeout_s), _MIN_FENCE_TIMEOUT_S),
     }

@@ -38,7 +38,7 @@ def test_a_changed_base_makes_the_files_of_its_children_stale(tmp_path):
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in SPECS.glob("*.toml")} - {"send", "receive"}))
 def test_nothing_in_a_spec_is_left_out(name):
-    spec = loader.parse(SPECS / f"{name}.toml")
+    spec = loader.merge(name, SPECS).spec()
     picture = " ".join(ElementTree.parse(FOLDER / f"{spec.name}.svg").getroot().itertext())
     tables, _, mermaid = (FOLDER / f"{spec.name}.md").read_text().partition("```mermaid")
     for each in spec.transitions:
@@ -55,6 +55,6 @@ def test_the_overview_leads_each_side_to_both_endings():
 
 
 def test_prose_stays_text(tmp_path):
-    spec = loader.parse(edited(tmp_path, "peer", 'about = "', 'about = "<i>a|b</i> & '))
+    spec = loader.merge("peer", edited(tmp_path, "peer", 'about = "', 'about = "<i>a|b</i> & ').parent).spec()
     assert "<i>" not in diagrams.dot(spec) + diagrams.page(spec)
     assert "&lt;i&gt;a|b" in diagrams.dot(spec) and r"| &lt;i&gt;a\|b" in diagrams.page(spec)

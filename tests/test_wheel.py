@@ -35,8 +35,8 @@ def test_the_installed_wheel_is_complete_and_runs(tmp_path):
     python, pdfsm = tmp_path / "env/bin/python", tmp_path / "env/bin/pdfsm"
     assert Path(output(python, "-c", "import pdfsm; print(pdfsm.__file__)", cwd=tmp_path)).parent == package
 
-    assert (package / "py.typed").is_file()
-    for pattern in ("specs/*.toml", "specs/v1/*.toml"):
+    assert (package / "py.typed").is_file() and not list(package.rglob("simulator"))
+    for pattern in ("specs/*.toml", "specs/v1/*.toml", "specs/v2/*.toml"):
         specs = {path.name: path.read_bytes() for path in ROOT.glob(pattern)}
         assert specs
         assert {path.name: path.read_bytes() for path in package.glob(pattern)} == specs

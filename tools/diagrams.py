@@ -17,8 +17,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pdfsm._lifecycles import read_folder
 from pdfsm.fsm.spec import Spec, SpecError, Transition
-from pdfsm.migrate.spec_folder import read_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 FONT = "Helvetica,Arial,sans-serif"
@@ -39,7 +39,10 @@ STYLE = "<style>@media (prefers-color-scheme: dark) {{{}}}</style>".format(
     )
 )
 LEAD_WIDTH = 90
-TROUBLED = {"Draining", "Doubtful", "Fencing", "Unfenced", "Broken", "Ended", "SlotInDoubt", "PagesInDoubt"}
+TROUBLED = {
+    "Draining", "Doubtful", "Fencing", "Unfenced", "Broken", "SlotInDoubt", "PagesInDoubt",
+    "Ended", "Withdrawn", "HostTold", "ReceiverTold", "Untold", "Superseded", "Abandoned", "Retired", "GivenUp",
+}  # fmt: skip
 RULES = {"all": "all ranks", "any": "any rank", "absent": "a rank is absent"}
 
 
@@ -54,15 +57,15 @@ def colours(spec: Spec, state: str) -> tuple[str, str]:
 
 def origins(spec: Spec, sources: tuple[str, ...]) -> list[str]:
     """The sources, with a set's name in place of its members."""
-    for name, members in spec.sets.items():
-        if set(members) <= set(sources):
+    for name, members in sorted(spec.sets.items(), key=lambda item: -len(item[1])):
+        if len(members) > 1 and set(members) <= set(sources):
             return [name, *(state for state in sources if state not in members)]
     return list(sources)
 
 
 def is_large(spec: Spec) -> bool:
     """If so, it is drawn without frames, and with a final state beside each state that leads to it."""
-    return len(spec.states) > 8
+    return len(spec.states) > 8 or sum(len(each) > 1 for each in spec.sets.values()) > 1
 
 
 def edges(spec: Spec) -> dict[tuple[str, str], list[Transition]]:
@@ -119,8 +122,11 @@ def state_rows(spec: Spec, name: str) -> Iterator[str]:
     width = 352 if spec.agreed or len(state.about) > 50 else 270
     yield cell(name, colours(spec, name)[0], 16, bold=True)
     yield from wrapped(state.about, 62, INK, 12)
-    facts = [("holds", ", ".join(state.holds), FAINT), ("lease", state.lease, CLOCK)]
-    facts[1:1] = [(clock, trigger(spec, clock), CLOCK) for clock in state.deadlines]
+    facts = [("holds", ", ".join(state.holds), FAINT), ("may hold", ", ".join(state.may_hold), FAINT)]
+    facts += [
+        *((clock, trigger(spec, clock), CLOCK) for clock in state.deadlines),
+        ("lease", state.lease, CLOCK),
+    ]
     yield from (
         cell(lead, colour, bold=True, look=f'width="{LEAD_WIDTH}"')
         + cell(fact, colour, look=f'width="{width - LEAD_WIDTH}"')
@@ -262,8 +268,8 @@ def page(spec: Spec) -> str:
 COLUMN, BOX_WIDTH, BOX_HEIGHT, LEFT = 262, 124, 40, 98
 SENDER_Y, RECEIVER_Y, TROUBLE_Y = 168, 312, 104
 MESSAGES = (
-    (-0.12, "claimed"), (0.12, "accepted"), (0.5, "dst_ready"), (1.0, "chunk_ready"),
-    (1.52, "requested"), (1.88, "landed"), (2.18, "finished"),
+    (-0.12, "claimed", True), (0.12, "answered", False), (0.5, "dst_ready", True), (1.0, "chunk_ready", False),
+    (1.52, "requested", True), (1.88, "landed", False), (2.18, "finished", True),
 )  # fmt: skip
 
 
@@ -347,10 +353,9 @@ def overview(sender: Spec, receiver: Spec) -> str:
             24, height - 42, "In purple: the events that poll() returns", EVENT, 12, bold=True, anchor="start"
         ),
     ]
-    for column, signal in MESSAGES:
-        (hearer,) = (spec for spec in (sender, receiver) if signal in spec.signals)
+    for column, signal, is_for_sender in MESSAGES:
         x, ends = LEFT + column * COLUMN, (SENDER_Y + 42, RECEIVER_Y - 42)
-        start, stop = ends if hearer is receiver else ends[::-1]
+        start, stop = ends[::-1] if is_for_sender else ends
         colour, width, words = (WAITING[0], 5, "KV bytes") if signal == "landed" else (FAINT, 1.2, signal)
         parts += [
             arrow(x, start, x, stop, colour, width),

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from pdfsm._config import Config
 from pdfsm.check import user_code
 from pdfsm.check.equivalence import normalise, normalised
+from pdfsm.check.fake.host import ALL_LAYERS
 from pdfsm.check.fake.io import Call, Operation, Outcome, Source, Store, Work
 from pdfsm.check.fake.memory import Cells
-from pdfsm.check.fake.rank import Rank
-from pdfsm.check.host import SERVER, Host
-from pdfsm.check.pool import RING_BYTES, Pool
+from pdfsm.check.fake.places import Pool
+from pdfsm.check.fake.rank import Rank, owners_of
 from pdfsm.check.properties import Property, Violation
 from pdfsm.check.scenario import Scenario
+from pdfsm.check.scripts import POOL_PAGES, SERVER, Scripts
 from pdfsm.fsm.agreement import Vote
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.link.commands import Post
 from pdfsm.transports.staging import MIN_PATIENCE_S, StagedTransport
 from pdfsm.wire.messages import Envelope, PeerInfo, TransferDone, TransferFailed, TransferRequest
-from pdfsm.wire.routes import NoRoute, RouteTable
+from pdfsm.wire.routes import RouteTable
+
+RING_BYTES = 4096
 
 
 class Process:
@@ -31,7 +33,9 @@ class Process:
     ) -> None:
         is_sender, group = index < scenario.senders, scenario.group_of(index)
         pp_rank, pp_size, layers = scenario.stage_of(index)
-        pool = Pool(scenario, index - group.start, len(group), is_sender, layers)
+        pool = Pool(
+            layers, 1, scenario.heads, 1, scenario.cell_bytes, index - group.start, len(group), POOL_PAGES
+        )
         epoch, seed = 10 * start + 1 + group.start, 10_000 * start + 1000 * (1 + index)
         info = PeerInfo(
             epoch,
@@ -41,7 +45,7 @@ class Process:
             (),
             RING_BYTES,
             scenario.verify,
-            pool.layout,
+            pool.layout if scenario.payload == "kv" else None,
             pp_rank=pp_rank,
             pp_size=pp_size,
         )
@@ -51,9 +55,9 @@ class Process:
         self.driver.machines = MappingProxyType(machines)  # Snapshots share these instead of copying them.
         self.driver.timeouts = MappingProxyType(self.driver.timeouts)
         self.manager.ctx.on_user_error = user_code.raise_violation
-        self.host = Host(self.manager, self.rank.memory, pool, index - (0 if is_sender else scenario.senders))
+        self.host = Scripts(scenario, self.rank, pool, index - (0 if is_sender else scenario.senders))
         self.scenario, self.index, self.start = scenario, index, start
-        self.alive, self.in_group, self.gave_up = True, len(group) > 1, False
+        self.alive, self.in_group, self.gave_up = index not in scenario.absent, len(group) > 1, False
         self.unanswered: dict[int, tuple[str, list[str]]] = {}
         """As the wire shows them, the writes asked into the pages: the registration, and the requests."""
         self.outputs: list[Any] = []
@@ -75,11 +79,11 @@ class Process:
         }
         return self, outputs
 
-    def _step(self) -> None:
-        self.rank.step()
+    def _step(self, then: Callable[[], None] | None = None) -> None:
+        self.rank.take_turn(then)
         while work := next((each for each in self.io.pending if self._is_instant(each)), None):
             self.rank.finish(work, Outcome.DONE)
-            self.rank.step()
+            self.rank.take_turn()
         for output in self.io.outbox:
             if isinstance(output, Post):
                 self._note_asked(output)
@@ -99,9 +103,10 @@ class Process:
             self.host.call(request_id)
 
     def abort(self, request_id: str) -> None:
-        self.driver.signal(self.host.scripts[request_id].request, "abort", "")
+        self.host.request(request_id).signal("abort", "")
         if self.manager.IS_SENDER:  # As after `release`, which is harder to survive than a plain abort.
-            self.host.overwrite(request_id)
+            self.rank.take_turn()
+            self.host.request(request_id).overwrite()
 
     def update(self) -> None:
         self.host.update()
@@ -111,17 +116,17 @@ class Process:
 
     def compute(self, index: int, layers: int) -> None:
         watch: Any = self.rank.executor.watches[index]
-        watch.event.done = layers
-        self.host.compute(watch.event, layers if layers < watch.layers else self.scenario.layers)
+        self.host.request(watch.event.request_id).advance(
+            watch.event, layers if layers < watch.layers else ALL_LAYERS
+        )
 
     def hang_stream(self, index: int) -> None:
         watch: Any = self.rank.executor.watches[index]
         watch.event.hung = True
 
     def poll(self) -> None:
-        while self.driver.votes:
-            self.driver.count([self.driver.take_votes()])
-            self._step()
+        if self.driver.votes:
+            self._step(self.rank.turn.count_own_votes)
 
     def ballot(self, held_back: int) -> tuple[Vote, ...]:
         """As it was taken before the last few votes were cast."""
@@ -134,17 +139,17 @@ class Process:
 
     def count(self, held_back: int, ballots: tuple[tuple[Vote, ...], ...]) -> None:
         self.ballot(held_back)
-        self.driver.count(ballots)
+        self._step(lambda: self.driver.count(ballots))
 
     def gather(self, cells: Cells) -> None:
         assert self.host.gathers is not None
         self.rank.memory.store(cells, "the gather")
         while self.host.gathers:
-            self.driver.signal(self.host.gathers.pop(0), "gathered")
+            self.rank.submit(self.driver.signal, self.host.gathers.pop(0), "gathered")
 
     def leave_group(self) -> None:
         self.in_group = False
-        self.manager.leave_group("its group failed")
+        self.rank.submit(self.manager.leave_group, "its group failed")
 
     def close(self) -> None:
         if not self.in_group:
@@ -152,11 +157,11 @@ class Process:
         self.in_group = False
         for progress in self.host.scripts.values():
             progress.ended |= not progress.calls_made
-        self.rank.close()
+        self.rank.submit(self.rank.turn.close)
 
     def give_up(self) -> None:
         self.gave_up = True
-        self.manager.give_up()
+        self.rank.submit(self.manager.give_up)
 
     def restart(self) -> Process:
         """The new process serves the requests that the old one had not seen."""
@@ -176,16 +181,16 @@ class Process:
     # The steps of the network and the clock.
 
     def link_up(self, table: RouteTable) -> None:
-        self.manager.routes.tables[SERVER] = table
+        self.manager.senders.tables[SERVER] = table
         for stage in table.groups[0].stages:
-            self.manager.routes.dial(stage)
+            self.manager.senders.dial(stage)
 
     def deliver(self, parcel: Any) -> None:
         self._note_answered(parcel.post.message)
-        self.manager.deliver(parcel.post.message)
+        self.io.incoming.append(parcel.post.message)
 
     def disconnected(self, link: int) -> None:
-        self.manager.disconnected(link)
+        self.rank.submit(self.manager.disconnected, link)
 
     def land(self, store: Store) -> None:
         self.rank.land(store)
@@ -197,7 +202,9 @@ class Process:
                 Property.TOLD_AT_ONCE,
                 f"{record.id} waits until claim_timeout_s, though its partner has ended",
             )
-        self.driver.ring(record, clock)
+        running = next(each for each in self.driver.clocks.values() if (record, clock) in each)
+        running[record, clock] = self.io.now
+        running.move_to_end((record, clock), last=False)
 
     def outstay(self, index: int) -> None:
         """A staged write has taken longer than its connection's patience."""
@@ -210,20 +217,15 @@ class Process:
         if work.kind == "read" and found:
             found = (Source(dict(found[0]), found[1]),)
         self.rank.finish(work, outcome, *found)
-        if found and isinstance(found[0], NoRoute):
-            self.driver.now = math.inf  # The sender is gone for good, so any time may have passed.
-            self._step()
-            self.driver.now = 0.0
 
     # Whether `FENCE_FAILED` is true, judged without the transfers' own account.
 
     def _note_asked(self, post: Post) -> None:
-        assert isinstance(post.message, Envelope)
         for message in post.message.messages:
             if isinstance(message, TransferRequest) and message.number in self.rank.invariants.transfers:
                 transfer = self.rank.invariants.transfers[message.number]
                 if transfer.caps.mode == "write" and transfer.peer.buffer is not None:
-                    requests = [each.session.source.request.id for each in transfer.segments]
+                    requests = [each.session.request.id for each in transfer.segments]
                     self.unanswered[message.number] = transfer.peer.buffer.descriptor.name, requests
 
     def _note_answered(self, envelope: Envelope) -> None:
@@ -238,7 +240,7 @@ class Process:
 
     def _may_be_written(self, request_id: str) -> bool:
         asked = any(name in self.io.open and request_id in ids for name, ids in self.unanswered.values())
-        return asked or any(request_id in self._requests_in(job) for job in self.manager.queue.copying)
+        return asked or any(request_id in requests_in(job) for job in self._unended_jobs())
 
     # What the steps, the other processes and the properties see.
 
@@ -252,12 +254,15 @@ class Process:
         if isinstance(work, Call):
             scripts = self.host.scripts.items()
             return [name for name, each in scripts if each.calls_made or not each.script.after]
-        return self._requests_in(work.job)
+        return requests_in(work.job)
 
-    def _requests_in(self, job: Any) -> list[str]:
-        if self.manager.IS_SENDER:
-            return [request.id for request, _ in self.manager.writes.batches[job].members]
-        return [each.session.source.request.id for each in self.manager.queue.copying[job].segments]
+    def _unended_jobs(self) -> list[Any]:
+        """Also a read in doubt, whose connection has not closed."""
+        executor = self.rank.executor
+        summed = [getattr(task, "about") for task in executor.tasks if task.name == "checksum"]  # noqa: B009
+        connections = [each for each in self.rank.invariants.records if each.SPEC == "connection"]
+        kept = [job for each in connections for job in (*each.waiting, *each.in_doubt)]
+        return [*executor.running, *summed, *kept, *executor.stuck_reads]
 
     def staged_writes(self, transport: StagedTransport) -> list[Any]:
         handles: list[Any] = [handle for handle, _ in self.rank.executor.running.values()]
@@ -287,3 +292,7 @@ class Process:
             )
             for peer in self.manager.peers.values()
         }
+
+
+def requests_in(job: Any) -> list[str]:
+    return [request.id for request in owners_of(job)]

@@ -34,7 +34,7 @@ class Fault(enum.StrEnum):
     LAG = "lag"
     """A rank casts votes, or its host aborts, between handing in its ballot and counting."""
     GUARD = "guard"
-    """From now on a user's Python guard gives the opposite answer on one rank."""
+    """From now on a user's Python guard gives the opposite answer on one rank, or calls `sys.exit`."""
     UPDATE = "update"
     """One rank's host loads other weights, and calls `set_model_id`."""
 
@@ -89,6 +89,12 @@ class Scenario:
     """The sides that poll at any time. The others poll as soon as they have news, and so release soonest."""
     doomed: bool = False
     """Whether the scripts alone are reason to fail."""
+    sooner: str = ""
+    """A deadline that is shorter than `claim_timeout_s`, and after which everyone must have been told."""
+    absent: tuple[int, ...] = ()
+    """The processes that never start."""
+    losers: int | None = None
+    """How many receivers must fail, if the scripts alone decide that."""
     targets: tuple[str, ...] = ()
     """The kinds of work that faults hit. By default any."""
     masked: bool = False
@@ -107,8 +113,8 @@ class Scenario:
     heads: int = 1
     cell_bytes: int = 128
     """The size of one head of one token. A transfer is 128 bytes or one token, and a ring 4096."""
-    streams: bool = False
-    """Whether sources and destinations wait for the hosts' streams."""
+    streams: Literal["", "layerwise", "both", "at once"] = ""
+    """How sources and destinations wait for the hosts' streams. With "at once", only sources do."""
     sharded: bool = False
     verify: bool = False
 
@@ -138,4 +144,6 @@ class Scenario:
     def every_ending_is_told(self) -> bool:
         """No word is lost and no room is ambiguous, so nobody may be left to wait for `claim_timeout_s`."""
         gentle = self.faults <= {Fault.ABORT, Fault.FAIL, Fault.CORRUPT, Fault.LAG, Fault.GUARD, Fault.UPDATE}
-        return gentle and not self.doomed and not any(script.after for script in self.sends)
+        return gentle and (
+            bool(self.sooner) or not (self.doomed or any(script.after for script in self.sends))
+        )

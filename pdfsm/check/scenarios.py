@@ -20,6 +20,7 @@ _SETUP = ("connect", "disconnect", "gather")
 
 _SEND, _RECEIVE = Script("a", ("register send",)), Script("a", ("register receive",))
 _SPARED_SEND, _SPARED_RECEIVE = evolve(_SEND, spared=True), evolve(_RECEIVE, spared=True)
+_RETRY: dict[str, Any] = {"doomed": True, "sooner": "unpaired", "instant": _SETUP}
 _REGISTER = Script("a", ("register",))
 
 
@@ -29,6 +30,13 @@ def _pair(first: Script, **changes: Any) -> tuple[Script, Script]:
 
 def _two_requests(**second: Any) -> dict[str, Any]:
     return {"sends": _pair(_SEND, **second), "receives": _pair(_RECEIVE, **second)}
+
+
+_SURPLUS: dict[str, Any] = {
+    "senders": 2, "receivers": 2, "independent": True, "together": True, "doomed": True, "losers": 1,
+    "sends": (evolve(_SPARED_SEND, receivers=2),), "paths": (_READ_IN_PLACE,), "instant": _SETUP,
+    "receives": (*_pair(evolve(_RECEIVE, ranks=(0,))), evolve(_RECEIVE, id="c", ranks=(1,))),
+}  # fmt: skip
 
 
 def _batched(name: str, path: Path) -> Scenario:
@@ -66,7 +74,16 @@ _QUICK = {each.name: each for each in (
     Scenario(
         "layerwise", "two chunks of two layers, and a late first token", 1, "hang",
         sends=(Script("a", ("register chunk", "send_without_token", "token")),),
-        layers=2, tokens=2, streams=True, cell_bytes=2048, instant=_SETUP,
+        layers=2, tokens=2, streams="layerwise", cell_bytes=2048, instant=_SETUP,
+    ),
+
+    Scenario(
+        "ahead-read", "a read is planned during the forward pass", 1, "abort fail hang crash close",
+        paths=(_READ_IN_PLACE, _SHARED), streams="at once", instant=("disconnect",),
+    ),
+    Scenario(
+        "ahead-slot", "a slot is granted during the forward pass", 1, "abort timeout fail hang crash",
+        paths=(evolve(_STAGED_WRITE, max_transfer_bytes=512),), streams="at once", instant=_SETUP,
     ),
 
     # Groups.
@@ -109,10 +126,26 @@ _QUICK = {each.name: each for each in (
         late_polls=("sender",),
     ),
 
+    Scenario(
+        "retry-sender", "a request fails on the sender alone, and is retried in its room", 0, **_RETRY,
+        sends=(Script("a", ("register abort",)), evolve(_SEND, id="b", after="a")),
+        receives=(evolve(_RECEIVE, id="b", after="a"),),
+    ),
+    Scenario(
+        "retry-receiver", "the same on a receiver alone, and the retry goes to another", 0, **_RETRY,
+        sends=(evolve(_SEND, id="b", after="a"),), receivers=2, independent=True,
+        receives=(Script("a", ("register abort",), ranks=(0,)), evolve(_RECEIVE, id="b", after="a", ranks=(1,))),
+    ),
+
     # Pipeline stages, and several receivers.
     Scenario(
         "sender-stages", "two sender stages, a layer each", 1, "abort",
         senders=2, sender_stages=(1, 1), layers=2, paths=(_WIDE_WRITE,), instant=_SETUP,
+    ),
+    Scenario(
+        "missing-stage", "sender stage 1 never starts, and the receiver gives up", 0, doomed=True, linked=False,
+        senders=2, sender_stages=(1, 1), layers=2, sends=(evolve(_SEND, ranks=(0,)),), absent=(1,),
+        sooner="unreached", instant=_SETUP,
     ),
     Scenario(
         "receiver-stages", "two receiver stages, a layer each", 1, "abort",
@@ -127,6 +160,9 @@ _QUICK = {each.name: each for each in (
         "fan-out-read", "two receivers read, and one may be given up", 1, "abort timeout silence",
         sends=(evolve(_SEND, receivers=2),), receives=_pair(evolve(_RECEIVE, ranks=(0,)), ranks=(1,)),
         receivers=2, independent=True, paths=(_READ_IN_PLACE,), instant=_SETUP,
+    ),
+    Scenario(
+        "surplus", "the same at two sender stages", 0, sender_stages=(1, 1), layers=2, **_SURPLUS,
     ),
     Scenario(
         "samples", "two requests of one receiver read one source", 1, "abort fail",
@@ -181,7 +217,7 @@ _QUICK = {each.name: each for each in (
     # Embeddings.
     Scenario(
         "embedding", "one item with a deepstack", 1, _MOST,
-        payload="embedding", receives=(_REGISTER,), layers=2, streams=True, instant=_SETUP,
+        payload="embedding", receives=(_REGISTER,), layers=2, streams="both", instant=_SETUP,
     ),
     Scenario(
         "row-shards", "two ranks get a row each, and gather", 1, "fail",
@@ -257,6 +293,11 @@ _DEEP = (
     _deeper("two-senders", "update", 2, "update"),
     _deeper("two-receivers", "update", 2, "update"),
     _deeper("two-items", "update", 2, "update"),
+    _deeper("ahead-read", "twice", 2, "abort cut fail hang close"),
+    _deeper("ahead-slot", "twice", 2, "abort timeout fail hang close"),
+    _deeper("ahead-slot", "chunks", 1, "abort fail", tokens=2, sends=(Script("a", ("register chunk", "send")),)),
+    _deeper("ahead-slot", "verified", 1, "abort timeout corrupt", verify=True),
+    _deeper("surplus", "ranks", 0, "", sender_stages=(), layers=1, heads=2),
     _deeper("collision", "more", 1, "abort"),
     _deeper("fallback", "under-way", 1, "fail", **_BOTH_SPARED, tokens=1, paths=(_SHARED, _WRITE)),
     _deeper(

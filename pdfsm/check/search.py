@@ -133,7 +133,7 @@ class _Search:
 
     def _check(self, number: int, at_rest: bool, faults: int) -> None:
         self.at, state = (number, None), self.states[number]
-        if not faults and not self.system.scenario.doomed and any(local.has_failed for local in state.ranks):
+        if not faults and not self.system.scenario.doomed and any(local.failures for local in state.ranks):
             raise Violation(Property.NO_NEEDLESS_FAILURE, "a request fails although nothing went wrong")
         if at_rest:
             self.system.check_at_rest(state)

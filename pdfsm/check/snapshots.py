@@ -15,8 +15,9 @@ import numpy as np
 
 from pdfsm._config import Config
 from pdfsm._events import BootstrapInfo, FirstToken
+from pdfsm.check.fake.host import Value
+from pdfsm.check.fake.places import Pages, Pool, Rows
 from pdfsm.check.fake.transport import Path
-from pdfsm.check.pool import Pool, Value
 from pdfsm.check.scenario import Scenario, Script
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
@@ -30,7 +31,7 @@ Snapshot: TypeAlias = tuple[Any, ...]
 
 _T = TypeVar("_T")
 _ATOMS = frozenset(
-    {type(None), bool, int, float, str, bytes, range, frozenset, Value, Pool, Scenario, Script}
+    {type(None), bool, int, float, str, bytes, range, frozenset, Value, Pool, Pages, Rows, Scenario, Script}
 )
 _UNIQUE = (enum.Enum, Machine, Path, types.FunctionType)
 _IMMUTABLE = (
@@ -39,7 +40,12 @@ _IMMUTABLE = (
 )  # fmt: skip
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict), (list, deque, set)
 # No guard or action reads these, so a restored object starts them afresh.
-_STATISTICS: dict[str, Callable[[], Any]] = {"moved_bytes": int, "heard": int, "dropped": Counter}
+_STATISTICS: dict[str, Callable[[], Any]] = {
+    "moved_bytes": int,
+    "heard": int,
+    "dropped": Counter,
+    "busy": bool,
+}
 _UNORDERED = ("running", "voted")
 
 
@@ -180,7 +186,7 @@ def _content(value: Any) -> Hashable:
     if kind in _ATOMS or isinstance(value, _UNIQUE):
         return kind, value
     if isinstance(value, Failure):
-        return kind, value.reason, value.by_sender  # Its wording decides nothing.
+        return kind, value.reason, value.by_sender, value.is_surplus  # Its wording decides nothing.
     if isinstance(value, np.ndarray):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, msgspec.Struct):

@@ -37,12 +37,12 @@ class Local:
         self.faults = [step for step in steps if step.kind in host.scenario.faults]
         self.aborts = [step for step in steps if step.kind is Fault.ABORT]
         self.alive, self.in_group, self.start = process.alive, process.in_group, process.start
-        self.name, self.info, self.has_failed = rank.name, rank.info, host.has_failed
+        self.name, self.info, self.failures = rank.name, rank.info, host.failures
         self.serving = process.alive and not manager.ctx.closed
         self.unended = [name for name, progress in host.scripts.items() if not progress.ended]
         self.links, self.open, self.leftovers = process.links(), set(rank.io.open), rank.leftovers()
         self.connections = [(peer.address[1] - 1, link) for link, peer in manager.peers.items()]
-        self.link_numbers = set(manager.peers)
+        self.link_numbers, self.clocks = set(manager.peers), {name for _, name in process.clocks()}
         self.values, self.stops, self.shards = dict(rank.source().values), rank.source().stops, host.shards()
         self.gathers, self.urgent = bool(host.gathers), driver.urgent
         votes, self.ballots = driver.votes, []

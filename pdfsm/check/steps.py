@@ -66,13 +66,14 @@ def _host_steps(process: Process) -> Iterator[Step]:
             Free.DUE, label, ("call", *names), ("ended", after, progress.script.hasty) if after else ()
         )
     for request_id, progress in scripts.items():
-        if progress.request is not None and not progress.script.spared:
+        if progress.live is not None and not progress.script.spared:
             yield Step(Fault.ABORT, f"the host aborts {request_id}", ("abort", request_id))
     if Fault.GUARD in process.scenario.faults and user_code.INVERTED not in process.manager.ctx.shared:
         spec = f"{process.scenario.payload}_{'send' if process.manager.IS_SENDER else 'receive'}"
         is_shared = spec == "kv_send" and any(each.receivers > 1 for each in process.scenario.sends)
         for guard in user_code.guard_names(driver.machines["kv_fan_out" if is_shared else spec]):
             yield Step(Fault.GUARD, f"{guard} gives the opposite answer from now on", ("invert", guard))
+            yield Step(Fault.GUARD, f"{guard} calls sys.exit from now on", ("invert", f"exit {guard}"))
     if Fault.UPDATE in process.scenario.faults and process.host.model_id is None:
         yield Step(Fault.UPDATE, "the host updates its weights", ("update",))
     if process.in_group:
@@ -90,7 +91,7 @@ def _stream_steps(process: Process) -> Iterator[Step]:
     watches: list[Any] = process.rank.executor.watches
     for index, watch in enumerate(watches):
         if not watch.event.hung:
-            for done in range(watch.done + 1, watch.layers + 1):
+            for done in range(watch.done + 1 if watch.event.is_layerwise else watch.layers, watch.layers + 1):
                 label = f"the host's stream passes step {done} of {watch.layers}"
                 yield Step(Free.DUE, label, ("compute", index, done))
             yield Step(Fault.HANG, "the host's stream hangs", ("hang_stream", index))
@@ -124,7 +125,8 @@ def _clock_steps(process: Process) -> Iterator[Step]:
         if clock != "ping_due":
             # Pings keep a sound link alive for ever, so its lease rescues nobody.
             only_if = ("broken_link", mirror(_counters(record))) if clock == "peer_timeout" else ()
-            yield Step(Free.DEADLINE, label, ("ring", index), only_if)
+            sooner = process.scenario.sooner if clock == "unclaimed" else ""
+            yield Step(Free.DEADLINE, label, ("ring", index), ("no_clock", sooner) if sooner else only_if)
     for index, write in enumerate(process.writes_in_the_way()):
         kind = Free.DUE if write._step.hung else Free.POSSIBLE
         yield Step(kind, "a write keeps its slot for too long", ("outstay", index))

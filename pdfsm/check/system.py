@@ -20,7 +20,7 @@ from pdfsm.check.state import Local, Parcel, State, index_of
 from pdfsm.check.steps import Free, Step, mirror
 from pdfsm.fsm.machine import Machine
 from pdfsm.protocol.link.commands import Post
-from pdfsm.wire.messages import WIRE_VERSION, Envelope
+from pdfsm.wire.messages import WIRE_VERSION
 from pdfsm.wire.routes import ROUTES_VERSION, NoRoute, RouteTable, SenderGroup
 
 Move: TypeAlias = tuple[Free | Fault, int, str, Callable[..., State], tuple[Any, ...]]
@@ -129,6 +129,10 @@ class System:
         """Nothing is due, and no deadline is left."""
         if waiting := self.waiting(state):
             raise Violation(Property.CAN_FINISH, f"nothing more can happen, and {waiting}")
+        losers = sum(state.ranks[index].failures for index in self._sides[1])
+        if self.scenario.losers not in (None, losers):
+            problem = f"{losers} receivers fail, where there is no place for {self.scenario.losers}"
+            raise Violation(Property.NO_NEEDLESS_FAILURE, problem)
         for name, local in zip(self.names, state.ranks, strict=True):
             if local.leftovers:
                 raise Violation(
@@ -171,6 +175,8 @@ class System:
         elif need == "ended":
             others = self._sides[index not in self._sides[0]] if about[1] else range(len(ranks))
             met = not any(about[0] in ranks[other].unended for other in others)
+        elif need == "no_clock":
+            met = not any(about[0] in local.clocks for local in ranks)
         elif need == "broken_group":
             met = not all(ranks[other].in_group for other in self._sides[index not in self._sides[0]])
         else:
@@ -180,7 +186,9 @@ class System:
     def _route(self, state: State) -> _Answer:
         senders = state.ranks[: self.scenario.senders]
         stages = senders if self.scenario.sender_stages else senders[:1]
-        return _Answer(tuple(each.info.epoch for each in stages if all(local.serving for local in senders)))
+        needed = senders[:1] if self.scenario.sender_stages else senders  # The first has the server.
+        is_up = all(local.serving for local in needed)
+        return _Answer(tuple(each.info.epoch * each.serving for each in stages if is_up))
 
     def _run(self, state: State, index: int, call: tuple[Any, ...], events: list[str] | None = None) -> State:
         before = state.ranks[index]
@@ -214,7 +222,7 @@ class System:
             process, outputs = before.process().run(method, *arguments)
         except Violation:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             raise Violation(Property.NO_EXCEPTION, f"{error!r} at {where.filename}:{where.lineno}") from error
         outputs = [self._parcel(index, each) if isinstance(each, Post) else each for each in outputs]
@@ -228,9 +236,10 @@ class System:
         for index, epoch in enumerate(answer.epochs):
             infos = [state.ranks[each].info for each in self.scenario.group_of(index)]
             addresses, pp_rank = tuple(info.address for info in infos), index if answer.epochs[1:] else None
-            stages.append(SenderGroup(epoch, addresses, infos[0].layout, wire=WIRE_VERSION, pp_rank=pp_rank))
+            stages += [SenderGroup(epoch, addresses, infos[0].layout, WIRE_VERSION, pp_rank)] * bool(epoch)
         group = msgspec.structs.replace(stages[0], later_stages=tuple(stages[1:]))
-        return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, {0: group})
+        groups, partial = ({0: group}, {}) if all(answer.epochs) else ({}, {0: group})
+        return RouteTable(ROUTES_VERSION, self.scenario.payload, 1, groups, partial=partial)
 
     def _local(self, process: Process) -> Local:
         snapshot = self._snapshots.take(process)
@@ -273,7 +282,6 @@ class System:
     def _parcel(self, index: int, post: Post) -> Parcel:
         post = self._snapshots.share(post)
         if id(post) not in self._parcels:
-            assert isinstance(post.message, Envelope)
             names = "+".join(type(message).__name__ for message in post.message.messages)
             self._parcels[id(post)] = Parcel(
                 post,
@@ -298,6 +306,6 @@ class System:
 
 @attrs.frozen
 class _Answer:
-    """A hashable stand-in for the bootstrap server's answer: the sender stages' epochs, if they are up."""
+    """A hashable stand-in for the bootstrap server's answer: each sender stage's epoch, or 0 if it is down."""
 
     epochs: tuple[int, ...]

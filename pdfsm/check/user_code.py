@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 
 from pdfsm._request_view import RequestView
@@ -11,7 +12,7 @@ from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.spec import is_python
 
 INVERTED = "pdfsm.check"
-"""The key in `shared` that names the guard whose answers are turned round."""
+"""The key in `shared` that names the guard whose answers are turned round, or that exits."""
 
 
 def guard_names(machine: Machine) -> list[str]:
@@ -24,6 +25,8 @@ def guard_names(machine: Machine) -> list[str]:
 def invertible(machines: Mapping[str, Machine]) -> dict[str, Machine]:
     def wrapped(name: str, function: UserFunction) -> UserFunction:
         def call(request: RequestView) -> bool:
+            if request.shared.get(INVERTED) == f"exit {name}":
+                sys.exit(INVERTED)
             return bool(function(request)) != (request.shared.get(INVERTED) == name)
 
         return call
@@ -34,5 +37,6 @@ def invertible(machines: Mapping[str, Machine]) -> dict[str, Machine]:
     }
 
 
-def raise_violation(name: str, error: Exception) -> None:
-    raise Violation(Property.NO_EXCEPTION, f"{name} raised {error!r}") from error
+def raise_violation(name: str, error: BaseException) -> None:
+    if error.args != (INVERTED,):
+        raise Violation(Property.NO_EXCEPTION, f"{name} raised {error!r}") from error

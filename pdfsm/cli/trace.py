@@ -13,13 +13,14 @@ from pathlib import Path
 
 import msgspec
 
+from pdfsm._lifecycles import read_folder
 from pdfsm.cli import UsageError
 from pdfsm.fsm import loader
 from pdfsm.fsm.spec import Spec, SpecError
-from pdfsm.migrate.spec_folder import read_folder, read_folder_v1
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.trace import conformance, merging, perfetto, summary
 from pdfsm.observe.trace.reading import Trace, TraceError, read
+from pdfsm.observe.trace_rows import TRACE_VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +50,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read_specs(folder: Path | None, trace_version: int) -> dict[str, Spec]:
-    if trace_version == 1:
-        return read_folder_v1(folder)
+    if trace_version < TRACE_VERSION:
+        from pdfsm.migrate.specs import read_all
+
+        return read_all(folder, trace_version)
     return {name: merged.spec() for name, merged in read_folder(folder or loader.shipped_specs()).items()}
 
 

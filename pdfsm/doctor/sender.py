@@ -17,7 +17,7 @@ from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.reachability import knock
 from pdfsm.transports.base import TransportError
 from pdfsm.wire.messages import WIRE_VERSION, Address, format_addr
-from pdfsm.wire.routes import RouteTable, SenderGroup
+from pdfsm.wire.routes import NO_WIRE, RouteTable, SenderGroup
 
 _TIMEOUT_S = 2.0
 _PROBES_AT_ONCE = 32
@@ -40,7 +40,7 @@ def check_sender(server: Address, secret: bytes | None, insecure: bool = False) 
         yield problem("bootstrap", f"{format_addr(server)} gave no routes: {error}", _cure(str(error)))
         return
     yield ok("bootstrap", f"{format_addr(server)} serves {table.payload} with dp_size {table.dp_size}")
-    is_foreign = any(group.foreign for group in table.groups.values())
+    is_foreign = any(group.wire == NO_WIRE for group in table.groups.values())
     yield ok("version", "a TokenSpeed encoder" if is_foreign else f"protocol {table.protocol}, as here")
     try:
         client.request("GET", "/health")
@@ -86,7 +86,7 @@ def _check_ranks(table: RouteTable, answering: list[tuple[str, SenderGroup, int]
                 yield problem("ranks", f"{name} does not answer: {obstacles[address]}", cure)
             else:
                 yield ok("ranks", f"{name} answers")
-                answering += [(name, group, rank)] * (group.wire == WIRE_VERSION and not group.foreign)
+                answering += [(name, group, rank)] * (group.wire == WIRE_VERSION)
 
 
 def _check_links(

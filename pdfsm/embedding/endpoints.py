@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,14 +12,16 @@ import torch
 from pdfsm._config import Config
 from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
 from pdfsm.embedding.allocator import Allocator
-from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
 from pdfsm.kernels import ready_event
 from pdfsm.kernels.raw_memory import indexed
 from pdfsm.layout.buffers import MAX_TOKENS
 from pdfsm.protocol.link.rows import Shape
 from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest, Wanted
+from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.send.embedding import EmbeddingSendRequest, Tensors
+from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.endpoint import Endpoint, format_fingerprint
+from pdfsm.runtime.network import Bridge
 from pdfsm.runtime.startup import LocalBuffers
 
 MAX_ITEMS = 4096
@@ -48,10 +51,10 @@ class EmbeddingItem:
             )
 
 
-class EmbeddingSender(Endpoint[EncoderManager, EmbeddingSendRequest]):
+class EmbeddingSender(Endpoint[SendManager, EmbeddingSendRequest]):
     """One encoder rank's end: a request per item. Its events are `Bootstrapped`, `Succeeded` and `Failed`."""
 
-    _MANAGER, _PAYLOAD = EncoderManager, "embedding"
+    _MANAGER, _PAYLOAD = SendManager, "embedding"
 
     def __init__(
         self, config: Config | None = None, group: Any = None, *, device: torch.device | str = "cpu"
@@ -104,16 +107,16 @@ class EmbeddingSender(Endpoint[EncoderManager, EmbeddingSendRequest]):
         self._hand_over(request, "send", tensors, last=True)
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
-        return LocalBuffers(_device(self._device))
+        return LocalBuffers(_device(self._device), bridge=_bridge)
 
 
-class EmbeddingReceiver(Endpoint[PrefillManager, EmbeddingRecvRequest]):
+class EmbeddingReceiver(Endpoint[RecvManager, EmbeddingRecvRequest]):
     """One prefill rank's end. Its events are `Bootstrapped`, `EmbeddingsReady` and `Failed`.
 
     With `shard_rows`, each rank gets only its share of the rows, and the group exchanges them in `poll()`.
     """
 
-    _MANAGER, _PAYLOAD = PrefillManager, "embedding"
+    _MANAGER, _PAYLOAD = RecvManager, "embedding"
 
     def __init__(
         self,
@@ -144,7 +147,7 @@ class EmbeddingReceiver(Endpoint[PrefillManager, EmbeddingRecvRequest]):
         self._admit(EmbeddingRecvRequest(self._manager, request_id, wanted, ready, gathers, mark))
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
-        return LocalBuffers(_device(self._device), options=self._shard_rows)
+        return LocalBuffers(_device(self._device), options=self._shard_rows, bridge=_bridge)
 
     def _allocate(self, item: EmbeddingItem) -> Wanted:
         shape = _shape(item.rows, item.hidden, item.dtype, item.deepstack_width)
@@ -168,6 +171,12 @@ class EmbeddingReceiver(Endpoint[PrefillManager, EmbeddingRecvRequest]):
         self._group.broadcast(shares)
         for request in requests:
             self._hand_over(request, "gathered", ready_event.record(self._local.device))
+
+
+def _bridge(*arguments: object) -> Bridge:
+    """TokenSpeed's peers need no adapter on this side. What speaks for them is loaded when one appears."""
+    bridge: Bridge = pkgutil.resolve_name("pdfsm.hosts.tokenspeed._bridge:bridge_for")(*arguments)
+    return bridge
 
 
 def _shape(rows: int, hidden: int, dtype: torch.dtype, deepstack_width: int) -> Shape:

@@ -14,7 +14,7 @@ from typing import Any
 
 from pdfsm.fsm.agreement import JOINED, Tally, Vote
 from pdfsm.fsm.machine import Machine
-from pdfsm.fsm.record import Record
+from pdfsm.fsm.record import Counts, Record
 
 
 class Observer:
@@ -23,6 +23,9 @@ class Observer:
     def started(self, record: Record, now: float) -> None: ...
 
     def fired(self, record: Record, signal: str, source: str, now: float) -> None: ...
+
+    def recounted(self, record: Record, now: float) -> None:
+        """Its children have changed their states."""
 
     def voted(self, record: Record, signal: str, now: float) -> None: ...
 
@@ -55,13 +58,28 @@ class Driver:
         }
         self._queue: deque[tuple[Record, str, object]] = deque()
         self._firing = False
+        self._stale: dict[Record, None] = {}
         self._absence = {
             name for machine in machines.values() for name, rule in machine.agreed if rule == "absent"
         }
 
-    def start(self, record: Record, signal: str, fact: object = None) -> None:
+    def start(
+        self,
+        record: Record,
+        signal: str,
+        fact: object = None,
+        siblings: Counts | None = None,
+        parent: Record | None = None,
+    ) -> None:
+        """From now on, a child is counted among its `siblings`, and `settle` reviews its `parent`."""
         machine = self.machines[record.SPEC]
-        record.state = machine.spec.initial
+        record.state, record.siblings, record.parent = machine.spec.initial, siblings, parent
+        record.sets = machine.sets[record.state]
+        if siblings is not None:
+            for name in record.sets:
+                siblings[name] += 1
+        if parent is not None:
+            self._stale[parent] = None
         self.observer.started(record, self.now)
         if machine.agreed:
             self.voters[record.key] = record
@@ -82,8 +100,17 @@ class Driver:
             finally:
                 self._firing = False
 
+    def settle(self) -> None:
+        """Reviews each parent whose counts have changed: once, however many children that took."""
+        while self._stale:
+            stale, self._stale = self._stale, {}
+            for record in stale:
+                if record.state not in (machine := self.machines[record.SPEC]).final:
+                    self.observer.recounted(record, self.now)
+                    self._review(machine, record)
+
     def next_deadline(self) -> float:
-        return min((next(iter(due.values())) for due in self.clocks.values() if due), default=math.inf)
+        return min([next(iter(due.values())) for due in self.clocks.values() if due], default=math.inf)
 
     def expire(self) -> None:
         for due in self.clocks.values():
@@ -163,21 +190,22 @@ class Driver:
         machine, source = self.machines[record.SPEC], record.state
         if source in machine.final:
             return
-        if (source, signal) in machine.handled:
-            firing = machine.fire(record, signal, fact)
-            if firing.taken is not None:
-                self.observer.fired(record, signal, source, self.now)
-                for clock in firing.taken.restart:
-                    if clock in record.running:
-                        self._stop(machine, record, clock)
-            if firing.events:
-                self.events += firing.events
+        if (taken := machine.fire(record, signal, fact)) is not None:
+            self.observer.fired(record, signal, source, self.now)
+            for clock in taken.restart:
+                if clock in record.running:
+                    self._stop(machine, record, clock)
+            for emit, has_fact in taken.emits:
+                self.events.append(emit(record, fact) if has_fact else emit(record))
+            if taken.changes and record.parent is not None:
+                self._stale[record.parent] = None
         self._review(machine, record)
 
     def _review(self, machine: Machine, record: Record) -> None:
         """Brings the record's clocks, votes and conditions in line with what is now true."""
-        deadlines = machine.deadlines[record.state]
-        for clock in record.running[:] if record.running else ():
+        deadlines, conditions = machine.watched[record.state]
+        running, voted = record.running, record.voted
+        for clock in running[:] if running else ():
             if clock not in deadlines:
                 self._stop(machine, record, clock)
         if record.state in machine.final:
@@ -185,19 +213,20 @@ class Driver:
                 del self.voters[record.key], self.tally.entries[record.key]
             self.observer.ended(record, self.now)
             record.release()
+            record.parent = None
             return
         for clock, waiting in deadlines.items():
             if waiting is not None and not waiting(record):
-                if clock in record.running:
+                if clock in running:
                     self._stop(machine, record, clock)
-            elif clock not in record.running and clock not in record.voted:
+            elif clock not in running and clock not in voted:
                 timeout = machine.spec.signals[clock].after or ""
-                record.running.append(clock)
+                running.append(clock)
                 self.clocks[timeout][record, clock] = self.now + self.timeouts[timeout]
         for signal, holds in machine.votes:
-            if signal not in record.voted and holds(record):
+            if signal not in voted and holds(record):
                 self._vote(machine, record, signal)
-        for signal, holds in machine.conditions[record.state]:
+        for signal, holds in conditions:
             if holds(record):
                 # Ahead of all else that is queued, while the condition is still true.
                 self._queue.appendleft((record, signal, None))

@@ -11,44 +11,45 @@ from pdfsm.fsm.merging import Merged
 from pdfsm.fsm.record import Record
 from pdfsm.fsm.spec import VERSION, Spec, SpecError, unknown
 
+_PACKAGE = Path(__file__).resolve().parent.parent
 
-def shipped_specs() -> Path:
+
+def shipped_specs(version: int = VERSION) -> Path:
     """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent.parent
-    return package / "specs" if (package / "specs").is_dir() else package.parent / "specs"
+    specs = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
+    return specs if version == VERSION else specs / f"v{version}"
 
 
-def find(name: str, folder: Path) -> Path:
-    """The folder's own file of that name, or else the shipped one."""
+def is_shipped(path: Path) -> bool:
+    return shipped_specs() in path.parents
+
+
+def version_in(folder: Path, name: str) -> int | None:
+    """Of the folder's file of that name, if it has one."""
     own = folder / f"{name}.toml"
-    return own if own.exists() or own.is_symlink() else shipped_specs() / own.name
+    return spec_file.read(own).table["version"] if own.exists() or own.is_symlink() else None
 
 
-def load(path: Path, record: type[Record], timeouts: Collection[str]) -> Spec:
-    return validate(merge(path, path.parent), record, timeouts)
-
-
-def parse(path: Path) -> Spec:
-    """Merged, but not validated."""
-    return merge(path, path.parent).spec()
-
-
-def merge(path: Path, folder: Path) -> Merged:
-    """Bases come from `folder` first, even for a shipped file: one `send.toml` changes every sender."""
-    files = [spec_file.read(path)]
-    while name := files[0].table.get("extends"):
-        child = files[0].path
-        base = find(name, shipped_specs() if name == child.stem else folder)
-        if not base.exists():
-            known = {path.stem for each in (folder, shipped_specs()) for path in each.glob("[!.]*.toml")}
+def merge(name: str, folder: Path, version: int = VERSION) -> Merged:
+    """Files of that version in `folder` come first, as bases too: one `send.toml` changes every sender."""
+    files: list[spec_file.SpecFile] = []
+    while name:
+        child, found = files[0].path if files else folder, version_in(folder, name)
+        is_own = found == version and not (files and name == child.stem)
+        path = (folder if is_own else shipped_specs(version)) / f"{name}.toml"
+        if found not in (None, version) and not path.exists():
+            raise SpecError(
+                folder / path.name, "version", f"must be {version}, since {child.name} extends it"
+            )
+        if not path.exists():
+            known = {each.stem for place in (folder, path.parent) for each in place.glob("[!.]*.toml")}
             problem = f"there is no {name}.toml in {folder} or among the shipped specs"
             raise SpecError(child, "extends", f"{problem}: {unknown('spec', name, known)}")
-        if any(base.samefile(file.path) for file in files):
+        if any(path.samefile(file.path) for file in files):
             names = [*(file.path.stem for file in reversed(files)), name]
             raise SpecError(child, "extends", f"goes in a circle: {' extends '.join(names)}")
-        files.insert(0, spec_file.read(base))
-        if files[0].table["version"] != VERSION:
-            raise SpecError(base, "version", f"must be {VERSION}, since {child.name} extends this file")
+        files.insert(0, spec_file.read(path))
+        name = files[0].table.get("extends", "")
     return Merged(files)
 
 
@@ -58,7 +59,7 @@ def validate(
     spec, functions = merged.spec(), functions or Functions(merged.path.parent)
     for key, problem in validation.problems(spec, record, timeouts, functions):
         path, place = merged.locate(key)
-        own = [file.path for file in merged.files if file.path.parent != shipped_specs()]
+        own = [file.path for file in merged.files if not is_shipped(file.path)]
         # The shipped specs are valid by themselves, so what breaks one is the user's file.
         if own and path not in own:
             path, place = own[-1], f"{place} of the shipped {path.name}"

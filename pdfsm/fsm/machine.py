@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import transitions
 
@@ -11,6 +11,7 @@ from pdfsm.fsm.functions import UserFunction
 from pdfsm.fsm.record import Record, vocabulary
 from pdfsm.fsm.spec import Spec, Transition
 
+_Guard: TypeAlias = Callable[[Any], object]
 _Method: TypeAlias = tuple[Callable[..., Any], bool]
 """With whether it takes the signal's fact."""
 
@@ -27,64 +28,56 @@ def _emitting(name: str) -> Callable[[Record], object]:
     return lambda record: record.user_event(name)
 
 
-class Firing:
-    """The argument that `transitions` hands to guards and callbacks."""
+class Rule(transitions.Transition):
+    """A spec's transition out of one state, with its methods. The library's own logs every step."""
 
-    __slots__ = ("events", "fact", "record", "taken")
-
-    def __init__(self, record: Record, fact: object) -> None:
-        self.record, self.fact = record, fact
-        self.taken: Transition | None = None
-        self.events: list[object] | None = None
-
-
-class _Bound:
-    """A spec's transition with its methods."""
-
-    def __init__(self, transition: Transition, machine: Machine) -> None:
-        self.transition = transition
-        self.guards = [(*each, True) for each in _callables(machine._guards, transition.if_)]
-        self.guards += [(*each, False) for each in _callables(machine._guards, transition.unless)]
-        self.actions = _callables(machine._actions, transition.do)
-        if (text := transition.fail) is not None:
-            self.actions.insert(0, (lambda record: record.fail_by_policy(text, transition.on), False))
-        self.emits = _callables(machine._events, transition.events)
-
-    def holds(self, firing: Firing) -> bool:
-        for test, has_fact, wanted in self.guards:
-            if bool(test(firing.record, firing.fact) if has_fact else test(firing.record)) is not wanted:
-                return False
-        return True
-
-    def take(self, firing: Firing) -> None:
-        firing.taken, record, fact = self.transition, firing.record, firing.fact
-        for act, has_fact in self.actions:
-            act(record, fact) if has_fact else act(record)
-        if self.emits:
-            firing.events = [
-                emit(record, fact) if has_fact else emit(record) for emit, has_fact in self.emits
-            ]
-
-
-class _QuietTransition(transitions.Transition):
-    """The library's own logs every step, some at INFO, the level at which servers run."""
-
-    def __init__(self, *arguments: Any, bound: _Bound) -> None:
+    def __init__(self, *arguments: Any, transition: Transition, machine: Machine) -> None:
         super().__init__(*arguments)
-        self._bound = bound
+        self.transition, self.restart = transition, transition.restart
+        self.guards = [(*each, True) for each in _callables(machine.guards, transition.if_)]
+        self.guards += [(*each, False) for each in _callables(machine.guards, transition.unless)]
+        self.actions = _callables(machine.actions, transition.do)
+        if (text := transition.fail) is not None:
+            self.actions.insert(0, (lambda record: record.fail_by_policy(text), False))
+        self.emits = _callables(machine.events, transition.events)
+        before, self.sets = (machine.sets[each] for each in (self.source, self.dest or self.source))
+        self.changes = [(name, 1 if name in self.sets else -1) for name in sorted(before ^ self.sets)]
 
     def execute(self, event_data: Any) -> bool:
-        (firing,), bound = event_data.args, self._bound
-        if bound.guards and not bound.holds(firing):
-            return False
+        return self.take(event_data.model, *event_data.args)
+
+    def take(self, record: Record, fact: object) -> bool:
+        for test, has_fact, wanted in self.guards:
+            if (not (test(record, fact) if has_fact else test(record))) is wanted:
+                return False
         if self.dest:
-            event_data.machine.set_state(event_data.machine.states[self.dest], firing.record)
-        bound.take(firing)
+            record.state, record.sets = self.dest, self.sets
+            if (siblings := record.siblings) is not None:
+                for name, change in self.changes:
+                    siblings[name] += change
+        for act, has_fact in self.actions:
+            act(record, fact) if has_fact else act(record)
         return True
 
 
-class _QuietMachine(transitions.Machine):
-    transition_cls = _QuietTransition
+class _Event(transitions.Event):
+    def _trigger(self, event_data: Any) -> Any:
+        """Without the callbacks and the logging, and it returns the transition that was taken."""
+        for each in self.transitions[event_data.model.state]:
+            if each.execute(event_data):
+                return each
+        return None
+
+
+class _Machine(transitions.Machine):
+    transition_cls, event_cls = Rule, _Event
+
+
+class Watched(NamedTuple):
+    """What the driver looks after while a record is in one state."""
+
+    deadlines: dict[str, _Guard | None]
+    conditions: list[tuple[str, _Guard]]
 
 
 class Machine:
@@ -93,46 +86,46 @@ class Machine:
     def __init__(self, spec: Spec, record: type[Record], functions: Mapping[str, UserFunction] = {}) -> None:
         self.spec, self.record, self.functions = spec, record, functions
         users = {name: _calling(function, name) for name, function in functions.items()}
-        self._guards = vocabulary(record, "guard") | users
-        self._actions = vocabulary(record, "action") | users
-        self._events = vocabulary(record, "event") | {name: _emitting(name) for name in spec.events}
-        # Records are never added as models: `add_model` searches a list, and cannot serve slotted classes.
-        self._machine = _QuietMachine(
-            model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
-        )
-        rows: dict[tuple[str, str], list[_Bound]] = {}
-        for each in spec.transitions:
-            bound = _Bound(each, self)
-            self._machine.add_transition(each.on, list(each.sources), each.to, bound=bound)
-            for source in each.sources:
-                rows.setdefault((source, each.on), []).append(bound)
-        self.handled = set(rows)
-        self._staying = {key: row for key, row in rows.items() if not any(each.transition.to for each in row)}
-        self.final = {name for name, state in spec.states.items() if state.final}
-        self.agreed = [(name, signal.agree) for name, signal in spec.signals.items() if signal.agree]
-        watched = [(name, each, self._guards[each.when]) for name, each in spec.signals.items() if each.when]
-        self.votes = [(name, when) for name, signal, when in watched if signal.agree]
-        self.conditions = {
-            state: [
-                (name, when)
-                for name, each, when in watched
-                if not each.agree and (state, name) in self.handled
-            ]
+        self.guards = guards = vocabulary(record, "guard") | users
+        self.actions = vocabulary(record, "action") | users
+        self.events = vocabulary(record, "event") | {name: _emitting(name) for name in spec.events}
+        self.sets = {
+            state: frozenset(name for name in record.SETS if state in spec.sets[name])
             for state in spec.states
         }
-        self.deadlines = {
-            name: {clock: self._guards.get(spec.signals[clock].while_ or "") for clock in state.deadlines}
+        # Records are never added as models: `add_model` searches a list, and cannot serve slotted classes.
+        self._machine = machine = _Machine(
+            model=None, states=list(spec.states), initial=spec.initial, auto_transitions=False
+        )
+        for each in spec.transitions:
+            machine.add_transition(each.on, list(each.sources), each.to, transition=each, machine=self)
+        self.handled: dict[tuple[str, str], tuple[transitions.Event | None, list[Rule]]] = {
+            (state, signal): (event if any(each.dest for each in rules) else None, rules)  # type: ignore[misc]
+            for signal, event in machine.events.items()
+            for state, rules in event.transitions.items()
+        }
+        self.final = {name for name, state in spec.states.items() if state.final}
+        self.agreed = [(name, signal.agree) for name, signal in spec.signals.items() if signal.agree]
+        whens = [(name, each, guards[each.when]) for name, each in spec.signals.items() if each.when]
+        self.votes = [(name, when) for name, signal, when in whens if signal.agree]
+        self.watched = {
+            name: Watched(
+                {clock: guards.get(spec.signals[clock].while_ or "") for clock in state.deadlines},
+                [
+                    (signal, when)
+                    for signal, each, when in whens
+                    if not each.agree and spec.leaving(name, signal)
+                ],
+            )
             for name, state in spec.states.items()
         }
 
-    def fire(self, record: Record, signal: str, fact: object) -> Firing:
-        """Most signals cannot change the state, and for those a trigger would cost more than the actions."""
-        firing = Firing(record, fact)
-        if (row := self._staying.get((record.state, signal))) is None:
-            self._machine.events[signal].trigger(record, firing)
-            return firing
-        for each in row:
-            if not each.guards or each.holds(firing):
-                each.take(firing)
-                break
-        return firing
+    def fire(self, record: Record, signal: str, fact: object) -> Rule | None:
+        """Where a signal cannot change the state, a trigger would cost more than its actions."""
+        event, rules = self.handled.get((record.state, signal), (None, ()))
+        if event is not None:
+            return cast("Rule | None", event.trigger(record, fact))
+        for each in rules:
+            if each.take(record, fact):
+                return each
+        return None

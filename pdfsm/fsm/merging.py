@@ -37,6 +37,12 @@ class Merged:
         self.table: dict[str, Any] = {"sets": {}, "signals": {}, "states": {}, "timeouts": {}, "events": []}
         self.rows: list[Row] = []
         self.origins: dict[str, Path] = {}
+        self.ignored_elsewhere: list[str] = []
+        self.hooks = [
+            (path, f"hooks[{number}]", hook)
+            for path, table in files
+            for number, hook in enumerate(msgspec.convert(table.get("hooks", []), list[Hook]))
+        ]
         # Sets come first, so that a child's set also applies to the transitions of its base.
         for path, table in files:
             self._replace(path, table)
@@ -46,7 +52,8 @@ class Merged:
             rows = self._rows_of(path, table)
             self._add_rows(rows)
             self._drop_handled_ignores(rows)
-            self._add_states(path, table)
+            self._add_states(path, table.get("states", {}))
+            self._add_ignores(path, table.get("ignore", {}))
             self._note_cases(path, signals)
 
     def spec(self) -> Spec:
@@ -55,40 +62,46 @@ class Merged:
                 raise SpecError(self.path, "top level", f"Object missing required field `{key}`")
         transitions = tuple(
             msgspec.structs.replace(rows[0].transition, sources=tuple(row.source for row in rows))
-            for rows in self._grouped()
+            for rows in self.grouped()
         )
         spec = msgspec.convert({**self.table, "transitions": ()}, Spec)
-        return msgspec.structs.replace(spec, transitions=transitions)
+        spec = msgspec.structs.replace(spec, transitions=transitions)
+        for name, state in spec.states.items():
+            more = [
+                each for each in self.ignored_elsewhere if not (state.final or spec.always_takes(name, each))
+            ]
+            spec.states[name] = msgspec.structs.replace(state, ignore=tuple(sorted({*state.ignore, *more})))
+        return spec
 
     def locate(self, key: str) -> tuple[Path, str]:
         """The file and key behind a key of the merged spec, as `validation.problems` gives them."""
         plain = key.partition("=")[0]
         if found := re.fullmatch(r"transitions\[(\d+)\](.*)", plain):
-            row = self._grouped()[int(found[1])][0]
+            row = self.grouped()[int(found[1])][0]
             if hook := row.hooks.get(key.partition("]")[2]):
                 return hook
             return row.path, row.key + found[2]
         candidates = (key, plain, plain.rpartition(".")[0])
-        return next((self.origins[each] for each in candidates if each in self.origins), self.path), plain
+        path = next((self.origins[each] for each in candidates if each in self.origins), self.path)
+        has_table = any(file.path == path and "ignore" in file.table for file in self.files)
+        return path, "ignore" if has_table and plain.endswith(".ignore") else plain
 
-    def _grouped(self) -> list[list[Row]]:
+    def grouped(self) -> list[list[Row]]:
         return [list(rows) for _, rows in itertools.groupby(self._hooked_rows(), lambda row: row[1:])]
 
     def _hooked_rows(self) -> list[Row]:
         """Hooks come last, so that they also reach what a later file adds or replaces."""
         rows = list(self.rows)
-        for path, table in self.files:
-            for number, hook in enumerate(msgspec.convert(table.get("hooks", []), list[Hook])):
-                key = f"hooks[{number}]"
-                for index in self._matches(hook, path, key):
-                    each = (row := rows[index]).transition
-                    # The request's final event must be its last.
-                    emit = each.emit if hook.emit is None else (hook.emit, *each.events)
-                    added = {f".do={name}": (path, f"{key}.do") for name in hook.do}
-                    rows[index] = row._replace(
-                        transition=msgspec.structs.replace(each, do=each.do + hook.do, emit=emit),
-                        hooks={**row.hooks, **added, f".emit={hook.emit}": (path, f"{key}.emit")},
-                    )
+        for path, key, hook in self.hooks:
+            for index in self._matches(hook, path, key):
+                each = (row := rows[index]).transition
+                # The request's final event must be its last.
+                emit = each.emit if hook.emit is None else (hook.emit, *each.events)
+                added = {f".do={name}": (path, f"{key}.do") for name in hook.do}
+                rows[index] = row._replace(
+                    transition=msgspec.structs.replace(each, do=each.do + hook.do, emit=emit),
+                    hooks={**row.hooks, **added, f".emit={hook.emit}": (path, f"{key}.emit")},
+                )
         return rows
 
     def _matches(self, hook: Hook, path: Path, key: str) -> list[int]:
@@ -149,8 +162,22 @@ class Merged:
             if not row.transition.guarded and "ignore" in state:
                 state["ignore"] = [name for name in state["ignore"] if name != row.transition.on]
 
-    def _add_states(self, path: Path, table: dict[str, Any]) -> None:
-        given, sets = table.get("states", {}), self.table["sets"]
+    def _add_ignores(self, path: Path, given: dict[str, list[str]]) -> None:
+        for key, signals in given.items():
+            if key == "elsewhere":
+                self.ignored_elsewhere += signals
+                self.origins |= {
+                    f"states.{state}.ignore={each}": path
+                    for state in self.table["states"]
+                    for each in signals
+                }
+            elif key in (known := [*self.table["states"], *self.table["sets"]]):
+                self._add_states(path, {key: {"ignore": signals}})
+            else:
+                raise SpecError(path, f"ignore.{key}", unknown("state", key, [*known, "elsewhere"]))
+
+    def _add_states(self, path: Path, given: dict[str, Any]) -> None:
+        sets = self.table["sets"]
         for name, entry in [(each, given[key]) for key in given for each in sets.get(key, [key])]:
             state, key = self.table["states"].setdefault(name, {}), f"states.{name}"
             if key not in self.origins or entry.get("final", state.get("final")):

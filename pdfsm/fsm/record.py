@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Kind = Literal["guard", "action", "event"]
+Counts: TypeAlias = dict[str, int]
+"""How many of a record's children are in each set of states. An ended child stays in its last."""
+_NO_SETS: frozenset[str] = frozenset()
 
 
 def _marker(kind: Kind) -> Callable[[_Method], _Method]:
@@ -24,18 +27,26 @@ event = _marker("event")
 
 
 class Record:
-    """Only the driver writes these attributes."""
+    """Only the driver writes these attributes. A child that finds its parent late may name it."""
 
-    __slots__ = ("assembled", "key", "running", "state", "voted")
+    __slots__ = ("assembled", "key", "parent", "running", "sets", "siblings", "state", "voted")
 
     SPEC: ClassVar[str]
     SIGNALS: ClassVar[frozenset[str]]
     """What the code raises. The spec must declare exactly these, beside its clocks and conditions."""
+    SETS: ClassVar[frozenset[str]] = frozenset()
+    """The sets of states that the code asks about. It never names a state."""
 
     def __init__(self, key: bytes = b"") -> None:
         self.key = key
         """Names the record across ranks."""
         self.state = ""
+        self.sets: frozenset[str] = _NO_SETS
+        """Those of `SETS` that have its state."""
+        self.siblings: Counts | None = None
+        """Where it is counted."""
+        self.parent: Record | None = None
+        """Whose guards read those counts."""
         self.assembled = False
         self.running: list[str] = []
         self.voted: list[str] = []
@@ -51,7 +62,7 @@ class Record:
     def user_event(self, name: str) -> object:
         raise NotImplementedError
 
-    def fail_by_policy(self, text: str, signal: str) -> None:
+    def fail_by_policy(self, text: str) -> None:
         raise NotImplementedError
 
     @guard

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
-VERSION = 2
+VERSION = 3
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
@@ -29,13 +29,19 @@ class Signal(_Table, frozen=True, kw_only=True):
     carries: str | None = None
     lazy: bool = False
 
+    @property
+    def is_fact(self) -> bool:
+        return not (self.after or self.when)
+
 
 class State(_Table, frozen=True, kw_only=True):
     final: bool = False
     holds: tuple[str, ...] = ()
+    may_hold: tuple[str, ...] = ()
     deadlines: tuple[str, ...] = ()
     lease: str | None = None
     ignore: tuple[str, ...] = ()
+    """Filled in from the spec's table `ignore`."""
 
 
 class Transition(_Table, frozen=True, kw_only=True):
@@ -88,6 +94,17 @@ class Spec(_Table, frozen=True, kw_only=True):
     def agreed(self) -> bool:
         """Whether the ranks of a group run this lifecycle together."""
         return any(signal.agree for signal in self.signals.values())
+
+    def must_cover(self, state: str) -> list[str]:
+        """What can be raised in a state. A vote that it does not take stays latched."""
+        return [
+            name
+            for name, each in self.signals.items()
+            if each.is_fact or name in self.states[state].deadlines
+        ]
+
+    def always_takes(self, state: str, signal: str) -> bool:
+        return any(not each.guarded for each in self.leaving(state, signal))
 
     def leaving(self, state: str, signal: str) -> list[Transition]:
         return [each for each in self.transitions if each.on == signal and state in each.sources]

@@ -26,6 +26,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     signals: dict[str, Any] = {}
     states: dict[str, Any] = {}
     transitions: tuple[Transition, ...] = ()
+    ignore: dict[str, tuple[str, ...]] = {}
     hooks: tuple[Hook, ...] = ()
     timeouts: dict[str, Any] = {}
     events: tuple[str, ...] = ()
@@ -51,18 +52,22 @@ def parse(path: Path) -> dict[str, Any]:
 
 def read(path: Path) -> SpecFile:
     table = parse(path)
-    if table.get("version") not in (1, VERSION):
+    if table.get("version") not in range(1, VERSION + 1):
         raise SpecError(
-            path, "version", f"is {table.get('version')!r}, and this release reads 1 and {VERSION}"
+            path, "version", f"is {table.get('version')!r}, and this release reads 1 to {VERSION}"
         )
     fields: _Fields = _convert(path, "", table, _Fields)
-    if fields.extends and fields.version == 1:
-        raise SpecError(path, "extends", f"needs `version = {VERSION}`")
+    for key, since in (("extends", 2), ("ignore", 3)):
+        if key in table and fields.version < since:
+            raise SpecError(path, key, f"needs `version = {VERSION}`")
     # msgspec does not name the keys of a mapping in its errors, so those are converted one by one.
     for name, entry in fields.signals.items():
         _convert(path, f"signals.{name}", entry, Signal)
     for name, entry in fields.states.items():
-        _convert(path, f"states.{name}", entry, State)
+        if _convert(path, f"states.{name}", entry, State).ignore and fields.version == VERSION:
+            raise SpecError(
+                path, f"states.{name}.ignore", f"belongs in the table [ignore], as `{name} = [...]`"
+            )
     for name, entry in fields.timeouts.items():
         _convert(path, f"timeouts.{name}", entry, Seconds)
     return SpecFile(path, table)

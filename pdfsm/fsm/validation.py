@@ -37,9 +37,11 @@ def _names(spec: Spec, record: type[Record], timeouts: Collection[str]) -> _Prob
         yield from _unknown(f"sets.{name}", "state", states, spec.states)
     for name in sorted(record.SIGNALS - spec.signals.keys()):
         yield f"signals.{name}", "is raised by the code, and not declared"
+    for name in sorted(record.SETS - spec.sets.keys()):
+        yield f"sets.{name}", "is asked about by the code, and not declared"
     for name, signal in spec.signals.items():
         key = f"signals.{name}"
-        if not signal.after and not signal.when:
+        if signal.is_fact:
             yield from _unknown(key, "signal", [name], record.SIGNALS)
         yield from _unknown(f"{key}.after", "timeout", [signal.after], {*timeouts, *spec.timeouts})
         yield from _unknown(f"{key}.when", "guard", [signal.when], guards)
@@ -106,7 +108,7 @@ def _signals(spec: Spec) -> _Problems:
             yield f"signals.{name}", "has both `after` and `when`"
         if signal.while_ and not signal.after:
             yield f"signals.{name}.while", "needs `after`"
-        if signal.agree and not (signal.after or signal.when):
+        if signal.agree and signal.is_fact:
             yield f"signals.{name}.agree", "needs `after` or `when`, which casts the vote"
         if (signal.carries or signal.lazy) and not signal.agree:
             yield f"signals.{name}", "`carries` and `lazy` need `agree`"
@@ -140,21 +142,21 @@ def _states(spec: Spec) -> _Problems:
     for name, state in spec.states.items():
         key = f"states.{name}"
         if state.final:
-            if state.deadlines or state.lease or state.holds:
+            if state.deadlines or state.lease or state.holds or state.may_hold:
                 yield key, "is final, so it can neither hold nor wait"
             continue
-        for signal in spec.signals:
-            certain = any(not each.guarded for each in spec.leaving(name, signal))
-            if not certain and signal not in state.ignore:
-                yield f"{key}={signal}", f"neither handles nor ignores {signal!r}"
-            if certain and signal in state.ignore:
-                yield f"{key}.ignore={signal}", f"lists {signal!r}, which a transition always handles"
+        for signal in state.ignore:
+            if spec.always_takes(name, signal):
+                yield f"{key}.ignore={signal}", f"lists {signal!r}, which {name} always handles"
         exits = [*state.deadlines, *filter(None, [state.lease])]
         if not exits:
             yield key, "waits without a way out: give it a deadline or a lease"
         for signal in exits:
             if not spec.leaving(name, signal):
                 yield f"{key}={signal}", f"waits without a way out: nothing happens on {signal!r}"
+        for signal in spec.must_cover(name):
+            if not spec.always_takes(name, signal) and signal not in state.ignore:
+                yield f"{key}={signal}", f"neither handles nor ignores {signal!r}"
         if not any(spec.states[other].final for other in _reach(spec, name)):
             yield key, "waits without a way out: no final state can be reached from it"
 
@@ -163,7 +165,7 @@ def _dead_rules(spec: Spec) -> _Problems:
     """A user's own failures, events and Python that nothing could set off."""
     running = {name for state in spec.states.values() for name in state.deadlines}
     for name, signal in spec.signals.items():
-        if signal.when and is_python(signal.when) and not any(each.on == name for each in spec.transitions):
+        if signal.when and not any(each.on == name for each in spec.transitions):
             yield f"signals.{name}", "would have no effect: no transition is on it"
     # Merging may have cut one rule into several, by their states.
     first = {(each.on, each.if_, each.unless) for each in spec.transitions if spec.initial in each.sources}

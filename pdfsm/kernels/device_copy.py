@@ -27,6 +27,12 @@ _WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _idle_streams: dict[torch.device, collections.deque[CopyStream]] = {}
 
 
+class _Encoded(list[Rect]):
+    """A plan that has its copy table already."""
+
+    table: copy_table.CopyTable
+
+
 class DeviceCopier:
     """Copies between any addresses that the GPU can reach: its own, a peer's, or pinned host memory.
 
@@ -48,13 +54,23 @@ class DeviceCopier:
             spare = self._stream.spare_address
             self.copy([contiguous(spare, spare + 32, n * size) for size in _WORD_TYPES for n in (1, 2, 3)])
 
+    def prepare(self, plan: Plan) -> Plan:
+        """The same plan, with the part of `start` done that needs no data."""
+        if not self.uses_triton:
+            return plan
+        encoded = _Encoded(plan)
+        encoded.table = copy_table.encode(plan)
+        return encoded
+
     def start(self, plan: Plan) -> PendingCopy:
         """Queues the copy and returns without waiting. Keep asking `done()`: that also feeds the GPU."""
         if self._stream is None:
             self._copy_on_host(plan)
             return PendingCopy(None)
         if self.uses_triton:
-            return self._stream.start_kernel(copy_table.encode(plan))
+            return self._stream.start_kernel(
+                plan.table if isinstance(plan, _Encoded) else copy_table.encode(plan)
+            )
         for rect in plan:
             copy_table.check(rect)
         return self._stream.start_torch(functools.partial(copy_with_torch, plan, self.device))

@@ -17,11 +17,15 @@ _idle_events: dict[int, list[c_void_p]] = collections.defaultdict(list)
 class ReadyEvent:
     """Any thread may ask it, also during a graph capture."""
 
-    def __init__(self, index: int, event: c_void_p) -> None:
+    is_layerwise = False
+
+    def __init__(self, index: int, event: c_void_p, owner: torch.cuda.Event | None = None) -> None:
         self._index, self._event, self._idle, self._done = index, event, _idle_events[index], False
+        self._owner = owner
 
     def __del__(self) -> None:
-        self._idle.append(self._event)
+        if self._owner is None:
+            self._idle.append(self._event)
 
     def layers_done(self) -> int:
         """0, or `sys.maxsize` once all that was queued before it has run."""
@@ -31,6 +35,20 @@ class ReadyEvent:
                     return 0
             self._done = True
         return sys.maxsize
+
+
+def of(ready: object, device: torch.device) -> ReadyEvent | None:
+    """The host's own event, or without one what `record` gives."""
+    if ready is None:
+        return record(device)
+    if not isinstance(ready, torch.cuda.Event):
+        raise ValueError(
+            f"ready must be a torch.cuda.Event, or in send what begin_forward returned, not {ready!r}"
+        )
+    if not ready.cuda_event:  # CUDA would call it complete.
+        raise ValueError("ready has not been recorded: call its record() after the work on the pages")
+    event = ReadyEvent(ready.device.index, c_void_p(ready.cuda_event), ready)
+    return None if event.layers_done() else event
 
 
 def record(device: torch.device) -> ReadyEvent | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import torch
+
 from pdfsm._config import Config
 from pdfsm._events import LATER, MAX_RECEIVERS, MAX_ROOM, BootstrapInfo, FirstToken, Later, integer
 from pdfsm.kernels import ready_event
@@ -121,7 +123,7 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         *,
         last: bool = True,
         first_token: FirstToken | Later | None = None,
-        ready: ForwardStep | None = None,
+        ready: ForwardStep | torch.cuda.Event | None = None,
     ) -> None:
         """Hands over the tokens before `num_tokens`. Their pages must not change until the final event."""
         if (request := self._live.get(request_id)) is None:
@@ -132,14 +134,11 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
                 f"request {request_id!r} has had its last chunk: pass last=False for those before it"
             )
         num_tokens = integer("num_tokens", num_tokens, earlier.num_tokens, MAX_TOKENS)
-        if ready is not None and not isinstance(ready, ForwardStep):
-            raise ValueError(f"ready must be what begin_forward returned, not {ready!r}")
+        event = ready if isinstance(ready, ForwardStep) else ready_event.of(ready, self._local.device)
         if first_token is not None and first_token is not LATER:
             self._check_token(first_token)
         memory = Memory(self._bases, earlier.extend(pages, num_tokens, bool(last)), self._cache)
-        chunk = KVChunk(
-            num_tokens, bool(last), memory, ready or ready_event.record(self._local.device), first_token
-        )
+        chunk = KVChunk(num_tokens, bool(last), memory, event, first_token)
         if not last:
             self._tables[request_id] = earlier
         self._hand_over(request, "send", chunk, bool(last))
@@ -222,6 +221,7 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
         prefix_tokens: int | Mapping[str, int] = 0,
         at_most: bool = False,
         priority: int = 0,
+        ready: torch.cuda.Event | None = None,
     ) -> None:
         """Names the pages to fill, from token `prefix_tokens` on. They are pdfsm's until the final event.
 
@@ -238,9 +238,9 @@ class KVReceiver(_KVEndpoint[RecvManager, KVRecvRequest]):
         tables, written = destination_tables(self._layout, pages, num_tokens, prefixes, bool(at_most))
         memory, masked = Memory(self._bases, tables, self._cache), masked_groups(self._layout, pages)
         wanted = RecvRange(memory, num_tokens, min(prefixes), num_tokens, masked, prefixes, bool(at_most))
-        ready = ready_event.record(self._local.device)
+        event = ready_event.of(ready, self._local.device)
         self._owners.take(request_id, written)
-        self._hand_over(request, "receive", DstPages(wanted, ready, priority), last=True)
+        self._hand_over(request, "receive", DstPages(wanted, event, priority), last=True)
 
     def _describe(self, rank: int, ranks: int) -> LocalBuffers:
         local, seen = super()._describe(rank, ranks), dict[tuple[int, int], str]()

@@ -165,6 +165,8 @@ class StepCounter:
 class ForwardStep:
     """One forward pass's reservation of `layers` records on the step counter."""
 
+    is_layerwise: ClassVar[bool] = True
+
     counter: StepCounter = attrs.field(repr=False)
     first: int
     layers: int

@@ -69,13 +69,14 @@ def size_bytes(mappings: Sequence[ShardMapping], slices: Iterable[Slice]) -> int
     return total
 
 
-def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int) -> list[Slice]:
-    """Removes at most `limit_bytes` from the front of `todo`, but at least one unit."""
+def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int) -> tuple[list[Slice], int]:
+    """Removes at most `limit_bytes` from the front of `todo`, but at least one unit. Also returns their size."""
     taken: list[Slice] = []
+    free_bytes = limit_bytes
     while todo and len(taken) < MAX_SLICES:
         each = todo[0]
         mapping, units = mappings[each.mapping], each.units
-        buffers = min(each.last - each.first, limit_bytes // (len(units) * mapping.unit_bytes))
+        buffers = min(each.last - each.first, free_bytes // (len(units) * mapping.unit_bytes))
         if not buffers and taken:
             break
         todo.popleft()
@@ -88,7 +89,8 @@ def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int)
                 count -= int(units[count]) % mapping.block
             if count < len(units):
                 todo.appendleft(Slice.of(each.mapping, each.first, split, units[count:]))
-            return [Slice.of(each.mapping, each.first, split, units[:count])]
+            units = units[:count]
+            return [Slice.of(each.mapping, each.first, split, units)], len(units) * mapping.unit_bytes
         taken.append(each if split == each.last else msgspec.structs.replace(each, last=split))
-        limit_bytes -= buffers * len(units) * mapping.unit_bytes
-    return taken
+        free_bytes -= buffers * len(units) * mapping.unit_bytes
+    return taken, limit_bytes - free_bytes

@@ -1,1 +1,1 @@
-"""Reads what earlier releases wrote, beside what this one writes."""
+"""Stored specs of older formats. It is imported only when one appears."""

@@ -13,7 +13,7 @@ import msgspec
 from pdfsm.access.policy import Access
 from pdfsm.layout.buffers import MAX_RANKS, Name
 from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
-from pdfsm.net.registry import foreign_group
+from pdfsm.net.registry import unlisted_group
 from pdfsm.wire.codec import sign
 from pdfsm.wire.messages import Address, Port
 from pdfsm.wire.routes import ROUTES_VERSION, Complaint, NoRoute, Payload, Registration, RouteTable
@@ -72,7 +72,7 @@ class BootstrapClient:
             sizes = msgspec.json.decode(self._route(-1), type=_Sizes)
             version = msgspec.json.decode(sizes.pdfsm, type=_Version | None)
             if version is None:
-                return self._foreign_table(sizes)
+                return self._unlisted_table(sizes)
             if version.protocol != ROUTES_VERSION:
                 why = f"it speaks protocol {version.protocol}, and this side {ROUTES_VERSION}"
                 raise BootstrapError(f"{why}. Install one release on both", final=True)
@@ -97,13 +97,13 @@ class BootstrapClient:
     def _route(self, rank: int) -> bytes:
         return self.request("GET", f"/route?engine_rank={rank}&target_dp_group={min(rank, 0)}")
 
-    def _foreign_table(self, sizes: _Sizes) -> RouteTable:
+    def _unlisted_table(self, sizes: _Sizes) -> RouteTable:
         if not sizes.prefill_tp_size:
             raise BootstrapError("no sender rank has registered with it")
         if sizes.prefill_dp_size != 1 or not 0 < sizes.prefill_tp_size <= MAX_RANKS:
             raise BootstrapError("it is neither pdfsm nor a TokenSpeed encoder. Check the port", final=True)
         ranks = [msgspec.json.decode(self._route(rank), type=_Rank) for rank in range(sizes.prefill_tp_size)]
-        group = foreign_group([(each.rank_ip, each.rank_port) for each in ranks])
+        group = unlisted_group([(each.rank_ip, each.rank_port) for each in ranks])
         return RouteTable(ROUTES_VERSION, "embedding", 1, {0: group})
 
     def _exchange(self, method: str, path: str, body: bytes) -> tuple[int, bytes]:

@@ -9,8 +9,16 @@ from collections.abc import Iterable, Sequence
 import attrs
 import msgspec
 
-from pdfsm.wire.messages import WIRE_VERSION, Address
-from pdfsm.wire.routes import ROUTES_VERSION, Complaint, Payload, Registration, RouteTable, SenderGroup
+from pdfsm.wire.messages import Address
+from pdfsm.wire.routes import (
+    NO_WIRE,
+    ROUTES_VERSION,
+    Complaint,
+    Payload,
+    Registration,
+    RouteTable,
+    SenderGroup,
+)
 
 REFRESH_INTERVAL_S = 2.0
 MAX_REGISTRATIONS = 65536
@@ -18,10 +26,10 @@ _LISTED_STAGES, _KEPT_COMPLAINTS = 16, 64
 _STALE_AFTER_S = 3 * REFRESH_INTERVAL_S
 
 
-def foreign_group(addresses: Sequence[Address]) -> SenderGroup:
+def unlisted_group(addresses: Sequence[Address]) -> SenderGroup:
     """TokenSpeed has no epoch, but its ports are random, which serves as one."""
     digest = hashlib.blake2b(repr(list(addresses)).encode(), digest_size=7).digest()
-    return SenderGroup(int.from_bytes(digest), tuple(addresses), foreign=True, wire=WIRE_VERSION)
+    return SenderGroup(int.from_bytes(digest), tuple(addresses), wire=NO_WIRE)
 
 
 @attrs.frozen
@@ -132,7 +140,7 @@ class Registry:
             return None
         addresses, listing = tuple((each.rank_ip, each.rank_port) for each in members), first.pdfsm
         if listing is None:
-            return foreign_group(addresses)
+            return unlisted_group(addresses)
         pp_rank = stage if pp_size > 1 else None
         return SenderGroup(
             listing.epoch, addresses, listing.layout, wire=listing.wire, pp_rank=pp_rank,

@@ -65,17 +65,20 @@ class Journal(Observer):
         if isinstance(record, Request):
             self._live[record.id], self.accounts[record] = record, Account(record.state, now)
 
-    def fired(self, record: Record, signal: str, source: str, now: float) -> None:
-        if (account := self.accounts.get(record)) is not None:
-            self.note_fired(record, account, signal, source, now)
-
     def note_fired(self, record: Record, account: Account, signal: str, source: str, now: float) -> None:
         account.note((signal, source, record.state, False), now)
         if source != record.state:
             self._restage(record, account, now)
-        elif account.phase != "poll" and _is_moving(record) != (account.phase == "transfer"):
-            account.book(now)
-            account.phase = "queue" if account.phase == "transfer" else "transfer"
+        else:
+            self.note_moving(record, account, now)
+
+    def note_moving(self, record: Record, account: Account, now: float) -> bool:
+        """Returns whether that changed the phase."""
+        if account.phase == "poll" or _is_moving(record) == (account.phase == "transfer"):
+            return False
+        account.book(now)
+        account.phase = "queue" if account.phase == "transfer" else "transfer"
+        return True
 
     def voted(self, record: Record, signal: str, now: float) -> None:
         if (account := self.accounts.get(record)) is not None:

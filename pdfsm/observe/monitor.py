@@ -107,16 +107,23 @@ class Monitor(Observer):
         account = self.journal.accounts.get(record)
         if account is not None:
             self.journal.note_fired(record, account, signal, source, now)
+        elif (parent := record.parent) is not None and parent in self.journal.accounts:
+            self.journal.accounts[parent].note((signal, parent.state, parent.state, False), now)
         if source != record.state:
             self._counts.transitions[record.SPEC, source, signal, record.state] += 1
             if isinstance(record, Peer):
                 _log_peer(record, signal, source)
             elif isinstance(record, RecvBuffer):
                 _log_buffer(record, signal)
-        elif account is None:
+        elif account is None and record.parent is None:
             return  # Heartbeats would fill the trace of an idle endpoint.
         if self._tracer is not None:
             self._tracer.fired(record, signal, source, account, now)
+
+    def recounted(self, record: Record, now: float) -> None:
+        account = self.journal.accounts[record]
+        if self.journal.note_moving(record, account, now) and self._tracer is not None:
+            self._tracer.moved(record, account, now)
 
     def voted(self, record: Record, signal: str, now: float) -> None:
         self.journal.voted(record, signal, now)

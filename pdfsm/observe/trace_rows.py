@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from pdfsm.fsm.spec import Spec
 
-TRACE_VERSION = 2
+TRACE_VERSION = 3
 
 Phase: TypeAlias = Literal["queue", "transfer", "poll"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -46,6 +46,8 @@ class Start(_Row):
     state: str
     request_id: str | None = None
     rooms: tuple[_Count, ...] = ()
+    parent: _Count | None = None
+    """The record of its request."""
 
 
 class Step(_Row):
@@ -60,6 +62,14 @@ class Step(_Row):
 class Vote(_Row):
     record: _Count
     signal: str
+    stage: str
+    phase: Phase
+
+
+class Shift(_Row):
+    """A request's sessions have begun or ceased to move bytes."""
+
+    record: _Count
     stage: str
     phase: Phase
 
@@ -83,4 +93,4 @@ class Close(_Row):
     """The endpoint was closed in good order."""
 
 
-Row: TypeAlias = Header | Start | Step | Vote | End | Gap | Close
+Row: TypeAlias = Header | Start | Step | Vote | Shift | End | Gap | Close

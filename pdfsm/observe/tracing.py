@@ -168,6 +168,8 @@ class Tracer:
         row = rows.Start(self._since_start(now), number, record.SPEC, record.state)
         if isinstance(record, Request):
             row.request_id, row.rooms = printable(record.id), tuple(record.rooms)
+        elif record.parent is not None:
+            row.parent = self._numbers.get(record.parent)
         self.file.add(row)
 
     def fired(self, record: Record, signal: str, source: str, account: Account | None, now: float) -> None:
@@ -175,6 +177,9 @@ class Tracer:
         if account is not None:
             row.stage, row.phase = account.stage, account.phase
         self.file.add(row)
+
+    def moved(self, record: Record, account: Account, now: float) -> None:
+        self.file.add(rows.Shift(self._since_start(now), self._numbers[record], account.stage, account.phase))
 
     def voted(self, record: Record, signal: str, account: Account, now: float) -> None:
         time_s = self._since_start(now)

@@ -56,7 +56,8 @@ def _disown_endpoints() -> None:
         endpoint = _open.pop()
         endpoint._group.close()
         endpoint._inherited = endpoint._progress  # Freeing it would wait for the parent's threads.
-        endpoint._progress, endpoint._is_grouped = cast(Any, _Inherited()), False
+        endpoint._progress = endpoint._turn = cast(Any, _Inherited())
+        endpoint._is_grouped = False
 
 
 os.register_at_fork(after_in_child=_disown_endpoints)
@@ -105,14 +106,18 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 rank = start(self._MANAGER, self._PAYLOAD, config, self._group, self._describe, resources)
                 self._local, self._sync, self._monitor = rank.local, rank.sync, rank.monitor
                 self._publish = rank.publish
-                self._progress, self._flags = rank.progress, rank.sleeper.flags
+                self._progress, self._turn, self._flags = (
+                    rank.progress,
+                    rank.progress.turn,
+                    rank.sleeper.thread.flags,
+                )
                 self._is_grouped = self._sync.doorbell is not None
                 self._manager, self._driver = (
                     cast(_ManagerT, rank.progress.manager),
                     rank.progress.manager.driver,
                 )
-                self._waiter = Waiter(group, self._has_news)
-                self._progress.on_news = self._waiter.wake_group
+                self._waiter = Waiter(group, self._has_news, rank.sleeper.host.wake)
+                self._turn.on_news = self._waiter.wake_group
                 resources.callback(self._waiter.close)
                 resources.callback(atexit.unregister, self.close)
                 atexit.register(self.close)
@@ -138,7 +143,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
         """The events since the last poll. Every rank of a group must call it equally often."""
         if self._is_grouped:
             self._poll_group()
-        elif self._progress.busy or self._flags[SOCKET]:
+        elif self._turn.busy or self._flags[SOCKET]:
             with DeferredSignals():
                 self._poll_alone()
         if not self._events:
@@ -154,7 +159,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Sleeps until a poll is worth making, or for at most `timeout_s`. Returns whether it is."""
-        return self._waiter.wait(seconds("timeout_s", timeout_s), self._progress.take_over)
+        return self._waiter.wait(seconds("timeout_s", timeout_s), self._progress)
 
     def drain(self, timeout_s: float | None = None) -> list[Event]:
         """Refuses new requests, polls until the rest have ended, and closes. Aborts them at the timeout."""
@@ -193,7 +198,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
     def story(self, request_id: str) -> Story | None:
         """What happened to a live or recent request, and what it waits for."""
         with DeferredSignals(), self._progress.lock:
-            self._progress.feed(len(self._progress.inbox))
+            self._turn.feed(len(self._progress.inbox))
             return self._monitor.journal.story(request_id)
 
     def register_metrics(self, registry: CollectorRegistry | None = None, name: str | None = None) -> None:
@@ -310,22 +315,18 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
     # Polling.
 
     def _has_news(self) -> bool:
-        is_awaited = self._is_grouped and self._sync.polls < self._progress.polls_wanted
+        is_awaited = self._is_grouped and self._sync.polls < self._turn.polls_wanted
         return self._driver.urgent or is_awaited or bool(self._events)
 
     def _poll_alone(self) -> None:
-        self._progress.turn_inline(self._count_own_votes)
+        self._progress.turn_inline(self._turn.count_own_votes)
         self._take_events()
-
-    def _count_own_votes(self) -> None:
-        while self._driver.votes:
-            self._driver.count([self._driver.take_votes()])
 
     def _poll_group(self) -> None:
         progress, driver, sync = self._progress, self._driver, self._sync
         try:
             has_news = sync.has_news()
-            if not (has_news or progress.busy or driver.urgent or self._flags[SOCKET]):
+            if not (has_news or self._turn.busy or driver.urgent or self._flags[SOCKET]):
                 sync.ring(False)
                 return
             with DeferredSignals():
@@ -336,7 +337,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
                 news = driver.urgent
                 sync.ring(news)
                 if news:
-                    progress.polls_wanted = max(progress.polls_wanted, sync.polls + 1)
+                    self._turn.polls_wanted = max(self._turn.polls_wanted, sync.polls + 1)
         except GroupError as error:
             with DeferredSignals():
                 self._leave_group()
@@ -374,16 +375,15 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
             self._after_events()
 
     def _end_requests(self) -> None:
-        progress, executor = self._progress, self._progress.executor
+        progress = self._progress
         if not self._is_grouped:
             self._poll_all()
         self._leave_group()
         progress.begin_closing()
-        progress.submit(self._manager.close)
-        progress.submit(executor.close)
+        progress.submit(self._turn.close)
         deadline = time.monotonic() + _CLOSE_TIMEOUT_S
         self._poll_all()
-        while (self._driver.voters or executor.is_closing()) and time.monotonic() < deadline:
+        while self._turn.is_closing() and time.monotonic() < deadline:
             time.sleep(0.001)
             self._poll_alone()
         progress.submit(self._manager.give_up)

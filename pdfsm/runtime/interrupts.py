@@ -21,7 +21,7 @@ class DeferredSignals:
 
     __slots__ = ("_caught", "_handlers", "_inside", "_raised")
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> DeferredSignals:
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._caught: dict[int, float] = {}
         self._raised: BaseException | None = None
@@ -32,6 +32,11 @@ class DeferredSignals:
                     self._handlers[number] = handler
                     _signal.signal(number, self._catch)
             self._inside = True
+        return self
+
+    @property
+    def has_caught(self) -> bool:
+        return bool(self._caught)
 
     def __exit__(self, leaving: object, *_: object) -> None:
         self._inside = False  # First, so that a handler which an interrupt leaves in place defers nothing.

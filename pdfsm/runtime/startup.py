@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
+import time
 from collections.abc import Callable, Collection, Sequence
 
 import attrs
@@ -28,9 +30,10 @@ from pdfsm.protocol.link.peer import Peer
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.runtime.group_sync import GroupSync, report_failed_start
 from pdfsm.runtime.helpers import HelperPool, Threads
-from pdfsm.runtime.network import SocketNetwork
+from pdfsm.runtime.network import Bridge, SocketNetwork
 from pdfsm.runtime.progress import ProgressThread
 from pdfsm.runtime.sleeper import Sleeper
+from pdfsm.runtime.turn import Turn
 from pdfsm.transports.base import Copier
 from pdfsm.transports.copier import GpuCopier, HostCopier
 from pdfsm.transports.registry import TransportRegistry
@@ -52,6 +55,8 @@ class LocalBuffers:
     tensors: Sequence[torch.Tensor] = ()
     options: object = None
     """Whatever else the ranks of a group must have in common."""
+    bridge: Callable[..., Bridge] | None = None
+    """Takes the manager, and a function that sends frames."""
 
 
 @attrs.frozen
@@ -117,12 +122,14 @@ def start(
         bool(config.verify), local.layout, readable, pp_rank=stage[0], pp_size=stage[1],
     )  # fmt: skip
     manager = kind(info, config, lifecycles.machines, secrets.randbits(62), monitor)
-    manager.ctx.unreachable = network.reachability.notes
+    manager.ctx.unreachable, network.dropped = network.reachability.notes, manager.ctx.dropped
+    if local.bridge is not None:
+        network.make_bridge = functools.partial(local.bridge, manager, channel.send)
     costs = {path: each.descriptors_per_peer for path, each in registry.transports.items()}
     manager.shortage = DescriptorBudget(costs).shortage
     channel.inbox.open(manager.is_current, manager.ctx.dropped)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
-    progress = ProgressThread(executor, network, sleeper, copies)
+    progress = ProgressThread(Turn(executor, time.monotonic), network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
     monitor.watch(manager, progress.lock, progress.health_problem, lifecycles.digest)
     resources.callback(progress.stop)

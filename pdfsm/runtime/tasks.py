@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from pdfsm.protocol.link.commands import Post
 from pdfsm.transports.base import TransportError
-from pdfsm.wire.messages import Address
+from pdfsm.wire.messages import Address, Envelope
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 _log = logging.getLogger("pdfsm")
@@ -53,6 +53,12 @@ class Helpers(Protocol):
 
 
 class Network(Protocol):
+    def receive(self, deliver: Callable[[Envelope], None]) -> bool:
+        """Never waits. Returns whether more may have arrived."""
+
+    def catch_up(self) -> bool:
+        """The records have moved. Returns whether that gave the network something to do."""
+
     def post(self, post: Post) -> bool:
         """Never waits. False if the link's socket is gone."""
 

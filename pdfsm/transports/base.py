@@ -107,5 +107,8 @@ class Copier(Protocol):
 
     def start(self, plan: Plan) -> Handle: ...
 
+    def prepare(self, plan: Plan) -> Plan:
+        """The same plan, which will now start sooner."""
+
     def checksum(self, plan: Plan) -> int:
         """May block. Of the bytes that the plan would pack from address 0 on."""

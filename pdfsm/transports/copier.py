@@ -53,6 +53,9 @@ class HostCopier:
             self._queue.put(copy)
         return copy
 
+    def prepare(self, plan: Plan) -> Plan:
+        return plan
+
     def checksum(self, plan: Plan) -> int:
         scratch = np.empty(_size_bytes(plan), np.uint8)
         host_copy.copy(shifted(plan, scratch.ctypes.data))
@@ -89,6 +92,9 @@ class GpuCopier:
 
     def start(self, plan: Plan) -> Handle:
         return _DeviceCopy(self._copier.start(plan))
+
+    def prepare(self, plan: Plan) -> Plan:
+        return self._copier.prepare(plan)
 
     def checksum(self, plan: Plan) -> int:
         with torch.cuda.device(self._copier.device):

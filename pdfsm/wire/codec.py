@@ -8,12 +8,11 @@ from typing import Annotated, get_args
 
 import msgspec
 
-from pdfsm.wire import version_1
 from pdfsm.wire.messages import MAX_BATCH, WIRE_VERSION, Envelope, Message, Pong
 
 MAX_MESSAGE_BYTES = 64 << 20
 MAGIC = b"pdfsm"
-_HEADERS = {version: MAGIC + bytes([version]) for version in (1, WIRE_VERSION)}
+_HEADER = MAGIC + bytes([WIRE_VERSION])
 _UNSIGNED = bytes(32)
 _SIGNATURE = len(MAGIC) + 1
 _BODY = _SIGNATURE + len(_UNSIGNED)
@@ -54,25 +53,24 @@ def sign(secret: bytes | None, *parts: bytes) -> bytes:
     return mac.digest()
 
 
-def encode(envelope: Envelope, secret: bytes | None, version: int = WIRE_VERSION) -> bytes:
-    header = _HEADERS[1 if version == 1 else WIRE_VERSION]
-    body = version_1.encode(envelope) if version == 1 else _encode(envelope)
-    return header + sign(secret, header, body) + body
+def encode(envelope: Envelope, secret: bytes | None) -> bytes:
+    body = _encode(envelope)
+    return _HEADER + sign(secret, _HEADER, body) + body
 
 
 def decode(parts: Sequence[bytes], secret: bytes | None) -> Envelope | None:
-    """`None` for a frame from a TokenSpeed peer, which sends no envelope, and cannot sign."""
+    """`None` for what is no envelope, and so cannot be signed."""
     if len(parts) > 1 or not parts[0].startswith(MAGIC):
         if secret is not None:
             raise Malformed("unauthenticated")
         return None
     header, signature, body = parts[0][:_SIGNATURE], parts[0][_SIGNATURE:_BODY], parts[0][_BODY:]
-    if header not in _HEADERS.values():
+    if header != _HEADER:
         raise Malformed("version", f"this release speaks {WIRE_VERSION}")
     if not hmac.compare_digest(signature, sign(secret, header, body)):
         raise Malformed("unauthenticated")
     try:
-        return version_1.decode(body) if header == _HEADERS[1] else _decode_known(body)
+        return _decode_known(body)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise Malformed("malformed", str(error)) from None
 

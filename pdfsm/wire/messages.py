@@ -42,6 +42,8 @@ class Failure(_Record, frozen=True, tag="Failure"):
     code: Name
     detail: Text
     by_sender: bool
+    is_surplus: bool = False
+    """The room had no place for this receiver, so it has spent none."""
 
     @property
     def reason(self) -> FailureReason:
@@ -114,6 +116,8 @@ class Caps(_Record, frozen=True):
     """If each run takes long: about how many a transfer should have."""
     ring_bytes: Number = 0
     """Of a staged path whose ring is larger than `staging_bytes`."""
+    is_last_resort: bool = False
+    """Despite its `unavailable_reason`, it is taken with a peer that knows no other path."""
 
 
 class Descriptor(_Record, frozen=True):
@@ -139,14 +143,17 @@ class PeerInfo(_Record, frozen=True):
     layout: Layout | None = None
     readable: dict[Name, Descriptor] = {}
     """A sender's cache, for each path on which receivers read it."""
-    foreign: bool = False
-    """A TokenSpeed peer, for which a bridge speaks."""
+    takes_whole_claims: bool = False
+    """Each transfer must be all of one claim. It may answer only once it has several, so none is held back."""
     wire: int = WIRE_VERSION
     pp_rank: Number = 0
     pp_size: Stages = 1
+    has_checksums: bool = True
+    title: Name = ""
+    """What messages call it, in place of its rank."""
 
     def __post_init__(self) -> None:
-        if (self.rank >= self.ranks and not self.foreign) or self.pp_rank >= self.pp_size:
+        if self.rank >= self.ranks or self.pp_rank >= self.pp_size:
             raise ValueError("the rank lies outside its group")
 
 
@@ -274,6 +281,8 @@ class Accept(_Record, frozen=True, tag="Accept"):
     claim_id: Number
     origin: Annotated[bytes, Meta(max_length=32)] | None
     model_id: Name | None = None
+    is_tentative: bool = False
+    """The first stage may yet find this receiver surplus. So `Finished` must wait for its `Accept`."""
 
 
 class DstReady(_Record, frozen=True, tag="DstReady"):
@@ -298,6 +307,8 @@ class ChunkReady(_Record, frozen=True, tag="ChunkReady"):
     """The sender's page tables, where the receiver needs them and they have changed."""
     stops: Number = 0
     """For a read: how many requests the sender has stopped so far, of which this is none."""
+    coming: Annotated[int, Meta(ge=0, le=MAX_BUFFERS)] = 0
+    """If the layers end all at once: how many will be computed by the next of these messages."""
 
 
 class Finished(_Record, frozen=True, tag="Finished"):
@@ -309,6 +320,8 @@ class Finished(_Record, frozen=True, tag="Finished"):
 class Cancel(_Record, frozen=True, tag="Cancel"):
     claim_id: Number
     failure: Failure
+    is_unpaired: bool = False
+    """From a receiver that had not heard of a request in the room."""
 
 
 Message: TypeAlias = (

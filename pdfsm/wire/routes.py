@@ -14,6 +14,9 @@ from pdfsm.wire.messages import Address, Number, Port, Ranks, Stages, Text
 ROUTES_VERSION = 1
 """Of these records. Ranks of every wire version find each other through them."""
 
+NO_WIRE = 0
+"""The wire version of a sender that has registered without a `Listing`, and speaks frames of its own."""
+
 Payload: TypeAlias = Literal["kv", "embedding"]
 _DpSize = Annotated[int, Meta(ge=1, le=65536)]
 
@@ -75,7 +78,6 @@ class SenderGroup(msgspec.Struct, frozen=True):
     epoch: Number
     addresses: Annotated[tuple[Address, ...], Meta(min_length=1, max_length=MAX_RANKS)]
     layout: Layout | None = None
-    foreign: bool = False
     wire: int = 1
     pp_rank: int | None = None
     """None without pipeline stages."""

@@ -6,7 +6,7 @@ import msgspec
 
 import pdfsm
 from pdfsm._lifecycles import shipped_machines
-from pdfsm.embedding.tokenspeed_bridge import EncoderManager, PrefillManager
+from pdfsm.hosts.tokenspeed._bridge import bridge_for
 from pdfsm.kv.tables import SourceTables, destination_tables, masked_groups
 from pdfsm.layout.planner import Memory
 from pdfsm.protocol.link.rows import Shape as Rows
@@ -19,8 +19,8 @@ from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.wire import codec
-from pdfsm.wire.messages import WIRE_VERSION, BufferInfo, Envelope, PeerInfo
-from pdfsm.wire.routes import RouteTable, SenderGroup
+from pdfsm.wire.messages import WIRE_VERSION, BufferInfo, PeerInfo
+from pdfsm.wire.routes import NO_WIRE, RouteTable, SenderGroup
 from tests.access.checked_io import CAPS, RING_BYTES, Bounds, CheckedCopier, CheckedTransport
 from tests.pools import Buf, Pool, Shape, attention
 
@@ -58,25 +58,42 @@ class _Rank:
         )
         self.pair, self.events = pair, []
         self.manager = kind(info, config, shipped_machines(), 1000 * info.epoch)
+        self.bridge = None if info.layout else bridge_for(self.manager, self._send)
         self.executor = CommandExecutor(
             self.manager, self, self, copier, {transport.caps.path: transport}, {}
         )
 
     def post(self, post):
-        message, pair = post.message, self.pair
-        parts = [codec.encode(message, None)] if isinstance(message, Envelope) else list(message)
-        for each in pair.tamper(parts):
-            pair.deliver(pair.receiver if self.manager is pair.sender else pair.sender, each)
+        is_bridged = self.bridge and self.bridge.intercept(post)
+        return is_bridged or self._send(post.link, post.address, [codec.encode(post.message, None)])
+
+    def _send(self, link, address, parts):
+        self.pair.on_the_way += [
+            (self.manager is self.pair.sender, each) for each in self.pair.tamper(list(parts))
+        ]
         return True
 
     def hang_up(self, link):
-        pass
+        if self.bridge:
+            self.bridge.forget(link)
+
+    def catch_up(self):
+        pair, has_moved = self.pair, bool(self.pair.on_the_way)
+        while pair.on_the_way:
+            from_sender, parts = pair.on_the_way.pop(0)
+            pair.deliver(pair.receiver if from_sender else pair.sender, parts)
+        return bool(self.bridge and self.bridge.catch_up()) or has_moved
 
     def look_up(self, server):
-        # Told that the encoder is foreign, the receiver speaks bare frames, and so both bridges work.
-        info, foreign = self.pair.sender.ctx.info, self.pair.scene == "tokenspeed encoder"
-        group = SenderGroup(info.epoch, (info.address,), info.layout, foreign, WIRE_VERSION)
-        return self.pair.route or RouteTable(1, "kv", 1, {0: group})
+        # Told that the encoder knows no envelopes, the receiver speaks bare frames, and so both bridges work.
+        info, wire = (
+            self.pair.sender.ctx.info,
+            NO_WIRE if self.pair.scene == "tokenspeed encoder" else WIRE_VERSION,
+        )
+        table = self.pair.route or RouteTable(
+            1, "kv", 1, {0: SenderGroup(info.epoch, (info.address,), info.layout, wire)}
+        )
+        return self.bridge.adopt(table) if self.bridge and isinstance(table, RouteTable) else table
 
     def submit(self, task):
         task.run()
@@ -94,7 +111,7 @@ class ManagerPair:
     """One request. `tamper(parts)` returns what to deliver in place of each message."""
 
     def __init__(self, scene, tamper=lambda parts: [parts], route=None):
-        self.scene, self.tamper, self.route = scene, tamper, route
+        self.scene, self.tamper, self.route, self.on_the_way = scene, tamper, route, []
         (self._start_kv if scene in KV_SCENES else self._start_embedding)()
 
     def run(self):
@@ -119,7 +136,10 @@ class ManagerPair:
             envelope = codec.decode(parts, None)
         except codec.Malformed:
             return
-        manager.deliver_frame(parts) if envelope is None else manager.deliver(envelope)
+        if envelope is not None:
+            manager.deliver(envelope)
+        elif bridge := self._ranks[manager].bridge:
+            bridge.read(parts)
 
     def _run(self):
         """Time passes whenever nothing else happens."""
@@ -196,7 +216,7 @@ class ManagerPair:
                 for bases in (ours, theirs)
             )
         )
-        self._start_ranks((EncoderManager, PrefillManager), "staged", None, ((), ()))
+        self._start_ranks((SendManager, RecvManager), "staged", None, ((), ()))
         sent = EmbeddingSendRequest(self.sender, "r", INFO.room)
         wanted = EmbeddingRecvRequest(
             self.receiver, "r", [Wanted(INFO, ROWS, ROWS.memory(theirs, None), None, None)]

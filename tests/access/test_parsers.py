@@ -10,10 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pdfsm
+from pdfsm.hosts.tokenspeed._frames import EmbeddingArgsRegisterInfo, EmbeddingTransferInfo, Status
 from pdfsm.net import zmtp
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.wire import codec, version_1
-from pdfsm.wire.embedding_frames import EmbeddingArgsRegisterInfo, EmbeddingTransferInfo, Status
 from pdfsm.wire.routes import Listing, NoRoute, Registration, RouteTable, SenderGroup
 from tests.access.loopback import http_raw, http_request
 from tests.access.manager_pair import SCENES, ManagerPair, closed

@@ -10,11 +10,11 @@ import torch
 
 import pdfsm
 from pdfsm import FailureReason as Reason
+from pdfsm.hosts.tokenspeed._frames import EmbeddingTransferInfo, Status
 from pdfsm.net import bootstrap_server
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.wire import codec
-from pdfsm.wire.embedding_frames import EmbeddingTransferInfo, Status
 from pdfsm.wire.messages import Bye, Envelope, Failure
 from tests.access.loopback import await_dropped, http_request, post, record_messages, recorded
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pdfsm
-from pdfsm.protocol.send import writes
+from pdfsm.protocol.send.transfer import SendTransfer
 from tests.access.manager_pair import SCENES, ManagerPair, closed, opened
 
 EXAMPLES = int(os.environ.get("TEST_FUZZ_EXAMPLES", "100"))
@@ -152,6 +152,6 @@ def test_control_without_the_sender_s_check_a_changed_offset_leaves_the_ring(mon
 
     offsets = [edit for edit in edits("staged") if is_offset(*edit[:2]) and edit[2] == 1 << 24]
     assert offsets and all("registered only" in play("staged", [edit])[0].detail for edit in offsets)
-    monkeypatch.setattr(writes, "_objection", lambda *_: None)
+    monkeypatch.setattr(SendTransfer, "_objection", lambda *_: None)
     with pytest.raises(AssertionError, match="outside the ring"):
         play("staged", offsets[:1])

@@ -1,9 +1,12 @@
 """Copies of the shipped specs, broken on purpose."""
 
+import contextlib
 import shutil
+from unittest import mock
 
 import attrs
 
+from pdfsm.check.fake.holds import Holds
 from pdfsm.check.scenarios import SCENARIOS
 from pdfsm.check.search import check
 from pdfsm.fsm.loader import shipped_specs
@@ -25,10 +28,13 @@ def edited_specs(folder, name, *edits):
     return copy
 
 
-def broken_property(machines, name, faults):
-    """`faults` narrows those of a quick scenario, which only saves time."""
+def broken_property(machines, name, faults, with_holds=False):
+    """`faults` narrows those of a quick scenario, which only saves time.
+
+    A wrong `holds` is often the first sign of a fault. Without it, the check for the harm must find that.
+    """
     scenario = attrs.evolve(SCENARIOS[name], faults=faults)
     assert scenario.faults <= SCENARIOS[name].faults
-    assert not scenario.deep
-    found = check(scenario, machines).counterexample
+    with contextlib.nullcontext() if with_holds else mock.patch.object(Holds, "check", lambda *_: None):
+        found = check(scenario, machines).counterexample
     return found and found.broken

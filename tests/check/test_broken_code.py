@@ -1,18 +1,26 @@
 """Faults are planted in the code that the specs do not describe, and the checker must notice."""
 
+import math
+
 import pytest
 
 from pdfsm._lifecycles import load_machines, shipped_machines
 from pdfsm.check.properties import Property
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
+from pdfsm.fsm.record import guard
+from pdfsm.protocol.link import request as link_request
 from pdfsm.protocol.link.commands import PublishStops
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive import request as receive_request
+from pdfsm.protocol.receive.session import RecvSession
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.protocol.send.fan_out import KVFanOutRequest
 from pdfsm.protocol.send.kv import KVSendRequest
+from pdfsm.protocol.send.request import SendRequest
+from pdfsm.protocol.send.room import Room
 from pdfsm.runtime.executor import CommandExecutor
+from pdfsm.runtime.turn import Turn
 from pdfsm.transports.staging import _StagedWrite
 from pdfsm.wire.messages import Receipt, Token
 from pdfsm.wire.routes import SenderGroup
@@ -50,12 +58,12 @@ def test_a_batch_that_is_scattered_into_an_ended_request_s_pages(monkeypatch):
     ranges = Transfer._ranges
 
     def of_every_segment(self):
-        closed = [each.session for each in self.segments if not each.session.is_open]
-        for session in closed:
-            session.is_open = True
+        before = {each.session: each.session.sets for each in self.segments}
+        for session in before:
+            session.sets |= {"open"}
         found = ranges(self)
-        for session in closed:
-            session.is_open = False
+        for session, sets in before.items():
+            session.sets = sets
         return found
 
     monkeypatch.setattr(Transfer, "_ranges", of_every_segment)
@@ -86,15 +94,42 @@ def test_a_stop_that_is_not_published(monkeypatch):
     assert broken_property("in-place", "abort") is Property.DONE_MEANS_RIGHT
 
 
-def test_a_request_that_miscounts_its_transfers(monkeypatch):
-    release = Transfer.release
+def test_a_session_that_stays_with_its_link(monkeypatch):
+    monkeypatch.setattr(RecvSession, "release", lambda self: None)
+    assert specs.broken_property(shipped_machines(), "staged", "", with_holds=True) is Property.HOLDS
 
-    def once_too_few(self):
-        release(self)
-        self.segments[0].session.source.in_flight.page_holds += 1
 
-    monkeypatch.setattr(Transfer, "release", once_too_few)
-    assert broken_property("staged", "") is Property.HOLDS
+def test_a_turn_that_lets_no_clock_run_out(monkeypatch):
+    take = Turn.take
+
+    def without_clocks(self, then=None):
+        with monkeypatch.context() as patch:
+            patch.setattr(Driver, "next_deadline", lambda self: math.inf)
+            return take(self, then)
+
+    monkeypatch.setattr(Turn, "take", without_clocks)
+    assert broken_property("direct", "") is None
+    assert broken_property("direct", "crash") is Property.CAN_FINISH
+
+
+def test_a_turn_that_takes_the_host_s_calls_in_reverse(monkeypatch):
+    feed = Turn.feed
+    monkeypatch.setattr(Turn, "feed", lambda self, limit: (self.inbox.reverse(), feed(self, limit)))
+    assert broken_property("direct", "") is not None
+
+
+def test_a_slot_that_is_filled_before_the_forward_pass_has_ended(monkeypatch):
+    is_early = guard(lambda self, requested: False)
+    monkeypatch.setattr(SendRequest, "is_early", is_early)
+    machines = load_machines(shipped_specs())
+    assert specs.broken_property(machines, "staged", "") is None
+    assert specs.broken_property(machines, "ahead-slot", "") is Property.DONE_MEANS_RIGHT
+
+
+def test_sender_ranks_that_each_give_out_the_places(monkeypatch):
+    monkeypatch.setattr(Room, "gives_places", True)
+    assert broken_property("surplus", "") is Property.NO_NEEDLESS_FAILURE
+    assert broken_property("surplus-ranks", "") is Property.NO_NEEDLESS_FAILURE
 
 
 def test_a_failed_fence_that_does_not_name_the_pages(monkeypatch):
@@ -142,8 +177,18 @@ def test_ranks_that_do_not_compare_their_model_ids(monkeypatch):
 def test_a_refusal_at_registration_that_the_other_side_never_hears_of(monkeypatch, tmp_path, name):
     rule = '{ from = ["live"], on = "registered", if = ["rules.refuses"], fail = "no" }'
     (tmp_path / "rules.py").write_text("def refuses(request): return False")
-    (tmp_path / f"{name}.toml").write_text(f'version = 2\nextends = "{name}"\ntransitions = [{rule}]')
+    (tmp_path / f"{name}.toml").write_text(f'version = 3\nextends = "{name}"\ntransitions = [{rule}]')
     assert specs.broken_property(load_machines(tmp_path), "direct", "") is None
-    fail = Request.fail_by_policy
-    monkeypatch.setattr(Request, "fail_by_policy", lambda self, text, signal: fail(self, text, ""))
+    base = name.removeprefix("kv_")
+    rule = '{ from = ["Bootstrapping"], on = "refused", unless = ["has_entered"] }'
+    (tmp_path / f"{base}.toml").write_text(f'version = 3\nextends = "{base}"\ntransitions = [{rule}]')
     assert specs.broken_property(load_machines(tmp_path), "direct", "") is Property.TOLD_AT_ONCE
+
+
+def test_a_guard_whose_exit_ends_the_turn(monkeypatch, tmp_path):
+    rule = '{ from = ["live"], on = "receive", if = ["rules.refuses"], fail = "no" }'
+    (tmp_path / "rules.py").write_text("def refuses(request): return False")
+    (tmp_path / "kv_receive.toml").write_text(f'version = 3\nextends = "kv_receive"\ntransitions = [{rule}]')
+    assert specs.broken_property(load_machines(tmp_path), "direct", "") is None
+    monkeypatch.setattr(link_request, "BaseException", Exception, raising=False)
+    assert specs.broken_property(load_machines(tmp_path), "direct", "") is Property.NO_EXCEPTION

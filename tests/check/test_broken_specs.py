@@ -49,6 +49,18 @@ BREAKAGES = {
         "a state holds more than it says": (
             "transfer", ('["release_pages", "post"]', '["post"]'), "read", "",
         ),
+        "a room is kept": ("kv_send", ('"leave_room", "free_slot"', '"free_slot"'), "direct", ""),
+        "a session ends while its pages may be written": (
+            "recv_session", ('on = "ended", to = "Draining"', 'on = "ended", to = "Cancelled"'), "direct", "abort",
+        ),
+        "a claim is not listed": ("send_session", (', do = ["listen"]', ""), "direct", ""),
+        "a connection is never closed": (
+            "connection", ('"idle", to = "Closing", do = ["disconnect"]', '"idle", to = "Closing"'), "direct", "fail",
+        ),
+        "a room keeps its request": (
+            "room", ('"note_ending", "close_claims", "forget"', '"note_ending", "forget"'), "direct", "",
+        ),
+        "a link outlives its peer": ("peer", ('"Closed", do = ["hang_up"]', '"Closed"'), "direct", "close"),
         "a slot outlives its transfer": (
             "transfer", ('"free_slot", "release_pages", "count"', '"release_pages", "count"'), "staged", "",
         ),
@@ -78,6 +90,10 @@ BREAKAGES = {
         "the stop count is not read": (
             "transfer", ('if = ["source_was_held"], unless', "unless"), "in-place", "abort",
         ),
+        "a planned read does not wait": (
+            "transfer", ('to = "Planned", do = ["plan"] },', 'to = "Reading", do = ["hold_pages", "read"] },\n{ from = ["Queued"], on = "ready", to = "Planned" },'),
+            "ahead-read", "",
+        ),
         "no origin check": ("receive", never("has_mixed_origins"), "mixed-origins", ""),
         "no checksum check": ("transfer", ('"compare_checksums", ', ""), "checksums", "corrupt"),
     },
@@ -89,7 +105,6 @@ BREAKAGES = {
         "a slot is kept": (
             "kv_receive", ('"adopt_unsafe_pages", "free_slot"', '"adopt_unsafe_pages"'), "direct", "abort",
         ),
-        "a room is kept": ("kv_send", ('"leave_room", "free_slot"', '"free_slot"'), "direct", ""),
     },
     Property.NO_NEEDLESS_FAILURE: {
         "any rank delivered": ("send", any_rank("delivered"), "two-senders", ""),
@@ -101,7 +116,18 @@ BREAKAGES = {
     },
     Property.TOLD_AT_ONCE: {
         "an ending is not told": (
-            "room", ('if = ["host_was_told"]', 'unless = ["all_were_told"]'), "direct", "abort",
+            "room", ('to = "HostTold", do = ["fail_newcomer", "remember_doubt"]', 'to = "Paired", do = ["pair"]'),
+            "direct", "abort",
+        ),
+        "a retry's request waits for a claim that got the old ending": (
+            "room", ('["PairedBriefly"], on = "unpaired", to = "HostTold", do = ["note_retry", "fail_request", "close_claims", "remember_doubt"]', '["PairedBriefly"], on = "unpaired", to = "Paired"'),
+            "retry-sender", "",
+        ),
+        "a retry's claim waits for a request that got the old ending": (
+            "room", ('unless = ["is_refused", "is_shared"]', 'if = ["is_refused", "is_shared"]'), "retry-receiver", "",
+        ),
+        "a stage is not told that another is missing": (
+            "pending_claim", never("knows_some_stages"), "missing-stage", "",
         ),
     },
     Property.NO_EXCEPTION: {
@@ -115,7 +141,8 @@ BREAKAGES = {
     [pytest.param(key, *case, id=name) for key, cases in BREAKAGES.items() for name, case in cases.items()],
 )
 def test_a_broken_spec_passes_the_loader_and_is_caught(tmp_path, broken, spec, edit, scenario, faults):
-    assert broken_property(load_machines(edited_specs(tmp_path, spec, edit)), scenario, faults) is broken
+    machines = load_machines(edited_specs(tmp_path, spec, edit))
+    assert broken_property(machines, scenario, faults, broken is Property.HOLDS) is broken
 
 
 CONFIRMS_AFTER_STOP = [

@@ -293,17 +293,17 @@ def test_work_per_item_does_not_grow_with_the_number_of_items(cluster):
         def profile(*_):
             host.calls += 1
 
-        progress = host.endpoint._progress
-        work = type(progress)._work
+        turn = host.endpoint._turn
+        work = type(turn).take
 
         def profiled(then):
             sys.setprofile(profile)
             try:
-                return work(progress, then)
+                return work(turn, then)
             finally:
                 sys.setprofile(None)
 
-        progress._work = profiled
+        turn.take = profiled
 
     encoder, receiver = start(cluster)
     calls = []

@@ -120,10 +120,10 @@ def fit_valve(side, **faults):
 
     def fit(host):
         host.valve = valve = Valve(faults, host.endpoint._progress.lock)
-        real, batches = executor(host)._start, manager(host).writes.batches
+        real = executor(host)._start
 
         def start(job, remote):
-            valve.requests = [request.id for request, _ in batches[job].members]
+            valve.requests = [request.id for request, _ in job.owner.members]
             real(job, remote)
 
         executor(host)._start = start
@@ -251,14 +251,15 @@ def leftovers(host):
         if core.IS_SENDER:
             staged = executor(host).transports.get("staged")
             counts["ring bytes"] = staged and staged.ring.used_bytes
-            counts["batches"] = len(core.writes.batches)
+            counts["waiting jobs"] = sum(
+                len(c.waiting) for p in core.peers.values() for c in p.connections.live
+            )
         else:
             buffers = core.queue.buffers.values()
             counts["transfers"] = sum(len(peer.transfers) for peer in core.peers.values())
             counts["exposed transfers"] = sum(len(each.exposed) for each in buffers)
             counts["ring bytes"] = sum(each.ring.used_bytes for each in buffers if each.ring)
-            counts["shares"] = sum(abs(peer.staged_bytes) for peer in core.peers.values())
-            counts["rooms"] = len(core.routes.rooms)
+            counts["rooms"] = len(core.senders.rooms)
     return {name: count for name, count in counts.items() if count}
 
 

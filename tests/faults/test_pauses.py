@@ -105,6 +105,7 @@ def test_a_wait_whose_time_runs_out_as_it_begins_returns(cluster):
     def wait_briefly(host):
         # With this clock, exactly a microsecond is left. Now and then the kernel takes longer.
         sys.modules["pdfsm.runtime.waiter"].time = types.SimpleNamespace(monotonic=float)
-        return any(host.endpoint.wait(1e-6) for _ in range(50_000))
+        with host.endpoint._waiter._leading:  # As if another thread took the turns.
+            return any(host.endpoint.wait(1e-6) for _ in range(50_000))
 
     assert cluster.receiver(SHAPE, transport="local").run(wait_briefly) == [False]

@@ -17,8 +17,8 @@ SOURCE, DESTINATION = shuffled_pair(1)
 def stop_the_progress_thread(host):
     """As if it never got the GIL. The host's own calls still take turns."""
     progress = host.endpoint._progress
-    real = progress._turn
-    progress._turn = lambda then: real(then) if progress._is_inline else float("inf")
+    real = progress.turn.take
+    progress.turn.take = lambda then: real(then) if progress._is_inline else float("inf")
 
 
 def check_ending(call, sender, receiver):
@@ -37,12 +37,12 @@ def test_pages_that_are_overwritten_before_the_read_bring_no_success(cluster, ca
 
     def keep_reads_back(host):
         executor, host.reads = planted.executor(host), []
-        host.read, executor._send = executor._send, host.reads.append
+        host.read, executor._start = executor._start, lambda *job: host.reads.append(job)
 
     def read(host):
         with host.endpoint._progress.lock:
             for job in host.reads:
-                host.read(job)
+                host.read(*job)
 
     sender, receiver = cluster.sender(attention(device="cuda")), cluster.receiver(attention(device="cuda"))
     receiver.run(keep_reads_back)

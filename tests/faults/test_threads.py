@@ -10,7 +10,7 @@ from pdfsm.kernels import host_copy
 from pdfsm.net.bootstrap_client import BootstrapClient
 from pdfsm.net.channel import Channel
 from pdfsm.protocol.receive.queue import TransferQueue
-from pdfsm.protocol.send.writes import Writes
+from pdfsm.protocol.send.transfer import SendTransfer
 from pdfsm.transports import copier
 from pdfsm.transports.shm import SharedMemoryTransport
 from pdfsm.wire import codec
@@ -32,10 +32,10 @@ def asks_for_bytes(_channel, _link, _address, parts):
 # Where the bug is, on which side, and the call that raises.
 BUGS = {
     "sender's listener": ("sender", codec, "decode"),
-    "sender's writes": ("sender", Writes, "serve"),
+    "sender's writes": ("sender", SendTransfer, "_objection"),
     "receiver's listener": ("receiver", codec, "decode"),
     "receiver's post": ("receiver", Channel, "send", asks_for_bytes),
-    "receiver's queue": ("receiver", TransferQueue, "_start"),
+    "receiver's queue": ("receiver", TransferQueue, "_limit_bytes"),
 }
 ERRORS = {
     "sender's connect": ("sender", SharedMemoryTransport, "connect"),
@@ -144,7 +144,7 @@ def test_a_helper_that_cannot_start_is_waited_for(cluster):
 def test_a_sick_rank_shows_in_its_group_s_health(cluster):
     sender, receiver = cluster.sender(SHAPE, 2, **QUICK), cluster.receiver(SHAPE, **QUICK)
     transfer(sender, receiver, "before", 2)
-    raise_once(sender.only(1), Writes, "serve")
+    raise_once(sender.only(1), SendTransfer, "_objection")
     begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
     assert all("the planted bug" in each.detail for each in endings("r", sender, receiver))
     until(lambda: b"rank 1" in http_request(sender.port, "GET", "/health")[1])

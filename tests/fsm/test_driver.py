@@ -19,7 +19,7 @@ from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
 from pdfsm.protocol.send.kv import KVChunk, KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
-from pdfsm.wire.messages import Caps, Descriptor, PeerInfo
+from pdfsm.wire.messages import WIRE_VERSION, Caps, Descriptor, PeerInfo
 from pdfsm.wire.routes import RouteTable, SenderGroup
 from tests.cluster import until
 from tests.pools import Pool, attention
@@ -101,14 +101,20 @@ def carry_out(sides, side, rank):
         case commands.Post():
             sides[command.address[0]].managers[command.address[1] - 1].deliver(command.message)
         case commands.LookUp():
-            group = SenderGroup(2, tuple(each.ctx.info.address for each in sides["sender"].managers), LAYOUT)
+            group = SenderGroup(
+                2, tuple(each.ctx.info.address for each in sides["sender"].managers), LAYOUT, WIRE_VERSION
+            )
             manager.ctx.signal(command.route, "answered", RouteTable(1, "kv", 1, {0: group}))
         case commands.Register():
             manager.ctx.signal(command.buffer, "opened", Descriptor("ring"))
         case commands.Fence():
             manager.ctx.signal(command.buffer, "fenced")
+        case commands.Connect():
+            manager.ctx.signal(command.connection, "connected")
+        case commands.Job(connection=None):
+            manager.ctx.signal(command.owner, "copied", command)
         case commands.Job():
-            manager.completed(command)
+            manager.ctx.signal(command.connection, "ended", command)
     return True
 
 
@@ -221,7 +227,7 @@ def test_an_idle_poll_does_the_same_work_with_1_or_10000_in_flight():
         for rooms in (range(1), range(1, 10_000)):
             for room in rooms:
                 sender.register(f"r{room}", room)
-            until(lambda: sender.poll() == [] and not sender._progress.busy)
+            until(lambda: sender.poll() == [] and not sender._turn.busy)
             work.append(count_calls(sender.poll))
         assert sender.stats().in_flight == 10_000
         assert work[0] == work[1] < 10
@@ -236,7 +242,7 @@ def test_every_guard_and_action_of_a_record_is_named_by_some_spec(machine):
         name for spec in specs for each in spec.transitions for name in (*each.do, *each.if_, *each.unless)
     }
     named |= {name for spec in specs for each in spec.signals.values() for name in (each.when, each.while_)}
-    assert {*machine._guards, *machine._actions} - {Record.lacks_a_rank.__name__} <= named
+    assert {*machine.guards, *machine.actions} - {Record.lacks_a_rank.__name__} <= named
 
 
 def test_nothing_is_logged_at_the_level_at_which_servers_run(caplog):

@@ -7,7 +7,7 @@ from pdfsm.fsm.record import Record, action, guard
 from pdfsm.fsm.spec import Signal, SpecError
 
 BASE = """
-version = 2
+version = 3
 name = "base"
 about = "A job."
 initial = "Queued"
@@ -23,9 +23,12 @@ late = { after = "short_s", while = "is_urgent" }
 start = {}
 stop = {}
 [states]
-Queued = { about = "Waits.", holds = ["slot"], deadlines = ["late"], ignore = ["stop"] }
-Running = { deadlines = ["late"], ignore = ["start", "stop"] }
+Queued = { about = "Waits.", holds = ["slot"], deadlines = ["late"] }
+Running = { deadlines = ["late"] }
 Done = { final = true }
+[ignore]
+Queued = ["stop"]
+Running = ["start", "stop"]
 """
 
 
@@ -39,8 +42,8 @@ class Job(Record):
 def load(tmp_path):
     def run(text, base=BASE, extends="base"):
         (tmp_path / "base.toml").write_text(base)
-        (tmp_path / "job.toml").write_text(f'version = 2\nextends = "{extends}"\nname = "job"\n{text}')
-        return loader.load(tmp_path / "job.toml", Job, ["short_s", "long_s"])
+        (tmp_path / "job.toml").write_text(f'version = 3\nextends = "{extends}"\nname = "job"\n{text}')
+        return loader.validate(loader.merge("job", tmp_path), Job, ["short_s", "long_s"])
 
     return run
 
@@ -86,13 +89,13 @@ def test_a_child_s_set_applies_to_the_transitions_of_its_base(load):
     spec = load(
         transitions('from = ["Running"], on = "stop", to = "Paused"')
         + 'sets.live = ["Queued", "Running", "Paused"]\n'
-        + 'states.Paused = { deadlines = ["late"], ignore = ["start", "stop"] }'
+        + 'states.Paused.deadlines = ["late"]\nignore.elsewhere = ["start", "stop"]'
     )
     assert [each.to for each in spec.leaving("Paused", "late")] == ["Done"]
 
 
 def test_a_chain_is_merged_from_its_root(load, tmp_path):
-    (tmp_path / "middle.toml").write_text('version = 2\nextends = "base"\nstates.Queued.holds = ["a"]')
+    (tmp_path / "middle.toml").write_text('version = 3\nextends = "base"\nstates.Queued.holds = ["a"]')
     assert load('states.Queued.holds = ["b"]', extends="middle").states["Queued"].holds == ("slot", "a", "b")
 
 
@@ -103,9 +106,15 @@ IN_THE_CHILD = {
     r"transitions\[1\]: can never fire": transitions(
         *['from = ["Queued"], on = "start", to = "Running"'] * 2
     ),
-    "states.Queued.ignore: unknown signal 'stpo'": 'states.Queued.ignore = ["stpo"]',
-    "states.Queued.ignore: lists 'start'": 'states.Queued.ignore = ["start"]',
-    "states.Queued: neither handles nor ignores 'later'": 'signals.later = { after = "long_s" }',
+    "ignore: unknown signal 'stpo'": 'ignore.Queued = ["stpo"]',
+    "ignore: unknown signal 'sotp'": 'ignore.elsewhere = ["sotp"]',
+    "ignore: lists 'start', which Queued always handles": 'ignore.live = ["start"]',
+    "ignore.Qeued: unknown state 'Qeued'": 'ignore.Qeued = ["stop"]',
+    "states.Queued.ignore: belongs in the table": 'states.Queued.ignore = ["stop"]',
+    "states.Queued: neither handles nor ignores 'later'": transitions(
+        'from = ["Queued"], on = "later", if = ["is_small"], to = "Done"'
+    )
+    + 'signals.later.after = "long_s"\nstates.Queued.deadlines = ["later"]',
     "states.Running: .* nothing happens on 'start'": 'states.Running.lease = "start"',
     "states.Queued.holds: Expected `array`": 'states.Queued.holds = "slot"',
     "signals.late.after: unknown timeout": 'signals.late.after = "soon_s"',
@@ -123,19 +132,24 @@ def test_a_mistake_in_the_child_is_named_there(load, message):
     ("old", "new", "message"),
     [
         ('"log"', '"lgo"', r"transitions\[2\].do: unknown action 'lgo'"),
-        ('ignore = ["stop"]', 'ignore = ["stop", "stpo"]', "states.Queued.ignore: unknown signal 'stpo'"),
-        ('ignore = ["stop"]', "ignore = []", "states.Queued: neither handles nor ignores 'stop'"),
+        ('Queued = ["stop"]', 'Queued = ["stop", "stpo"]', "ignore: unknown signal 'stpo'"),
+        ('Queued = ["stop"]', "Queued = []", "states.Queued: neither handles nor ignores 'stop'"),
         ('"short_s"', '"soon_s"', "signals.late.after: unknown timeout"),
         ('initial = "Queued"', 'initial = "New"', "initial: unknown state"),
-        ("version = 2", "version = 1", "version: must be 2, since job.toml extends"),
-        ("version = 2", 'version = 1\nextends = "peer"', "extends: needs `version = 2`"),
-        ("version = 2", 'version = 2\nextends = "job"', "extends: .*circle: job extends base extends job"),
-        ("version = 2", 'version = 2\nextends = "absent"', "extends: there is no absent.toml"),
-        ("version = 2", 'version = 2\nextends = "../peer"', "extends: Expected `str` matching"),
+        ("version = 3", "version = 2", "ignore: needs `version = 3`"),
+        ("version = 3", 'version = 1\nextends = "peer"', "extends: needs `version = 3`"),
+        ("version = 3", 'version = 3\nextends = "job"', "extends: .*circle: job extends base extends job"),
+        ("version = 3", 'version = 3\nextends = "absent"', "extends: there is no absent.toml"),
+        ("version = 3", 'version = 3\nextends = "../peer"', "extends: Expected `str` matching"),
     ],
 )
 def test_a_mistake_in_the_base_is_named_there(load, old, new, message):
-    child = transitions('from = ["Queued"], on = "start", if = ["is_urgent"]') + "states.Queued.ignore = []"
+    child = transitions('from = ["Queued"], on = "start", if = ["is_urgent"]') + "ignore.Queued = []"
     assert old in BASE
     with pytest.raises(SpecError, match=rf"base\.toml: {message}"):
         load(child, BASE.replace(old, new))
+
+
+def test_a_base_of_another_version_is_named(load):
+    with pytest.raises(SpecError, match=r"base\.toml: version: must be 3, since job\.toml extends it"):
+        load("", BASE.replace("version = 3", "version = 2").partition("[ignore]")[0])

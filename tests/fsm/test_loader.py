@@ -5,7 +5,6 @@ import pytest
 from pdfsm._lifecycles import load_machines, shipped_machines
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.fsm.spec import SpecError
-from pdfsm.migrate.spec_folder import LIFECYCLES
 
 
 @pytest.fixture
@@ -19,8 +18,8 @@ ABORT = '{ from = ["live"], on = "abort", do = ["fail_abort", "stop"] },'
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("version = 2", "version = 3", "version: is 3, and this release reads 1 and 2"),
-        ("version = 2", "version = ", "file: .*line 1"),
+        ("version = 3", "version = 4", "version: is 4, and this release reads 1 to 3"),
+        ("version = 3", "version = ", "file: .*line 1"),
         ('initial = "Bootstrapping"', 'initial = "Boot"', "initial: unknown state 'Boot'"),
         ('"fail_abort"', '"fail_abrot"', r"transitions\[\d+\].do: unknown action 'fail_abrot'"),
         ('"fingerprints_differ"', '"nope"', r"transitions\[\d+\].if: unknown guard 'nope'"),
@@ -46,11 +45,7 @@ ABORT = '{ from = ["live"], on = "abort", do = ["fail_abort", "stop"] },'
         (ABORT, ABORT.replace("do =", 'to = "Failed", do ='), "the ranks do not agree on"),
         ('deadlines = ["drain_overdue"]', "", "states.Draining: waits without a way out"),
         ('deadlines = ["drain_overdue"]', 'deadlines = ["stalled"]', "nothing happens on 'stalled'"),
-        (
-            '"started", "delivered", "drained", "drain',
-            '"abort", "started", "delivered", "drained", "drain',
-            "always handles",
-        ),
+        ('Draining = ["abort"', 'live = ["abort"]\nDraining = ["abort"', "always handles"),
     ],
 )
 def test_a_broken_spec_is_refused_with_file_and_key(specs, old, new, message):
@@ -66,11 +61,13 @@ def loaded(machines):
 
 
 def test_every_lifecycle_has_a_record():
-    assert sorted(shipped_machines()) == sorted(LIFECYCLES)
+    assert sorted(shipped_machines()) == sorted(
+        {each.stem for each in shipped_specs().glob("*.toml")} - {"send", "receive"}
+    )
 
 
 def test_a_folder_needs_only_what_differs(tmp_path):
-    extension = 'version = 2\nextends = "{}"\nsignals.{} = {{ after = "peer_timeout_s" }}'
+    extension = 'version = 3\nextends = "{}"\nsignals.{} = {{ after = "peer_timeout_s" }}'
     (tmp_path / "send.toml").write_text(extension.format("send", "stalled"))
     (tmp_path / "kv_send.toml").write_text(extension.format("kv_send", "unclaimed"))
     shipped = loaded(shipped_machines())
@@ -84,7 +81,7 @@ def test_a_folder_needs_only_what_differs(tmp_path):
 
 
 def test_a_file_that_breaks_its_shipped_base_is_named(tmp_path):
-    (tmp_path / "peer.toml").write_text('version = 2\nextends = "peer"\ninitial = "Connected"')
+    (tmp_path / "peer.toml").write_text('version = 3\nextends = "peer"\ninitial = "Connected"')
     with pytest.raises(
         SpecError, match=r"states\.Connecting of the shipped peer\.toml: is unreach"
     ) as caught:
@@ -97,7 +94,7 @@ def test_a_folder_that_would_change_nothing_is_refused(tmp_path):
         load_machines(tmp_path / "absent")
     with pytest.raises(SpecError, match=r"holds no \*\.toml"):
         load_machines(tmp_path)
-    (tmp_path / "kv_sned.toml").write_text('version = 2\nextends = "kv_send"')
+    (tmp_path / "kv_sned.toml").write_text('version = 3\nextends = "kv_send"')
     with pytest.raises(SpecError, match=r"kv_sned\.toml: file: would have no effect"):
         load_machines(tmp_path)
 

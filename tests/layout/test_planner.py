@@ -171,11 +171,11 @@ def test_every_value_is_written_once_and_nothing_else(deployment, num_tokens, pr
             recv_range.watch_coverage(mappings)
             before, todo = NOTHING_READY, deque()
             for chunk in chunks(rng, num_tokens, theirs.num_layers):
-                assert recv_range.objection(mappings, source.tables, before, chunk) is None
-                todo += recv_range.slices(partner, mappings, source.tables, before, chunk)
+                assert recv_range.objection(mappings, list(map(len, source.tables)), before, chunk) is None
+                recv_range.add_slices(todo, partner, mappings, source.tables, before, chunk)
                 before = chunk
             while todo:
-                taken = slices.take(mappings, todo, int(rng.choice([100, 1000, 100000])))
+                taken, _ = slices.take(mappings, todo, int(rng.choice([100, 1000, 100000])))
                 written += byte_addresses(move(mappings, taken, source, memory, staged))
         assert recv_range.gap() is None
         expected = expected_addresses(pool, tables, num_tokens, prefix_tokens, sent_slots)

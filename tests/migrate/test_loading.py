@@ -30,7 +30,11 @@ def test_an_edited_copy_loads(tmp_path):
     ("old", "new", "message"),
     [
         ('"blame_abort"', '"blame_abrot"', r"transitions\[18\].do: unknown action 'blame_abrot'"),
-        ('"blame_abort"', '"decline"', r"transitions\[18\].do: unknown action 'decline \(version 1 only\)'"),
+        (
+            '"blame_abort"',
+            '"decline"',
+            r"transitions\[18\].do: unknown action 'decline \(of an older version\)'",
+        ),
         ('"is_quiet"', '"is_queit"', "signals.quiet.when: unknown guard 'is_queit'"),
         ('initial = "Bootstrapping"', 'initial = "Boot"', "initial: unknown state 'Boot'"),
         ('name = "kv_send"', 'name = "mine"', "name: must be 'kv_send'"),

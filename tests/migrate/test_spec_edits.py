@@ -4,11 +4,12 @@ import hashlib
 
 import pytest
 
+from pdfsm._lifecycles import read_folder
 from pdfsm.fsm import loader
 from pdfsm.fsm.spec import SpecError
-from pdfsm.migrate.spec_folder import read_folder
-from pdfsm.migrate.v1_names import FILES, RENAMES
-from tests.migrate.folders import FROZEN, v1_copy
+from pdfsm.migrate.names import FILES_OF_1, RENAMES
+from pdfsm.migrate.specs import read_all
+from tests.migrate.folders import v1_copy
 
 ABORT = '{ from = ["live"], on = "abort", do = ["blame_abort", "halt"] },'
 
@@ -26,16 +27,17 @@ def shipped():
 def carried(tmp_path, shipped):
     def run(name, *edits):
         found = specs(v1_copy(tmp_path, name, *edits))
-        (changed,) = (spec for spec in found.values() if spec != shipped[spec.name])
-        assert FILES.get(changed.name, changed.name) == name
+        changed, *more = (spec for spec in found.values() if spec != shipped[spec.name])
+        assert FILES_OF_1.get(changed.name, changed.name) == name and not more
         return changed
 
     return run
 
 
-def test_the_frozen_specs_are_the_released_ones():
-    text = "".join(path.read_text("utf-8") for path in sorted(FROZEN.iterdir()))
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "04276533f276df47"
+@pytest.mark.parametrize(("version", "digest"), [(1, "04276533f276df47"), (2, "c85a7541316b5683")])
+def test_the_frozen_specs_are_the_released_ones(version, digest):
+    text = "".join(path.read_text("utf-8") for path in sorted(loader.shipped_specs(version).iterdir()))
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == digest
 
 
 def names(spec):
@@ -45,15 +47,21 @@ def names(spec):
         "signal": set(spec.signals),
         "guard": guards | {each.when or each.while_ for each in spec.signals.values()} - {None},
         "action": {name for each in spec.transitions for name in each.do},
-        "resource": {name for state in spec.states.values() for name in state.holds},
+        "resource": {name for state in spec.states.values() for name in state.holds + state.may_hold},
     }
 
 
-@pytest.mark.parametrize("name", RENAMES)
-def test_every_version_1_name_is_kept_renamed_or_known_to_be_gone(name, shipped):
-    (current,) = (names(spec) for spec in shipped.values() if FILES.get(spec.name, spec.name) == name)
-    for kind, old in names(loader.parse(FROZEN / f"{name}.toml")).items():
-        assert {RENAMES[name].get(kind, {}).get(each, each) for each in old} - {None} <= current[kind]
+@pytest.mark.parametrize("version", RENAMES)
+def test_every_old_name_is_kept_renamed_or_known_to_be_gone(version, shipped):
+    later = (
+        {FILES_OF_1.get(name, name): spec for name, spec in read_all(None, 2).items()}
+        if version == 1
+        else shipped
+    )
+    for name, spec in read_all(None, version).items():
+        for kind, old in names(spec).items():
+            renames = RENAMES[version][name].get(kind, {})
+            assert {renames.get(each, each) for each in old} - {None} <= names(later[name])[kind], name
 
 
 def test_an_unchanged_copy_is_the_shipped_specs(tmp_path, shipped):
@@ -86,12 +94,12 @@ def test_actions_are_merged_with_this_release_s(carried):
 
 def test_cases_are_added_in_their_place_and_removed(carried):
     spec = carried(
-        "kv_receive",
-        ('{ from = ["live"], on = "peer_lost", if = ["is_withdrawn"] },', ""),
-        (ABORT, '{ from = ["Transferring"], on = "abort", if = ["has_offer"] },' + ABORT),
+        "kv_send",
+        ('{ from = ["Bootstrapping"], on = "registered", if = ["joins_a_collision"]', "# "),
+        (ABORT, '{ from = ["Transferring"], on = "abort", if = ["has_offered"] },' + ABORT),
     )
-    assert [each.if_ for each in spec.leaving("Transferring", "peer_lost")] == [("had_finished",), ()]
-    assert [each.if_ for each in spec.leaving("Transferring", "abort")] == [("has_chunk",), ()]
+    assert [each.if_ for each in spec.leaving("Bootstrapping", "registered")] == [()]
+    assert [each.if_ for each in spec.leaving("Transferring", "abort")] == [("has_announced",), ()]
 
 
 def test_a_case_that_gained_a_guard_is_found(carried):
@@ -117,7 +125,7 @@ def test_a_state_that_joins_a_set_gets_this_release_s_transitions(carried):
         ('"Transferring"] }', '"Transferring", "Paused"] }'),
         ("[states.Success]", '[states.Paused]\nignore = ["quiet", "drain_overdue"]\n[states.Success]'),
     )
-    assert spec.leaving("Paused", "unfenced") and spec.states["Paused"].ignore == ("drained",)
+    assert spec.leaving("Paused", "unfenced") and "drained" in spec.states["Paused"].ignore
 
 
 def test_the_order_of_votes_is_carried_over(tmp_path):
@@ -138,7 +146,6 @@ def test_the_inlet_s_edits_reach_the_receive_buffer(carried):
         ("kv_receive", '["copy_in"], restart = ["stalled"]', '["copy_in"]', r"transitions\[21\]"),
         ("kv_receive", 'after = "drain_timeout_s"', 'after = "claim_timeout_s"', "signals.drain_overdue"),
         ("kv_receive", 'deadlines = ["drain_overdue"]', "", "states.Draining.deadlines"),
-        ("kv_receive", "[signals]", '[signals]\nposted = { when = "has_offer" }', "signals.posted"),
         ("kv_send", '"halt", "decline"', '"decline", "halt"', r"transitions\[14\].do"),
         ("inlet", 'initial = "Opening"', 'initial = "Open"', "initial"),
         ("inlet", '"unopened", to = "Closed"', '"unopened", to = "Open"', r"transitions\[3\].to"),

@@ -1,4 +1,4 @@
-"""Traces of version 1, as that release wrote them, beside its own report. Never regenerate `traces_v1/`."""
+"""Traces of versions 1 and 2, as those releases wrote them, beside their own reports. Never regenerate them."""
 
 import json
 import shutil
@@ -41,6 +41,20 @@ def test_the_report_is_the_one_that_version_1_printed(run, capsys, monkeypatch):
     monkeypatch.chdir(TRACES)
     assert main(["trace", run]) == 0
     assert capsys.readouterr().out == (TRACES / run / "report.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("run", ["kv", "embedding"])
+def test_the_report_is_the_one_that_version_2_printed(run, capsys, monkeypatch):
+    monkeypatch.chdir(TRACES.with_name("traces_v2"))
+    assert main(["trace", run]) == 0
+    assert capsys.readouterr().out == Path(run, "report.txt").read_text("utf-8")
+
+
+def test_a_version_2_trace_replays_against_the_folder_that_ran(trace):
+    traces, folders = TRACES.with_name("traces_v2") / "kv", TRACES.with_name("specs_v2")
+    assert trace(traces, "--specs", folders / "first_token_deadline") == (0, [])
+    status, (violation,) = trace(traces, "--specs", folders / "tenant_limit")
+    assert status == 1 and "'late'" in violation
 
 
 def test_the_timeline_shows_a_version_1_fence(trace, tmp_path):

@@ -18,6 +18,7 @@ from pdfsm.protocol.receive.request import RecvRequest
 from pdfsm.protocol.receive.transfer import Transfer
 from pdfsm.protocol.send.request import SendRequest
 from pdfsm.protocol.send.room import Room
+from pdfsm.runtime.turn import Turn
 from pdfsm.transports import staging
 from tools.simulator.coverage import Coverage
 
@@ -87,6 +88,15 @@ def _keep_the_slot_after_an_error(self, free_slot=staging._StagedWrite._free_slo
         free_slot(self)
 
 
+def _sleep_for_good(self, worked, is_behind):
+    return math.inf
+
+
+def _keep_news(self, then=None, take=Turn.take):
+    self.on_news = lambda: None
+    return take(self, then)
+
+
 BUGS = {
     "failed writes keep their slots of the sender's ring": Bug(
         Property.NO_LEAK,
@@ -105,6 +115,14 @@ BUGS = {
         Property.SERVED_AT_ONCE,
         replace(Peer, "report_silence", lambda self: None),
         lambda scenario: any(each.kind in ("crash", "freeze") for each in scenario.faults),
+    ),
+    "a turn sleeps through its next deadline": Bug(
+        Property.CAN_FINISH,
+        replace(Turn, "_next", _sleep_for_good),
+        lambda scenario: any(each.flaw == "lonely" for each in scenario.requests),
+    ),
+    "a turn does not say that a poll is worth making": Bug(
+        Property.CAN_FINISH, replace(Turn, "take", _keep_news)
     ),
     "events are repeated": Bug(Property.ONE_ENDING, replace(Driver, "count", _emit_twice)),
     "one rank's bytes are enough": Bug(

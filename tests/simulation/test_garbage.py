@@ -8,18 +8,19 @@ import pytest
 
 from pdfsm.protocol.link.commands import EventWatch, Job, Range
 from pdfsm.protocol.link.request import Request
-from pdfsm.protocol.receive.source import RecvSession, Source
+from pdfsm.protocol.receive.pending_claim import PendingClaim
+from pdfsm.protocol.receive.session import RecvSession, Source
 from pdfsm.protocol.receive.transfer import RecvSegment, Transfer
-from pdfsm.protocol.send.claimant import Claimant, SendSession
-from pdfsm.protocol.send.destination import Destination
 from pdfsm.protocol.send.request import RequestedSegment
 from pdfsm.protocol.send.room import Room
+from pdfsm.protocol.send.session import Claimant, SendSession
+from pdfsm.protocol.send.transfer import SendTransfer
 from tools.simulator.run import simulate
 from tools.simulator.seeds import PROCESS_FAULTS, draw
 
 PER_REQUEST = (
-    Request, Source, RecvSession, Transfer, RecvSegment, Destination, SendSession, RequestedSegment, Room,
-    Claimant, Job, Range, EventWatch,
+    Request, Source, RecvSession, Transfer, RecvSegment, SendTransfer, SendSession, RequestedSegment, Room,
+    Claimant, Job, Range, EventWatch, PendingClaim,
 )  # fmt: skip
 CONTAINERS = (list, tuple, dict, set, deque)
 

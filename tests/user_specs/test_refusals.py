@@ -24,7 +24,7 @@ def check(folder, capsys, files=()):
     [
         ({"deadline.toml": SPEC.replace("]", "", 1)}, "deadline.toml"),
         ({"deadline.toml": SPEC.replace("]", "", 1)} | SENDER, "deadline.toml"),
-        ({"deadline.toml": SPEC.replace("version = 2", "")} | SENDER, "deadline.toml: version"),
+        ({"deadline.toml": SPEC.replace("version = 3", "")} | SENDER, "deadline.toml: version"),
         ({"kv_receive.toml.txt": SPEC} | SENDER, "rename it to kv_receive.toml"),
         ({"KV_Receive.TOML": SPEC} | SENDER, "rename it to kv_receive.toml"),
         ({"prod/kv_receive.toml": SPEC, "pyproject.toml": ""}, "skips prod/kv_receive.toml, pyproject.toml"),

@@ -29,8 +29,8 @@ _CAUSES = {
     "collision": {FailureReason.ROOM_COLLISION, FailureReason.REQUEST_MISMATCH, FailureReason.CLAIM_TIMEOUT},
 }
 _HOPELESS = ("mismatch", "lonely", "stuck", "absent_rank")
-_AT_REST = {("peer", "Connected"), ("recv_buffer", "Open"), ("recv_buffer", "Idle")}
-_WALKED = ("pdfsm.protocol", "pdfsm.fsm", "pdfsm.kv", "pdfsm.embedding", "pdfsm.runtime", "pdfsm.transports")
+_AT_REST = {("peer", "Connected"), ("recv_buffer", "Open"), ("recv_buffer", "Idle"), ("connection", "Open")}
+_WALKED = ("pdfsm.protocol", "pdfsm.fsm", "pdfsm.runtime", "pdfsm.transports")
 _is_walked: dict[type, bool] = dict.fromkeys((dict, list, tuple, set, deque, OrderedDict), True)
 
 
@@ -89,7 +89,7 @@ def leftover(process: Process, listeners: Mapping[Address, Process]) -> str | No
 
 def check_tables(process: Process) -> None:
     """Walks all that an idle executor and its manager can reach, whatever their tables are called."""
-    root: object = process.rank.executor
+    root: object = process.rank.turn
     parents, todo = {id(root): root}, [root]
     while todo:
         thing = todo.pop()

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from pdfsm._lifecycles import RECORDS, shipped_machines
 from pdfsm.check.properties import Property, Violation
 from pdfsm.fsm.driver import Observer
-from pdfsm.fsm.machine import Firing, Machine
+from pdfsm.fsm.machine import Machine, Rule
 from pdfsm.fsm.record import Record
 from tools.simulator.clock import Clock
 
@@ -24,13 +24,13 @@ class _RecordingMachine(Machine):
         super().__init__(machine.spec, record)
         self.taken: set[tuple[str, int]] = set()
 
-    def fire(self, record: Record, signal: str, fact: object) -> Firing:
-        source, firing = record.state, super().fire(record, signal, fact)
-        taken = firing.taken
+    def fire(self, record: Record, signal: str, fact: object) -> Rule | None:
+        source, rule = record.state, super().fire(record, signal, fact)
+        taken = rule and rule.transition
         if record.state != ((taken and taken.to) or source):
             raise Violation(Property.SPEC_RUNS, f"{signal} took {label(record)} to {record.state}")
         self.taken.add((source, id(taken)))
-        return firing
+        return rule
 
 
 class Coverage:
@@ -90,5 +90,5 @@ class StateLog(Observer):
 
 
 def label(record: Record) -> str:
-    names = (getattr(record, name, None) for name in ("id", "number", "link", "path"))
+    names = (getattr(record, name, None) for name in ("id", "number", "link", "path", "claim_id"))
     return f"{record.SPEC} {next((name for name in names if name is not None), '')}".strip()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from pdfsm._events import Bootstrapped, Event, Failed, FailureReason
+from pdfsm.check.fake.host import HostRequest
 from pdfsm.check.properties import Property, Violation
 from pdfsm.fsm.agreement import Vote
 from pdfsm.protocol.receive.embedding import EmbeddingRecvRequest
@@ -20,6 +21,8 @@ _CLOSE_TIMEOUT_S = 10.0
 
 
 class LiveRequest(Protocol):
+    live: HostRequest
+
     @property
     def may_lack_a_rank(self) -> bool: ...
 
@@ -36,14 +39,16 @@ class Scheduler:
         """The calls that wait for a poll or a freeze to end."""
         self.gathers: list[EmbeddingRecvRequest] = []
         self.is_alone, self.is_closing, self.version = process.instance.ranks == 1, False, 0
+        self.model_id: str | None = None
 
     def update(self, version: int) -> None:
         if version > self.version:
             self.process.clock.say(self.name, f"set_model_id({version})")
-            self.version, self.process.manager.ctx.model_id = version, f"version={version}"
+            self.version, self.model_id = version, f"version={version}"
+            self.process.manager.ctx.model_id = self.model_id
 
     def poll_alone(self) -> None:
-        self.process.turn(self._count_own_votes)
+        self.process.turn(self.process.rank.turn.count_own_votes)
         self.hand_out()
 
     def hand_out(self) -> None:
@@ -65,13 +70,13 @@ class Scheduler:
         if self.is_alone:
             self.poll_alone()
         self.is_closing = self.is_alone = True
-        process.submit(process.rank.close)
+        process.submit(process.rank.turn.close)
         self._go_on_closing(process.clock.now + _CLOSE_TIMEOUT_S, 0.02)
 
     def _go_on_closing(self, deadline_s: float, pause_s: float) -> None:
         process = self.process
         self.poll_alone()
-        if (process.driver.voters or process.rank.executor.is_closing()) and process.clock.now < deadline_s:
+        if process.rank.turn.is_closing() and process.clock.now < deadline_s:
             process.later(pause_s, self._go_on_closing, deadline_s, min(2 * pause_s, 1))
             return
         process.submit(process.manager.give_up)
@@ -79,11 +84,6 @@ class Scheduler:
         process.is_listening = False
         if self.live:
             raise Violation(Property.ONE_ENDING, f"close() on {self.name} did not end {list(self.live)}")
-
-    def _count_own_votes(self) -> None:
-        driver = self.process.driver
-        while driver.votes:
-            driver.count([driver.take_votes()])
 
 
 class Host:
@@ -100,7 +100,7 @@ class Host:
         self.is_doomed = self.is_blocked = False
         self._is_due = self._has_news = self._is_polling = False
         for each in processes:
-            each.on_news = self.wake
+            each.rank.turn.on_news = self.wake
 
     def call(self, scheduler: Scheduler, function: Callable[..., None], *arguments: Any) -> None:
         scheduler.backlog.append((function, arguments))
@@ -184,14 +184,9 @@ class Host:
         if len({tuple(request.id for request in each.gathers) for each in self.schedulers}) > 1:
             raise Violation(Property.RANKS_AGREE, f"the ranks of {self.name} would gather different requests")
         for requests in zip(*(each.gathers for each in self.schedulers), strict=True):
-            for items in zip(*(request.wanted for request in requests), strict=True):
-                for index, source in enumerate(items):
-                    shard = source.shape.shard(index, len(items))
-                    rows = range(shard.row_start, shard.row_start + shard.rows)
-                    for target in items:
-                        theirs: Any = source.memory.owner
-                        theirs.copy_to(target.memory.owner, rows)
+            cells = tuple(cell for each in self.schedulers for cell in each.live[requests[0].id].live.shard())
             for process, request in zip(self.processes, requests, strict=True):
+                process.memory.store(cells, "the gather")
                 process.submit(process.driver.signal, request, "gathered")
         for each in self.schedulers:
             each.gathers.clear()

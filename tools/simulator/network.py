@@ -64,7 +64,6 @@ class Network:
 
     def send(self, source: Process, post: Post) -> None:
         clock, socket, envelope = self._clock, self._sockets.get((source, post.link)), post.message
-        assert isinstance(envelope, Envelope)
         if socket is None:
             socket = _Socket(source, post.link, self.listeners.get(post.address))
             self._sockets[source, post.link] = socket
@@ -74,7 +73,7 @@ class Network:
             target = socket.target.name if socket.target else "nobody"
             clock.say(source.name, f"-> {target}: {', '.join(map(_describe, envelope.messages))}")
         secret = secret_key(source.instance.config)
-        packet = codec.encode(envelope, secret, post.wire) if self._scenario.codec else envelope
+        packet = codec.encode(envelope, secret) if self._scenario.codec else envelope
         socket.last_arrival_s = max(socket.last_arrival_s, clock.now + clock.jitter(_LATENCY_S))
         clock.at(socket.last_arrival_s, self._arrive, socket, packet)
 

@@ -1,23 +1,21 @@
-"""What a host does for one request, whatever it moves: as a group, and on each of its ranks."""
+"""When a host acts for one request, whatever it moves: as a group, and on each of its ranks."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from pdfsm._events import BootstrapInfo, Bootstrapped, Event, Failed, FailureReason, FirstToken
+from pdfsm._events import BootstrapInfo, Event, Failed, FailureReason
+from pdfsm.check.fake.host import ALL_LAYERS, HostRequest, Stream
 from pdfsm.check.properties import Property, Violation
 from pdfsm.protocol.link.request import Request
 from tools.simulator.affected import Affected
 from tools.simulator.host import Host, Scheduler
-from tools.simulator.pool import value
 from tools.simulator.scenario import Item, RoutedRequest, Scenario
 
 ABORT_DETAIL = "the user left"
 LAYER_S = 0.01
 _LAG_S = 0.004
-_CONTENTS_PER_VERSION = 1000
 
 
 class Router(Protocol):
@@ -31,95 +29,55 @@ class Router(Protocol):
 
 
 def has_mixed_versions(sides: Iterable[GroupRequest]) -> bool:
-    return len({rank.version for side in sides for rank in side.ranks if rank.request is not None}) > 1
-
-
-class StreamEvent:
-    done = 0
-
-    def layers_done(self) -> int:
-        return self.done
+    return len({rank.live.model_id for side in sides for rank in side.ranks if rank.request is not None}) > 1
 
 
 class RankRequest:
-    """It is the request's metadata slot too."""
+    """A `HostRequest` in time."""
+
+    live: HostRequest
 
     def __init__(self, group: GroupRequest, scheduler: Scheduler) -> None:
         self.group, self.scheduler, self.process = group, scheduler, scheduler.process
-        self.where, self.memory = f"{group.id} on {scheduler.name}", scheduler.process.memory
-        self.request: Request | None = None
+        self.where = f"{group.id} on {scheduler.name}"
         self.ending: Event | None = None
-        self.token: FirstToken | None = None
-        self.version = 0
-        """Of the weights, as it was registered. Its values follow from that too."""
-        self.addresses: list[int] = []
-        """Of its pages or tensors."""
         self.handed_over_s: float | None = None
-        self.is_bootstrapped = self.is_over = False
-        self.slot_frees, self.next_call_s, self._stream_free_s = 0, 0.0, 0.0
+        self.is_over = False
+        self.next_call_s = self._stream_free_s = 0.0
+
+    @property
+    def request(self) -> Request | None:
+        return self.live.request if hasattr(self, "live") else None
 
     @property
     def may_lack_a_rank(self) -> bool:
         return bool(self.group.flaw) or self.process.instance in self.group.router.affected.instances
 
-    def fill(self, token: FirstToken | None) -> None:
-        self.token = token
-
-    def free(self) -> None:
-        self.slot_frees += 1
-
-    def signal(self, signal: str, fact: object) -> None:
-        self.process.submit(self.process.driver.signal, self.request, signal, fact)
-
-    def on_stream(self, work: Callable[..., None], *arguments: Any) -> None:
+    def on_stream(self, stream: Stream, layers: int = ALL_LAYERS) -> None:
         """Queues work on the device. The scheduler drops it once the request has ended."""
         clock = self.process.clock
         self._stream_free_s = max(self._stream_free_s, clock.now) + clock.jitter(LAYER_S)
-        clock.at(self._stream_free_s, self._work, work, arguments)
+        clock.at(self._stream_free_s, self._work, stream, layers)
 
-    def compute(self, cells: Mapping[int, int], content: int) -> None:
-        self.memory.values.update({address: self._value(content, at) for address, at in cells.items()})
-
-    def holds(self, cells: Mapping[int, int], content: int) -> bool:
-        values = self.memory.values
-        return all(values.get(address) == self._value(content, at) for address, at in cells.items())
-
-    def lend(self, is_busy: bool) -> StreamEvent | None:
-        """Lets pdfsm write `addresses`: now, or once the host's earlier work on them has ended."""
-        event = StreamEvent()
-
-        def finish_earlier_work() -> None:
-            self.memory.lent.update(self.addresses)
-            event.done = sys.maxsize
-
+    def device_work(self, tokens: range, is_busy: bool) -> Stream:
+        """It is done now, or soon, or for a stuck request never."""
+        stream = Stream(self.group.id, tokens)
         if not is_busy:
-            finish_earlier_work()
+            self.live.advance(stream)
         elif self.group.flaw != "stuck":
-            self.on_stream(finish_earlier_work)
-        return event if is_busy else None
+            self.on_stream(stream)
+        return stream
 
     def on_event(self, event: Event) -> None:
-        if isinstance(event, Bootstrapped):
-            if self.is_bootstrapped:
-                raise Violation(Property.ONE_ENDING, f"{self.where} got Bootstrapped twice")
-            self.is_bootstrapped = True
+        found = self.live.take(event, self.group.meant())
+        if not self.live.has_ended:
             self.group.bootstrap()
             return
         self.ending = event
-        if not isinstance(event, Failed):
-            if not self.is_bootstrapped:
-                raise Violation(Property.ONE_ENDING, f"{self.where} succeeded without Bootstrapped")
-            self.group.check(self, event)
-            if not self.process.instance.is_sender and has_mixed_versions([self.group]):
-                raise Violation(Property.DONE_MEANS_RIGHT, f"{self.where} is done on mixed weights")
-        if self.process.pool is not None and self.slot_frees != 1:
-            raise Violation(Property.NO_LEAK, f"{self.where} freed its slot {self.slot_frees} times")
+        if found:
+            self.group.compare(self, found)
         if isinstance(event, Failed) and event.reason is FailureReason.FENCE_FAILED:
             self.group.give_up_pages(event)
-        else:
-            self.memory.lent.difference_update(self.addresses)
-            for address in self.addresses:
-                self.memory.values.pop(address, None)
         self.retire()
 
     def retire(self) -> None:
@@ -127,12 +85,9 @@ class RankRequest:
             self.is_over = True
             self.group.note_retired()
 
-    def _value(self, content: int, at: int) -> int:
-        return value(content + _CONTENTS_PER_VERSION * self.version, at)
-
-    def _work(self, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    def _work(self, stream: Stream, layers: int) -> None:
         if not self.is_over:
-            work(*arguments)
+            self.live.advance(stream, layers)
             self.process.wake()
 
 
@@ -157,7 +112,7 @@ class GroupRequest:
         self.ranks = [RankRequest(self, each) for each in host.schedulers]
         self.pages: list[int] = []
         self.created_s, self.ended_s, self.is_over = host.clock.now, 0.0, False
-        self._contents: dict[Item, int] = {}
+        self._found: list[int] = []
         self._is_bootstrapped = self._has_begun = False
 
     def start(self) -> None:
@@ -212,13 +167,19 @@ class GroupRequest:
         config = item.sender.config
         return BootstrapInfo(*item.sender.server, item.room, config.dp_rank if config.dp_size > 1 else None)
 
-    def match(self, rank: RankRequest, item: Item, holds: Callable[[int], bool]) -> None:
+    def meant(self) -> list[list[int]]:
         """The values must be the item's own. Without a fingerprint, a rival's are all that anyone can ask."""
-        rivals = [item] if self.routed.fingerprint else self.router.rivals(self.routed, item)
-        content = next((each.content for each in rivals if holds(each.content)), None)
-        if content is None:
-            raise Violation(Property.DONE_MEANS_RIGHT, f"{rank.where} is done with wrong values or token")
-        if self._contents.setdefault(item, content) != content:
+        rivals = (
+            [item] if self.routed.fingerprint else self.router.rivals(self.routed, item)
+            for item in self.items
+        )
+        return [[each.content for each in items] for items in rivals]
+
+    def compare(self, rank: RankRequest, found: list[int]) -> None:
+        if has_mixed_versions([self]):
+            raise Violation(Property.DONE_MEANS_RIGHT, f"{rank.where} is done on mixed weights")
+        self._found = self._found or found
+        if self._found != found:
             raise Violation(Property.DONE_MEANS_RIGHT, f"{rank.where} has other values than its other ranks")
 
     def _call_on(self, rank: RankRequest, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
@@ -236,21 +197,21 @@ class GroupRequest:
                 name = function.__name__.lstrip("_")
                 self.clock.say(rank.process.name, f"{name}({self.id}) {arguments or ''}")
             function(rank, *arguments)
+            rank.process.wake()
             if self.clock.chance(0.05):
                 self.host.wake()
 
     def _register(self, rank: RankRequest) -> None:
-        rank.version = rank.scheduler.version
-        rank.request, rank.scheduler.live[self.id] = self.create(rank), rank
-        rank.process.submit(rank.process.manager.register, rank.request)
+        rank.live = HostRequest(rank.process.rank, self.id, rank.scheduler.model_id, self.item.content)
+        rank.scheduler.live[self.id] = rank
+        self.register(rank)
 
     def _abort(self, rank: RankRequest) -> None:
         if rank.request is not None:
-            rank.signal("abort", ABORT_DETAIL)
+            rank.live.signal("abort", ABORT_DETAIL)
             if self.host.instance.is_sender and self.page_count and self.clock.chance(0.5):
                 rank.process.turn()  # As `release` does. Then another request gets the pages.
-                for address in rank.addresses:
-                    rank.memory.values.pop(address, None)
+                rank.live.overwrite()
 
     def _begin(self) -> None:
         if not self._has_begun:
@@ -279,11 +240,12 @@ class GroupRequest:
     def page_count(self) -> int:
         return 0
 
-    def create(self, rank: RankRequest) -> Request:
+    @property
+    def items(self) -> Sequence[Item]:
+        return [self.item]
+
+    def register(self, rank: RankRequest) -> None:
         raise NotImplementedError
 
     def hand_over(self) -> None:
         """The pages are there."""
-
-    def check(self, rank: RankRequest, event: Any) -> None:
-        """It has succeeded."""

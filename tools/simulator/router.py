@@ -103,7 +103,7 @@ class Router:
             is_fair = not self.affected.by_any_fault and routed.flaw is None and routed not in self._hasty
             if is_due and is_fair and isinstance(receiver, KVReceive) and not has_mixed_versions(sides):
                 for rank in receiver.ranks:
-                    if not rank.is_over and not receiver.is_in_place(rank, receiver.item.content):
+                    if not rank.is_over and rank.live.lacks(rank.live.places[0], receiver.item.content):
                         raise Violation(
                             Property.SERVED_AT_ONCE, f"the bytes of {rank.where} waited for a poll"
                         )

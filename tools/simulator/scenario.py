@@ -63,6 +63,13 @@ class RoutedRequest:
     """How long a host sits on it once both sides have registered."""
     more_receivers: list[Instance] = attrs.Factory(list)
 
+    surplus: int = 0
+    """How many of its receivers the sender is not told of."""
+
+    @property
+    def places(self) -> int:
+        return len(self.receivers) - self.surplus
+
     @property
     def receivers(self) -> list[Instance]:
         return [self.receiver, *self.more_receivers]

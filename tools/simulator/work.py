@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pdfsm.check.fake.io import Call, Operation, Outcome, Store, Work
+from pdfsm.check.fake.rank import owners_of
 from pdfsm.protocol.link.commands import Job, Post
 from pdfsm.protocol.link.request import Request
 from tools.simulator.affected import Affected
@@ -99,14 +100,14 @@ class WorkScheduler:
         if clock.chance(self._scenario.operation_fault_rate / (1 if is_remote else 4)):
             corrupts = ("corrupt",) * (is_remote and process.instance.config.verify)
             fault = clock.random.choice(_REMOTE_FAULTS + corrupts if is_remote else _LOCAL_FAULTS)
-            clock.fault(f"{fault}_{operation.kind}", process.name, f"of transfer {_job(operation).number}")
+            clock.fault(f"{fault}_{operation.kind}", process.name, f"of transfer {operation.number}")
             outcome, delay_s = _OUTCOMES[fault], delay_s + self._strike(process, operation, fault)
         process.later(delay_s, self._end_operation, process, operation, outcome)
 
     def _strike(self, process: Process, operation: Operation, fault: str) -> float:
         """Notes whom the fault may fail, and returns how much longer the operation takes."""
         clock, job = self._clock, _job(operation)
-        requests, delay_s = _requests(process, job), 0.0
+        requests, delay_s = owners_of(job), 0.0
         is_stuck = fault in ("hung", "abandoned")
         if fault == "slow":
             delay_s = self._long_delay() if operation.kind != "copy" else clock.random.uniform(0, 0.3)
@@ -190,7 +191,7 @@ class WorkScheduler:
     def _note_call_fault(self, process: Process, kind: str, fault: str, about: Any) -> None:
         process.cannot_fence |= kind in ("fence", "disconnect")
         if kind == "checksum":
-            self._affected.add(rooms=[room for each in _requests(process, about) for room in each.rooms])
+            self._affected.add(rooms=[room for each in owners_of(about) for room in each.rooms])
         elif (
             kind in ("connect", "register")
             and fault == "failed"
@@ -198,7 +199,7 @@ class WorkScheduler:
         ):
             self._affected.add()  # The next path must serve its requests.
         elif kind == "connect":
-            self._affect_link(process, about.link)
+            self._affect_link(process, about.connection.link)
         else:
             self._affected.add(process.instance)
 
@@ -223,7 +224,7 @@ class WorkScheduler:
         if isinstance(work, Operation) and work.kind == "read":
             found = (self._network.processes[work.peer].rank.source(),)
         if self._clock.transcript:
-            job = f" of transfer {work.job.number}" if isinstance(work, Operation) and work.job else ""
+            job = f" of transfer {work.number}" if isinstance(work, Operation) and work.job else ""
             self._clock.say(process.name, f"{work.kind}{job}: {outcome}")
         process.rank.finish(work, outcome, *found)
         self.collect(process)
@@ -249,9 +250,3 @@ def _job(operation: Operation) -> Job:
 def _about(call: Call) -> Any:
     task: Any = call.task
     return task.about
-
-
-def _requests(process: Process, job: Job) -> list[Request]:
-    if process.instance.is_sender:
-        return [request for request, _ in process.manager.writes.batches[job].members]
-    return [each.session.source.request for each in process.manager.queue.copying[job].segments]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import zlib
-from collections.abc import Hashable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -14,7 +14,7 @@ from pdfsm.layout.plan import Plan
 from pdfsm.protocol.link.commands import HangUp, Job, Post
 from pdfsm.runtime.tasks import Runnable
 from pdfsm.transports.base import Connection, Handle, Status, TransportError
-from pdfsm.wire.messages import Address
+from pdfsm.wire.messages import Address, Envelope
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 FAILURE = "it failed"
@@ -73,6 +73,12 @@ class Operation(Handle):
     def peer(self) -> str:
         return self.through.partition("/")[0]
 
+    @property
+    def number(self) -> int:
+        """Of its transfer."""
+        transfer: Any = self.job and self.job.owner
+        return int(transfer.number)
+
     def poll(self) -> Status:
         return self.status
 
@@ -116,6 +122,7 @@ class FakeIO:
     def __init__(self, name: str, memory: CellMemory) -> None:
         self.name, self.memory, self.now = name, memory, 0.0
         self.pending: list[Work] = []
+        self.incoming: list[Envelope] = []
         self.outbox: list[Post | HangUp | Store] = []
         self.open: set[str] = set()
         """The registrations that are not fenced, and the reads in doubt whose connection is not closed."""
@@ -151,6 +158,15 @@ class FakeIO:
 
     # Network.
 
+    def receive(self, deliver: Callable[[Envelope], None]) -> bool:
+        incoming, self.incoming = self.incoming, []
+        for envelope in incoming:
+            deliver(envelope)
+        return False
+
+    def catch_up(self) -> bool:
+        return False
+
     def post(self, post: Post) -> bool:
         if post.link not in self.broken_links:
             self.outbox.append(post)
@@ -174,6 +190,9 @@ class FakeIO:
 
     def start(self, plan: Plan) -> Handle:
         return self.begin("copy", plan)
+
+    def prepare(self, plan: Plan) -> Plan:
+        return plan
 
     def checksum(self, plan: Plan) -> int:
         self.raise_if_failing()

@@ -1,8 +1,8 @@
-"""One process: the production manager, executor and staging code, over fake I/O."""
+"""One process: the production turn, manager, executor and staging code, over fake I/O."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,9 +15,12 @@ from pdfsm.check.fake.transport import FakeConnection, Path, make_transport
 from pdfsm.check.properties import Property, Violation
 from pdfsm.fsm.driver import Observer
 from pdfsm.fsm.machine import Machine
+from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.send.manager import SendManager
+from pdfsm.protocol.send.transfer import SendTransfer
 from pdfsm.runtime.executor import CommandExecutor
+from pdfsm.runtime.turn import Turn
 from pdfsm.wire.messages import PeerInfo
 from pdfsm.wire.routes import NoRoute, RouteTable
 
@@ -25,7 +28,7 @@ _GONE = Source()
 
 
 class Rank:
-    """An explorer feeds `manager`, ends what is in `io.pending`, calls `step`, and empties `io.outbox`."""
+    """An explorer submits calls, fills `io.incoming`, ends what is in `io.pending`, and empties `io.outbox`."""
 
     def __init__(
         self,
@@ -59,22 +62,20 @@ class Rank:
         self.manager: Any = side(self.info, config, machines, seed, self.invariants)
         self.driver = self.manager.driver
         self.executor = CommandExecutor(self.manager, io, io, io, transports, readable)
+        self.turn = Turn(self.executor, io.clock)
 
-    def set_time(self, now_s: float) -> None:
-        self.driver.now = self.io.now = now_s
+    def submit(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.turn.inbox.append((function, arguments))
 
-    def step(self) -> None:
-        """The executor's step, and then the checks that hold after every step."""
-        self.executor.step()
+    def take_turn(self, then: Callable[[], None] | None = None) -> float:
+        """And makes the checks that hold after each. Returns when the next one is due."""
+        due_s = self.turn.take(then)
         for job, (handle, _) in self.executor.running.items():
             operation = getattr(handle, "_step", handle)  # A staged write gathers, and then writes.
             if isinstance(operation, Operation):
                 operation.job = job
         self.invariants.check(self.executor)
-
-    def close(self) -> None:
-        self.manager.close()
-        self.executor.close()
+        return due_s
 
     def crash(self) -> None:
         """Its writes may still land. The rank takes no step after this."""
@@ -92,7 +93,7 @@ class Rank:
         return self.invariants.leftovers(self.executor)
 
     def finish(self, work: Work, outcome: Outcome, found: Source | RouteTable | NoRoute = _GONE) -> None:
-        """`found` is the answer to a lookup, or what a read finds. The next `step` sees the outcome."""
+        """`found` is the answer to a lookup, or what a read finds. The next turn sees the outcome."""
         if outcome is not Outcome.HUNG:
             self.io.pending.remove(work)
         if isinstance(work, Operation):
@@ -139,7 +140,7 @@ class Rank:
     def _store(self, operation: Operation, cells: Cells, late: bool) -> None:
         if operation.job is None:
             raise Violation(Property.NO_LEAK, f"a {operation.kind} runs, and nothing waits for it")
-        number = operation.job.number
+        number = operation.number
         if operation.kind == "write":
             self.io.outbox.append(Store(operation.peer, operation.through, number, cells, late))
         elif late:
@@ -153,3 +154,10 @@ class Rank:
     def _change(self, number: int, cells: Cells, writer: str) -> None:
         self.memory.store(cells, writer)
         self.invariants.check_landing(self.executor, number, cells, writer)
+
+
+def owners_of(job: Any) -> list[Request]:
+    """The requests that have a part in it."""
+    if isinstance(job.owner, SendTransfer):
+        return [request for request, _ in job.owner.members]
+    return [each.session.request for each in job.owner.segments]

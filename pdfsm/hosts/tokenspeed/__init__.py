@@ -7,6 +7,11 @@ from pdfsm.hosts.tokenspeed._embedding import (
     EmbeddingTransferError,
 )
 from pdfsm.hosts.tokenspeed._executors import DisaggDecodeExecutor, DisaggPrefillExecutor, create_kv_transfer
+from pdfsm.hosts.tokenspeed._frames import (
+    REGISTER_ROOM_SENTINEL,
+    EmbeddingArgsRegisterInfo,
+    EmbeddingTransferInfo,
+)
 from pdfsm.hosts.tokenspeed._handles import get_kv_class
 from pdfsm.hosts.tokenspeed._helpers import (
     FastQueue,
@@ -32,11 +37,6 @@ from pdfsm.hosts.tokenspeed._records import (
 )
 from pdfsm.kv.metadata import MetadataBuffers, SlotAllocator
 from pdfsm.kv.steps import StepCounter
-from pdfsm.wire.embedding_frames import (
-    REGISTER_ROOM_SENTINEL,
-    EmbeddingArgsRegisterInfo,
-    EmbeddingTransferInfo,
-)
 
 ReqToMetadataIdxAllocator = SlotAllocator
 

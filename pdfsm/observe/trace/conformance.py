@@ -58,7 +58,7 @@ def _replay(life: Life, spec: Spec | None) -> Iterator[tuple[int, str]]:
                 row.state in spec.states and spec.states[row.state].final
             ):
                 yield line, f"ends in {row.state}, which is no final state that it had reached"
-        else:
+        elif isinstance(row, Step):
             yield from ((line, problem) for problem in _objections(spec, row, state, votes))
             state = row.dest
     if life.trace.is_closed and life.start.request_id is not None and life.end is None and not life.has_gaps:

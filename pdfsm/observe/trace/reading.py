@@ -9,7 +9,19 @@ from pathlib import Path
 import attrs
 import msgspec
 
-from pdfsm.observe.trace_rows import TRACE_VERSION, Close, End, Gap, Header, Phase, Row, Start, Step, Vote
+from pdfsm.observe.trace_rows import (
+    TRACE_VERSION,
+    Close,
+    End,
+    Gap,
+    Header,
+    Phase,
+    Row,
+    Shift,
+    Start,
+    Step,
+    Vote,
+)
 
 MAX_ROW_CHARACTERS = 1 << 20
 _decode = msgspec.json.Decoder(Row).decode
@@ -36,7 +48,7 @@ class Life:
     trace: Trace
     line: int
     start: Start
-    rows: list[tuple[int, Step | Vote | End | Gap]] = attrs.Factory(list)
+    rows: list[tuple[int, Step | Vote | Shift | End | Gap]] = attrs.Factory(list)
     end: End | None = None
     has_gaps: bool = False
 
@@ -53,7 +65,7 @@ class Life:
         phase: Phase = "queue"
         for _, row in self.rows:
             if (
-                isinstance(row, Step | Vote)
+                isinstance(row, Step | Vote | Shift)
                 and row.stage
                 and row.phase
                 and (row.stage, row.phase) != (stage, phase)
@@ -148,8 +160,8 @@ def _parse(text: str, place: str) -> Row:
     # The version comes first: a later one may have a header that this release cannot decode.
     if '"version"' in text:
         probe = msgspec.json.decode(text, type=_Version)
-        if probe.kind == "header" and probe.version not in (1, TRACE_VERSION):
-            problem = f"the trace has version {probe.version!r}, and this release reads 1 and {TRACE_VERSION}"
+        if probe.kind == "header" and probe.version not in range(1, TRACE_VERSION + 1):
+            problem = f"the trace has version {probe.version!r}, and this release reads 1 to {TRACE_VERSION}"
             raise TraceError(f"{place}: {problem}. Upgrade pdfsm")
     row: Row = _decode(text)
     return row

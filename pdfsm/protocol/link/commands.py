@@ -9,13 +9,17 @@ import attrs
 
 from pdfsm.fsm.record import Record
 from pdfsm.layout.pairing import ShardMapping
-from pdfsm.layout.plan import Indices
+from pdfsm.layout.plan import Indices, Plan
 from pdfsm.layout.planner import Memory
 from pdfsm.layout.slices import Slice
-from pdfsm.wire.messages import WIRE_VERSION, Address, Descriptor, Envelope
+from pdfsm.wire.messages import Address, Descriptor, Envelope
 
 
 class ReadyEvent(Protocol):
+    @property
+    def is_layerwise(self) -> bool:
+        """If not, all layers are done at once."""
+
     def layers_done(self) -> int:
         """How many layers the host's device has finished. Any large number means all."""
 
@@ -26,14 +30,12 @@ class Post:
 
     link: int
     address: Address
-    message: Envelope | tuple[bytes, ...]
-    """An envelope, or a frame for a TokenSpeed peer."""
-    wire: int = WIRE_VERSION
+    message: Envelope
 
 
 @attrs.frozen
 class HangUp:
-    """Close the link's socket after what was posted, and give up its transfers. Each is still reported."""
+    """Close the link's socket after what was posted."""
 
     link: int
 
@@ -60,6 +62,9 @@ class EventWatch:
     def over(self) -> bool:
         return self.revoked or self.done >= self.layers
 
+    def has_moved(self) -> bool:
+        return not self.over and self.event.layers_done() > self.done
+
 
 @attrs.frozen
 class Register:
@@ -75,6 +80,23 @@ class Fence:
 
     buffer: Record
     path: str
+
+
+@attrs.frozen
+class Connect:
+    """Signals `connected` to the connection, or `refused` with the cause."""
+
+    connection: Record
+    path: str
+    descriptor: Descriptor
+
+
+@attrs.frozen
+class Disconnect:
+    """Signals `disconnected` to the connection, or `refused` with the cause."""
+
+    connection: Record
+    in_doubt: Sequence[Job]
 
 
 @attrs.frozen
@@ -101,13 +123,21 @@ class Range:
 
 @attrs.define(eq=False)
 class Job:
-    """Bytes to move or to sum. Its outcome is filled in, and then passed to `manager.completed`."""
+    """Bytes to move or to sum. Its outcome is filled in, and then signalled.
 
+    Its `connection` gets `ended` or `lost`. Without one, its `owner` gets `copied`.
+    """
+
+    owner: Record
     link: int
-    number: int
     ranges: Sequence[Range]
     path: str = ""
     descriptor: Descriptor | None = None
+    connection: Record | None = None
+    may_move: bool = True
+    """To a new connection, if its own turns out to have ended."""
+    planned: tuple[Record | None, Sequence[Range], Plan] | None = None
+    """The connection and the ranges for which `PlanAhead` made a plan."""
 
     error: str | None = None
     in_doubt: bool = False
@@ -135,10 +165,20 @@ class Checksum(Job):
 
 
 @attrs.frozen
+class PlanAhead:
+    """Does all of a job that does not need its data. Nothing is reported."""
+
+    job: Job
+
+
+@attrs.frozen
 class CancelJob:
     """It is still reported, as soon as it can no longer touch this rank's memory."""
 
     job: Job
 
 
-Command: TypeAlias = Post | HangUp | LookUp | EventWatch | Register | Fence | PublishStops | Job | CancelJob
+Command: TypeAlias = (
+    Post | HangUp | LookUp | EventWatch | Register | Fence | Connect | Disconnect | PublishStops
+    | Job | PlanAhead | CancelJob
+)  # fmt: skip

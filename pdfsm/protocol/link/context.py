@@ -9,7 +9,6 @@ from typing import Any
 from pdfsm._config import Config
 from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Driver
-from pdfsm.fsm.record import Record
 from pdfsm.protocol.link import handshake
 from pdfsm.protocol.link.commands import Command
 from pdfsm.wire.messages import MAX_NUMBER, Address, Failure, PeerInfo, printable
@@ -22,6 +21,7 @@ def _ignore(_name: str, _error: BaseException) -> None:
 class Context:
     def __init__(self, info: PeerInfo, config: Config, is_sender: bool, driver: Driver, seed: int) -> None:
         self.info, self.config, self.is_sender, self.driver = info, config, is_sender, driver
+        self.start, self.signal = driver.start, driver.signal
         self.model_id = config.model_id
         """For the requests that are registered from now on."""
         self.commands: list[Command] = []
@@ -38,12 +38,6 @@ class Context:
     @property
     def now(self) -> float:
         return self.driver.now
-
-    def start(self, record: Record, signal: str, fact: object = None) -> None:
-        self.driver.start(record, signal, fact)
-
-    def signal(self, record: Record, signal: str, fact: object = None) -> None:
-        self.driver.signal(record, signal, fact)
 
     def command(self, command: Command) -> None:
         self.commands.append(command)

@@ -8,11 +8,7 @@ import msgspec
 from pdfsm._events import FailureReason
 from pdfsm.layout import pairing, planner
 from pdfsm.layout.pairing import Ranked, ShardMapping
-from pdfsm.wire import version_1
 from pdfsm.wire.messages import Caps, Failure, PeerInfo, format_addr, printable
-
-TOKENSPEED_ONLY = "it cannot authenticate, and is kept for TokenSpeed's peers"
-"""The reason that a rank gives for a path which it takes only with those."""
 
 
 @attrs.define
@@ -51,8 +47,13 @@ class Terms:
 def name(info: PeerInfo, sender: bool) -> str:
     side = "sender" if sender else "receiver"
     stage = f" stage {info.pp_rank}" * (info.pp_size > 1)
-    who = f"TokenSpeed {side}" if info.foreign else f"{side}{stage} rank {info.rank}"
+    who = f"{info.title} {side}" if info.title else f"{side}{stage} rank {info.rank}"
     return f"{who} at {format_addr(info.address)}"
+
+
+def version_problem(sender: int, receiver: int) -> str | None:
+    versions = f"the sender speaks wire version {sender}, and the receiver version {receiver}"
+    return None if sender == receiver else f"{versions}. Install one release on both."
 
 
 def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
@@ -60,8 +61,8 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         detail = f"{name(sender, True)} and {name(receiver, False)} {problem}"
         return Terms(refusal=Failure(reason.value, printable(detail), by_sender=True))
 
-    if 1 in (sender.wire, receiver.wire):
-        return refuse(FailureReason.TRANSPORT_ERROR, f"cannot talk: {version_1.MISMATCH}.")
+    if problem := version_problem(sender.wire, receiver.wire):
+        return refuse(FailureReason.TRANSPORT_ERROR, f"cannot talk: {problem}")
     if (sender.layout is None) != (receiver.layout is None):
         return refuse(FailureReason.LAYOUT_MISMATCH, "differ: one moves KV cache, and the other embeddings")
     mappings: tuple[ShardMapping, ...] = ()
@@ -84,7 +85,7 @@ def conclude(sender: PeerInfo, receiver: PeerInfo) -> Terms:
         for caps in paths[: paths.index(kept[0])]:
             passed_over += (f"not {caps.path}, as runs of {run_bytes} bytes are too short for it",)
         paths = tuple(_for_runs(caps, run_bytes) for caps in kept)
-    verify = (sender.verify or receiver.verify) and not (sender.foreign or receiver.foreign)
+    verify = (sender.verify or receiver.verify) and sender.has_checksums and receiver.has_checksums
     return Terms(paths, paths, passed_over, mappings, verify)
 
 
@@ -97,9 +98,11 @@ def _for_runs(caps: Caps, run_bytes: int) -> Caps:
 
 
 def _offered(info: PeerInfo, other: PeerInfo) -> list[Caps]:
-    lifted = TOKENSPEED_ONLY if other.foreign else None
+    knows_no_other = len(other.paths) == 1
     return [
-        msgspec.structs.replace(caps, unavailable_reason="") if caps.unavailable_reason == lifted else caps
+        msgspec.structs.replace(caps, unavailable_reason="")
+        if caps.is_last_resort and knows_no_other
+        else caps
         for caps in info.paths
     ]
 

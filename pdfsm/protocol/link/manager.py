@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import ClassVar, Generic, TypeVar
 
 from pdfsm._config import Config, timeouts
@@ -10,12 +10,14 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Driver, Observer
 from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
-from pdfsm.protocol.link.commands import Command, Job
+from pdfsm.protocol.link.commands import Command
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
-from pdfsm.wire.messages import Bye, Envelope, Failure, Hello, Message, PeerInfo, Ping, Pong, Welcome
+from pdfsm.wire.messages import Bye, Envelope, Failure, Hello, Message, PeerInfo, Ping, Pong
 
+MISPLACED = "foreign"
+"""The label of a message that is not for this side."""
 _PeerT = TypeVar("_PeerT", bound=Peer, covariant=True)
 
 
@@ -57,45 +59,31 @@ class Manager(Generic[_PeerT]):
 
     def deliver(self, envelope: Envelope) -> None:
         if envelope.from_sender == self.IS_SENDER:
-            self.ctx.dropped["foreign"] += 1
-            return
-        peer, first, signal = self.peers.get(envelope.link), envelope.messages[0], self.driver.signal
-        if peer is None:
+            self.ctx.dropped[MISPLACED] += 1
+        elif (peer := self.peers.get(envelope.link)) is None:
             self._meet(envelope)
-        elif peer.info is None and isinstance(first, Welcome) and envelope.sequence == 0:
-            peer.nonce, peer.received = envelope.nonce, 1
-            signal(peer, "welcome", first.info)
-        elif peer.info is None and envelope.sequence > 0:
-            signal(peer, "gap")  # The welcome is missing.
-        elif peer.info is None or envelope.nonce != peer.nonce or envelope.sequence < peer.received:
-            self.ctx.dropped["stale"] += 1
-        elif envelope.sequence > peer.received:
-            signal(peer, "gap")
         else:
-            peer.received += 1
-            signal(peer, "heard")
-            for message in envelope.messages:
-                if isinstance(message, Ping):
+            for message in peer.take(envelope):
+                if not isinstance(message, (Ping, Pong, Bye)):
+                    if "open" in peer.sets:
+                        self.heard += 1
+                        self._hear(peer.link, message)
+                elif isinstance(message, Ping):
                     peer.send(Pong())
                 elif isinstance(message, Bye):
-                    signal(peer, "bye", message.failure)
-                elif peer.is_open and not isinstance(message, Pong):
-                    self.heard += 1
-                    self._hear(peer.link, message)
-
-    def deliver_frame(self, frame: Sequence[bytes]) -> None:
-        """A message without an envelope."""
-        self.ctx.dropped["foreign"] += 1
+                    self.ctx.signal(peer, "bye", message.failure)
 
     def disconnected(self, link: int) -> None:
         if link in self.peers:
             self.ctx.signal(self.peers[link], "disconnected")
 
     def flush(self) -> list[Command]:
-        links, self._unflushed = self._unflushed, {}
-        for link in links:
-            if link in self.peers:
-                self.peers[link].flush()
+        self.driver.settle()
+        if self._unflushed:
+            links, self._unflushed = self._unflushed, {}
+            for link in links:
+                if link in self.peers:
+                    self.peers[link].flush()
         commands, self.ctx.commands = self.ctx.commands, []
         return commands
 
@@ -145,9 +133,6 @@ class Manager(Generic[_PeerT]):
         """Nothing has come for a ping's interval."""
 
     def lost(self, link: int, failure: Failure) -> None:
-        raise NotImplementedError
-
-    def completed(self, job: Job) -> None:
         raise NotImplementedError
 
     def _set_up(self) -> None:

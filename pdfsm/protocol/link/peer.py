@@ -9,6 +9,7 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.record import Record, action
 from pdfsm.protocol.link import handshake
 from pdfsm.protocol.link.commands import HangUp, Post
+from pdfsm.protocol.link.connection import Connections
 from pdfsm.protocol.link.context import Context
 from pdfsm.wire.messages import (
     MAX_BATCH,
@@ -43,20 +44,25 @@ class Peer(Record):
     """Delivers each message once and in order, or ends. A lost message therefore never goes unnoticed."""
 
     __slots__ = (
-        "address", "ctx", "epoch", "info", "is_open", "link", "nonce", "outbox", "outbox_bytes", "owner",
-        "received", "sent", "terms", "wire",
+        "address", "connections", "ctx", "epoch", "info", "link", "nonce", "outbox", "outbox_bytes", "owner",
+        "received", "sent", "terms",
     )  # fmt: skip
 
     SPEC = "peer"
     SIGNALS = frozenset({"dial", "hello", "welcome", "heard", "gap", "bye", "disconnected", "closing"})
+    SETS = frozenset({"open"})
 
-    def __init__(self, ctx: Context, owner: PeerOwner, epoch: int, address: Address, wire: int) -> None:
+    def __init__(self, ctx: Context, owner: PeerOwner, link: int, epoch: int, address: Address) -> None:
         super().__init__()
-        self.ctx, self.owner, self.epoch, self.address, self.wire = ctx, owner, epoch, address, wire
-        self.link = self.nonce = self.sent = self.received = self.outbox_bytes = 0
+        self.ctx, self.owner, self.link, self.epoch, self.address = ctx, owner, link, epoch, address
+        self.nonce = self.sent = self.received = self.outbox_bytes = 0
         self.info: PeerInfo | None = None
-        self.terms, self.is_open = handshake.Terms(), True
+        self.terms, self.connections = handshake.Terms(), Connections(ctx)
         self.outbox: list[Message] = []
+
+    @property
+    def is_open(self) -> bool:
+        return "open" in self.sets
 
     @property
     def name(self) -> str:
@@ -69,24 +75,43 @@ class Peer(Record):
         """The one in use, if there is one yet."""
         return self.terms.paths[0].path if self.terms.paths else ""
 
+    def take(self, envelope: Envelope) -> Sequence[Message]:
+        """Its messages, if it is the next one."""
+        first, signal = envelope.messages[0], self.ctx.signal
+        if self.info is None and isinstance(first, Welcome) and envelope.sequence == 0:
+            self.nonce, self.received = envelope.nonce, 1
+            signal(self, "welcome", first.info)
+        elif self.info is None and envelope.sequence > 0:
+            signal(self, "gap")  # The welcome is missing.
+        elif self.info is None or envelope.nonce != self.nonce or envelope.sequence < self.received:
+            self.ctx.dropped["stale"] += 1
+        elif envelope.sequence > self.received:
+            signal(self, "gap")
+        else:
+            self.received += 1
+            signal(self, "heard")
+            return envelope.messages
+        return ()
+
     def send(self, message: Message, bulk_bytes: int = 0) -> None:
         """Messages are batched until the manager flushes, and held back until the other side has answered."""
-        self.outbox.append(message)
-        self.outbox_bytes += bulk_bytes
-        if self.outbox_bytes > _FULL_ENVELOPE_BYTES:
-            self.flush()
-        else:
-            self.owner.has_mail(self.link)
+        if "open" in self.sets:
+            if not self.outbox:
+                self.owner.has_mail(self.link)
+            self.outbox.append(message)
+            self.outbox_bytes += bulk_bytes
+            if self.outbox_bytes > _FULL_ENVELOPE_BYTES:
+                self.flush()
 
     def flush(self) -> None:
-        if self.info is not None and self.is_open:
+        if self.info is not None:
             outbox, self.outbox, self.outbox_bytes = self.outbox, [], 0
             for start in range(0, len(outbox), MAX_BATCH):
                 self._post(outbox[start : start + MAX_BATCH])
 
     def _post(self, messages: Sequence[Message]) -> None:
         envelope = Envelope(self.link, self.nonce, self.ctx.is_sender, self.sent, tuple(messages))
-        self.ctx.command(Post(self.link, self.address, envelope, self.wire))
+        self.ctx.command(Post(self.link, self.address, envelope))
         self.sent += 1
 
     @action
@@ -117,14 +142,14 @@ class Peer(Record):
 
     @action
     def leave(self, failure: Failure) -> None:
-        self.send(Bye(failure))
+        self.outbox.append(Bye(failure))
         self.flush()
         self.hang_up(failure)
 
     @action
     def hang_up(self, failure: Failure) -> None:
-        self.is_open = False
         self.outbox.clear()
+        self.connections.give_up("the link has ended")
         self.ctx.command(HangUp(self.link))
         self.owner.lost(self.link, failure)
 

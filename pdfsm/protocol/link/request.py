@@ -39,11 +39,12 @@ class Request(Record):
         "model_id",
         "moved_bytes",
         "rooms",
+        "slot",
         "verdict",
         "watch",
     )
 
-    SIGNALS = frozenset({"registered", "computed", "abort", "cancelled", "peer_lost", "broken"})
+    SIGNALS = frozenset({"registered", "refused", "computed", "abort", "cancelled", "peer_lost", "broken"})
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class Request(Record):
         self.ctx, self.collisions = ctx, collisions
         self.id, self.rooms, self.fingerprint = request_id, rooms, fingerprint
         self.model_id, self.moved_bytes = ctx.model_id, 0
+        self.slot: Slot | None = None
         self.watch: EventWatch | None = None
         self.failure: Failure | None = None
         """Why this rank stopped. The group's choice among those is the `verdict`."""
@@ -100,31 +102,21 @@ class Request(Record):
             )
         except BaseException as error:  # Also what `sys.exit` raises.
             ctx.on_user_error(name, error)
-            if not has_failed:
-                self.fail(FailureReason.POLICY, f"{name}, which a spec names, raised {error!r}")
-                ctx.signal(self, "broken", self.failure)
+            self.fail_by_policy(f"{name}, which a spec names, raised {error!r}")
             return False
 
     def user_event(self, name: str) -> UserEvent:
         return UserEvent(self.id, name)
 
-    def fail_by_policy(self, text: str, signal: str) -> None:
-        self.fail(FailureReason.POLICY, text)
-        if signal == "registered":  # The other side hears of an ending only through the room.
-            self.enter()
+    def fail_by_policy(self, text: str) -> None:
+        if self.failure is None:
+            self.fail(FailureReason.POLICY, text)
+            self.ctx.signal(self, "refused")
             self.ctx.signal(self, "broken", self.failure)
-        else:
-            self.stop()
 
     # What a side or a payload adds.
 
     def size_bytes(self, fact: object) -> int:
-        raise NotImplementedError
-
-    def enter(self) -> None:
-        raise NotImplementedError
-
-    def stop(self) -> None:
         raise NotImplementedError
 
     def waiting_for(self) -> str:
@@ -153,7 +145,7 @@ class Request(Record):
     @action
     def note_failure(self, failure: Failure) -> None:
         self.failure = self.failure or failure
-        if self.failure.reason is FailureReason.ROOM_COLLISION:
+        if self.failure.reason is FailureReason.ROOM_COLLISION and not self.failure.is_surplus:
             self.collisions.update(dict.fromkeys(self.places(), self))
 
     @action
@@ -167,6 +159,11 @@ class Request(Record):
         for place in self.places() if self.failure else ():
             if self.collisions.get(place) is self:
                 del self.collisions[place]
+
+    @action
+    def free_slot(self) -> None:
+        if self.slot is not None:
+            self.slot.free()
 
     @action
     def fail_abort(self, detail: str) -> None:

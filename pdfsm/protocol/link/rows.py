@@ -31,6 +31,10 @@ class Shape:
         """The embedding, and then the deepstack if there is one."""
         return _mappings(self.hidden, self.dtype, self.item_bytes, self.deepstack_width)
 
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * (self.hidden + self.deepstack_width) * self.item_bytes
+
     def memory(self, addresses: Sequence[int], owner: object) -> Memory:
         rows = np.arange(self.rows)
         return Memory(np.array(addresses, np.int64), (rows,) * len(addresses), owner)

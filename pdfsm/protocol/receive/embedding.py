@@ -16,7 +16,7 @@ from pdfsm.protocol.link.rows import Shape
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
 from pdfsm.protocol.receive.request import RecvRequest
-from pdfsm.protocol.receive.source import RecvSession
+from pdfsm.protocol.receive.session import RecvSession
 
 if TYPE_CHECKING:
     import torch
@@ -31,10 +31,6 @@ class Wanted:
     memory: Memory
     embedding: torch.Tensor
     deepstack: torch.Tensor | None
-
-
-def _size_bytes(shape: Shape) -> int:
-    return shape.shard(0, 1).span * sum(each.unit_bytes for each in shape.mappings)
 
 
 class EmbeddingRecvRequest(RecvRequest):
@@ -69,7 +65,7 @@ class EmbeddingRecvRequest(RecvRequest):
         self.wanted = ()  # A transfer that waits for the fence keeps its request, but not the tensors.
 
     def size_bytes(self, fact: object) -> int:
-        return sum(map(_size_bytes, self.shapes.values()))
+        return sum(each.size_bytes for each in self.shapes.values())
 
     def mappings_for(self, session: RecvSession) -> Sequence[ShardMapping]:
         """Where several encoder ranks hold the item, the first one sends it."""

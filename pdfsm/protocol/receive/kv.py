@@ -11,7 +11,6 @@ from pdfsm.protocol.link.request import Slot
 from pdfsm.protocol.receive.manager import RecvManager
 from pdfsm.protocol.receive.recv_range import RecvRange
 from pdfsm.protocol.receive.request import RecvRequest
-from pdfsm.protocol.receive.source import RecvSession
 from pdfsm.wire.messages import ChunkReady, Failure, Receipt
 
 
@@ -24,7 +23,7 @@ class DstPages:
 
 
 class KVRecvRequest(RecvRequest):
-    __slots__ = ("slot",)
+    __slots__ = ()
 
     SPEC = "kv_receive"
     SIGNALS = RecvRequest.SIGNALS | {"receive"}
@@ -47,11 +46,11 @@ class KVRecvRequest(RecvRequest):
         prefixes = wanted.prefixes or (wanted.first,) * len(info.layout.groups)
         return info.layout.size_bytes(info.ranks, wanted.total, prefixes)
 
-    def objection(self, session: RecvSession, chunk: ChunkReady) -> str | None:
+    def objection(self, chunk: ChunkReady) -> str | None:
         limit = self.ctx.config.max_top_logprobs
         if chunk.token is not None and len(chunk.token.top_logprobs) > limit:
             return f"sends {len(chunk.token.top_logprobs)} top logprobs, and max_top_logprobs is {limit} here"
-        return super().objection(session, chunk)
+        return None
 
     @guard
     def has_mixed_lengths(self, receipts: list[Receipt]) -> bool:
@@ -72,11 +71,6 @@ class KVRecvRequest(RecvRequest):
     def fill_slot(self, receipts: list[Receipt]) -> None:
         if self.slot is not None:
             self.slot.fill(_first_token(receipts))
-
-    @action
-    def free_slot(self) -> None:
-        if self.slot is not None:
-            self.slot.free()
 
     @event
     def remote_prefill_done(self, receipts: list[Receipt]) -> RemotePrefillDone:

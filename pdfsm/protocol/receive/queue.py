@@ -6,15 +6,16 @@ from collections import deque
 
 from pdfsm._events import FailureReason
 from pdfsm.layout import slices
-from pdfsm.protocol.link.commands import Job
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
-from pdfsm.protocol.receive.source import RecvSession, SenderPeer
+from pdfsm.protocol.receive.session import RecvSession, SenderPeer
 from pdfsm.protocol.receive.transfer import RecvSegment, Transfer
 from pdfsm.wire.messages import MAX_SEGMENTS, Caps
 
 # A checksum needs scratch memory as large as its transfer.
 _VERIFIED_SHARE_OF_RING = 16
+# In a ring that holds only a few units, a reserved slot could keep out a request that is ready.
+_RESERVED_UNITS = 4
 
 
 class TransferQueue:
@@ -22,7 +23,6 @@ class TransferQueue:
         self.ctx = ctx
         self.buffers: dict[str, RecvBuffer] = {}
         self.backlog: dict[SenderPeer, None] = {}
-        self.copying: dict[Job, Transfer] = {}
 
     def buffer_for(self, caps: Caps) -> RecvBuffer | None:
         """It may not be open yet."""
@@ -36,18 +36,24 @@ class TransferQueue:
 
     def pump(self) -> None:
         """Starts transfers until no peer can take one. Whoever finds a ring full is first next time."""
-        turns, full = deque(self.backlog), set[str]()
+        peers = list(self.backlog)
+        turns, full = deque(peers), set[str]()
         while turns:
             peer = turns.popleft()
             if not peer.waiting:
                 self.backlog.pop(peer, None)
             elif peer.terms.paths[0].path not in full and self._take_turn(peer, full):
                 turns.append(peer)
+        for peer in peers:
+            for session in peer.expecting:
+                if session.is_open and session.ahead and not self.backlog:
+                    self._reserve(peer, session)
+            peer.expecting.clear()
 
     def _take_turn(self, peer: SenderPeer, full: set[str]) -> bool:
-        caps, first = peer.terms.paths[0], peer.waiting.first
-        # A TokenSpeed peer answers in any order, and only once every rank has asked, so it gets no limit.
-        if len(peer.transfers) >= caps.max_in_flight and not peer.foreign:
+        assert peer.info is not None
+        caps, first, is_limited = peer.terms.paths[0], peer.waiting.first, not peer.info.takes_whole_claims
+        if len(peer.transfers) >= caps.max_in_flight and is_limited:
             return False
         buffer = self.buffer_for(caps)
         if buffer is not None and buffer.error:
@@ -55,11 +61,7 @@ class TransferQueue:
             return True
         if buffer is not None and buffer.info is None:
             return False
-        assert peer.info is not None
-        limit_bytes, least_bytes = caps.max_transfer_bytes, _least_bytes(first)
-        staging_bytes = min(self.ctx.config.staging_bytes, peer.info.staging_bytes)
-        if peer.terms.verify:
-            limit_bytes = min(limit_bytes, staging_bytes // _VERIFIED_SHARE_OF_RING)
+        least_bytes, staging_bytes = _least_bytes(first), self._staging_bytes(peer)
         if buffer is not None and (ring := buffer.ring) is not None:
             if least_bytes > staging_bytes:
                 problem = f"{least_bytes} bytes from {peer.name} must move at once, and staging_bytes is"
@@ -67,22 +69,47 @@ class TransferQueue:
                     FailureReason.LIMIT_EXCEEDED, f"{problem} {staging_bytes}. Raise it on both sides."
                 )
                 return True
-            share_bytes = ring.share_bytes(peer.staged_bytes)
-            if peer.staged_bytes and peer.staged_bytes + least_bytes > share_bytes and not peer.foreign:
+            held_bytes = _held_bytes(peer) if is_limited else 0
+            if held_bytes and held_bytes + least_bytes > ring.share_bytes(held_bytes):
                 return False
-            if least_bytes > (free_bytes := ring.largest_free_bytes):
+            if least_bytes > ring.largest_free_bytes:
                 full.add(caps.path)
                 return False
-            limit_bytes = min(limit_bytes, share_bytes // caps.max_in_flight, free_bytes, staging_bytes)
         self.backlog[peer] = self.backlog.pop(peer)
-        self._start(peer, buffer, _cut(peer, max(limit_bytes, least_bytes)))
+        limit_bytes = max(self._limit_bytes(peer, buffer) if is_limited else 0, least_bytes)
+        self.ctx.start(Transfer(peer, buffer, _cut(peer, limit_bytes)), "granted")
         return True
 
-    def _start(self, peer: SenderPeer, buffer: RecvBuffer | None, segments: list[RecvSegment]) -> None:
-        idle = [each.session for each in segments if not each.session.source.in_flight.transfers]
-        self.ctx.start(Transfer(peer, buffer, segments, self.copying), "granted")
-        for session in idle:
-            session.signal("posted")
+    def _reserve(self, peer: SenderPeer, session: RecvSession) -> None:
+        """Bytes that are ready keep half of the link's places, and half of the ring."""
+        caps = peer.terms.paths[0]
+        if caps.mode == "write" or 2 * (len(peer.transfers) + 1) > caps.max_in_flight:
+            return
+        buffer = self.buffer_for(caps)
+        limit_bytes = self._limit_bytes(peer, buffer)
+        if buffer is not None and buffer.ring is not None:
+            spare_bytes = buffer.ring.size_bytes // 2 - buffer.ring.used_bytes
+            limit_bytes = min(limit_bytes, spare_bytes) if buffer.info and not buffer.error else 0
+        if (
+            _RESERVED_UNITS * session.mappings[session.ahead[0].mapping].unit_bytes <= limit_bytes
+            or not buffer
+        ):
+            segment = RecvSegment(session, *session.take(session.ahead, limit_bytes), session.chunk)
+            self.ctx.start(Transfer(peer, buffer, [segment]), "reserved")
+
+    def _staging_bytes(self, peer: SenderPeer) -> int:
+        assert peer.info is not None
+        return min(self.ctx.config.staging_bytes, peer.info.staging_bytes)
+
+    def _limit_bytes(self, peer: SenderPeer, buffer: RecvBuffer | None) -> int:
+        caps, staging_bytes = peer.terms.paths[0], self._staging_bytes(peer)
+        limits = [caps.max_transfer_bytes]
+        if peer.terms.verify:
+            limits.append(staging_bytes // _VERIFIED_SHARE_OF_RING)
+        if buffer is not None and (ring := buffer.ring) is not None:
+            share_bytes = ring.share_bytes(_held_bytes(peer))
+            limits += share_bytes // caps.max_in_flight, ring.largest_free_bytes, staging_bytes
+        return min(limits)
 
     def _give_up(self, peer: SenderPeer, buffer: RecvBuffer) -> None:
         if peer.terms.can_reject(buffer.path):
@@ -94,9 +121,12 @@ class TransferQueue:
             session.fail(FailureReason.TRANSPORT_ERROR, problem)
 
 
+def _held_bytes(peer: SenderPeer) -> int:
+    return sum([each.slot_bytes for each in peer.transfers.values()])
+
+
 def _least_bytes(session: RecvSession) -> int:
-    """One unit. A TokenSpeed peer takes one destination for all of an item's rows."""
-    if session.peer.foreign:
+    if session.peer.info is not None and session.peer.info.takes_whole_claims:
         return slices.size_bytes(session.mappings, session.todo)
     return session.mappings[session.todo[0].mapping].unit_bytes
 
@@ -104,21 +134,18 @@ def _least_bytes(session: RecvSession) -> int:
 def _cut(peer: SenderPeer, limit_bytes: int) -> list[RecvSegment]:
     """As much as fits, of as many requests as it takes. One that has more goes to the back."""
     segments: list[RecvSegment] = []
-    free_bytes = limit_bytes
-    while peer.waiting and len(segments) < MAX_SEGMENTS:
-        session = peer.waiting.first
-        if _least_bytes(session) > free_bytes:
-            break
-        # A transfer ends as a whole, so a request that can fill one alone does not delay those before it.
-        if segments and slices.size_bytes(session.mappings, session.todo) > limit_bytes:
-            break
-        if not segments:
-            peer.waiting.note_transfer(session)
-        taken = slices.take(session.mappings, session.todo, free_bytes)
-        segments.append(RecvSegment(session, taken, slices.size_bytes(session.mappings, taken)))
+    waiting, free_bytes = peer.waiting, limit_bytes
+    waiting.note_transfer(session := waiting.first)
+    while True:
+        segments.append(RecvSegment(session, *session.take(session.todo, free_bytes)))
         free_bytes -= segments[-1].size_bytes
-        peer.waiting.discard(session)
+        waiting.discard(session)
         if session.todo:
-            peer.waiting.add(session, session.source.priority)
-            break
-    return segments
+            waiting.add(session, session.source.priority)
+        if session.todo or not waiting or len(segments) == MAX_SEGMENTS:
+            return segments
+        session = waiting.first
+        size_bytes = slices.size_bytes(session.mappings, session.todo)
+        # A transfer ends as a whole, so a request that can fill one alone does not delay those before it.
+        if size_bytes > free_bytes and (size_bytes > limit_bytes or _least_bytes(session) > free_bytes):
+            return segments

@@ -12,10 +12,11 @@ from pdfsm.wire.messages import BufferInfo, Caps, Descriptor
 class RecvBuffer(Record):
     """A ring, or the cache itself. It outlives its registrations, each of which a fence ends."""
 
-    __slots__ = ("ctx", "error", "exposed", "info", "path", "retired_bytes", "ring", "unfenced")
+    __slots__ = ("ctx", "error", "exposed", "info", "path", "ring")
 
     SPEC = "recv_buffer"
     SIGNALS = frozenset({"wanted", "opened", "broken", "retired", "fence", "fenced", "closing"})
+    SETS = frozenset({"unfenced"})
 
     def __init__(self, ctx: Context, caps: Caps) -> None:
         super().__init__()
@@ -23,13 +24,13 @@ class RecvBuffer(Record):
         self.ring = Ring(caps.ring_bytes or ctx.config.staging_bytes) if caps.mode == "staged" else None
         self.info: BufferInfo | None = None
         """Set while new transfers may point into it."""
-        self.exposed: dict[Record, None] = {}
-        """The transfers that a peer may still write."""
-        self.retired_bytes, self.error, self.unfenced = 0, "", False
+        self.exposed: dict[Record, int] = {}
+        """The transfers that a peer may still write, with their sizes."""
+        self.error = ""
 
-    def retire(self, size_bytes: int) -> None:
-        self.retired_bytes += size_bytes
-        self.ctx.signal(self, "retired")
+    @property
+    def retired_bytes(self) -> int:
+        return sum([size_bytes for each, size_bytes in self.exposed.items() if "in_doubt" in each.sets])
 
     @guard
     def is_half_retired(self) -> bool:
@@ -60,7 +61,7 @@ class RecvBuffer(Record):
 
     @action
     def clear_error(self) -> None:
-        self.error, self.unfenced = "", False
+        self.error = ""
 
     @action
     def fence(self) -> None:
@@ -70,12 +71,11 @@ class RecvBuffer(Record):
 
     @action
     def release_transfers(self) -> None:
-        self.retired_bytes = 0
         self._tell_transfers("fenced")
 
     @action
     def give_up_transfers(self, why: str | None) -> None:
-        self.error, self.unfenced = f"its fence failed: {why or 'it did not end in time'}", True
+        self.error = f"its fence failed: {why or 'it did not end in time'}"
         self._tell_transfers("unfenced")
 
     def _tell_transfers(self, signal: str) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+from collections import deque
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 import numpy.typing as npt
 
-from pdfsm.layout.buffers import GroupLayout
+from pdfsm.layout.buffers import MAX_BUFFERS, GroupLayout
 from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.plan import Indices
 from pdfsm.layout.planner import UNOWNED, Memory
@@ -40,7 +41,7 @@ class RecvRange:
     def objection(
         self,
         mappings: Sequence[ShardMapping],
-        tables: Sequence[Indices],
+        table_sizes: Sequence[int],
         before: ChunkReady,
         chunk: ChunkReady,
     ) -> str | None:
@@ -48,10 +49,8 @@ class RecvRange:
         if chunk.stop > self.total or (chunk.last and chunk.stop < least):
             count = chunk.stop if chunk.last else f"at least {chunk.stop}"
             return f"sends {count} tokens, and {f'{least} to ' * self.at_most}{self.total} are expected here"
-        same_chunk = (chunk.start, chunk.stop) == (
-            before.start,
-            before.stop,
-        ) and chunk.layers >= before.layers
+        is_further = chunk.layers >= max(before.layers, before.coming)
+        same_chunk = is_further and (chunk.start, chunk.stop) == (before.start, before.stop)
         follows = not before.last and chunk.start >= before.stop
         if (
             before.sealed
@@ -62,10 +61,10 @@ class RecvRange:
         for mapping in mappings:
             if chunk.sealed and (not chunk.last or chunk.layers <= mapping.layers[-1]):
                 return "ended before it had announced every layer"
-            if mapping.src.group >= len(tables):
+            if mapping.src.group >= len(table_sizes):
                 return "did not show its page tables"
             if mapping.dst.layout.slots and chunk.last:
-                held, wanted = len(tables[mapping.src.group]), len(self.memory.tables[mapping.dst.group])
+                held, wanted = table_sizes[mapping.src.group], len(self.memory.tables[mapping.dst.group])
                 if held < wanted and held != 1:
                     group = mapping.dst.layout.name
                     return f"sends {held} slots of group {group!r}, and {wanted} are expected here"
@@ -75,38 +74,40 @@ class RecvRange:
         if self.at_most:
             self.total, self.stop, self.at_most = total, total, False
 
-    def slices(
+    def add_slices(
         self,
+        slices: deque[Slice],
         supplier: int,
         mappings: Sequence[ShardMapping],
         tables: Sequence[Indices],
         before: ChunkReady,
         chunk: ChunkReady,
-    ) -> list[Slice]:
+    ) -> None:
         """What `chunk` adds to `before`, as (tokens, layers) rectangles cut to each mapping."""
         done = before.layers
-        areas = []
+        areas: list[tuple[int, int, int, int, bool]] = []
         if (chunk.start, chunk.stop, chunk.last) != (before.start, before.stop, before.last):
-            areas += [
-                (before.start, before.stop, done, None, False),
-                (before.stop, chunk.start, 0, None, False),
-            ]
+            if chunk.start:
+                areas += (
+                    (before.start, before.stop, done, MAX_BUFFERS, False),
+                    (before.stop, chunk.start, 0, MAX_BUFFERS, False),
+                )
             done = 0
-        slices = []
-        for start, stop, low, high, last in (
-            *areas,
-            (chunk.start, chunk.stop, done, chunk.layers, chunk.last),
-        ):
+        areas.append((chunk.start, chunk.stop, done, chunk.layers, chunk.last))
+        for start, stop, low, high, last in areas:
             for index, mapping in enumerate(mappings):
                 first = bisect.bisect_left(mapping.layers, low)
-                end = len(mapping.layers) if high is None else bisect.bisect_left(mapping.layers, high)
+                end = bisect.bisect_left(mapping.layers, high)
                 if first < end and (last or (start < stop and not mapping.dst.layout.moves_last)):
                     units = self._wanted(mapping, 0 if mapping.dst.layout.moves_last else start, stop, last)
                     if mapping.src.layout.spread:
                         units = self._assign(supplier, mapping, tables[mapping.src.group], as_indices(units))
                     if len(units):
-                        slices.append(Slice.of(index, first, end, units))
-        return slices
+                        _append(slices, Slice.of(index, first, end, units))
+
+    @property
+    def is_spread(self) -> bool:
+        return bool(self._suppliers)
 
     def watch_coverage(self, mappings: Sequence[ShardMapping]) -> None:
         for mapping in mappings:
@@ -149,6 +150,14 @@ class RecvRange:
         suppliers[units[suppliers[units] == _NOBODY]] = supplier
         mine: Indices = units[suppliers[units] == supplier]
         return mine
+
+
+def _append(slices: deque[Slice], new: Slice) -> None:
+    """Layers that pile up while transfers are in flight become one slice."""
+    if slices and (joined := slices[-1].joined(new)) is not None:
+        slices[-1] = joined
+    else:
+        slices.append(new)
 
 
 def _owned(

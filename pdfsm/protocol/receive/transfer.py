@@ -9,10 +9,10 @@ import attrs
 from pdfsm._events import FailureReason
 from pdfsm.fsm.record import Record, action, guard
 from pdfsm.layout.slices import Slice
-from pdfsm.protocol.link.commands import CancelJob, Checksum, Job, Range, Read, Scatter
+from pdfsm.protocol.link.commands import Checksum, Job, Range, Read, Scatter
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
-from pdfsm.protocol.receive.source import RecvSession, SenderPeer
-from pdfsm.wire.messages import Segment, TransferDone, TransferFailed, TransferRequest
+from pdfsm.protocol.receive.session import RecvSession, SenderPeer
+from pdfsm.wire.messages import ChunkReady, Segment, TransferDone, TransferFailed, TransferRequest
 
 
 @attrs.define(eq=False)
@@ -22,53 +22,57 @@ class RecvSegment:
     session: RecvSession
     slices: Sequence[Slice]
     size_bytes: int
+    awaited: ChunkReady | None = None
+    """The chunk that was still being computed when it was cut."""
     error: tuple[FailureReason, str] | None = None
     checksum: int | None = None
     """The sender's."""
 
 
 class Transfer(Record):
+    """It alone holds slots and pages. Whoever needs to know asks it."""
+
     __slots__ = (
-        "asked", "buffer", "caps", "copying", "ctx", "number", "offset", "page_holds", "peer", "segments",
-        "size_bytes", "stops",
+        "buffer", "caps", "ctx", "job", "number", "offset", "page_holds", "peer", "segments", "size_bytes", "stops",
     )  # fmt: skip
 
     SPEC = "transfer"
-    SIGNALS = frozenset(
-        {"granted", "done", "failed", "copied", "withdrawn", "peer_lost", "fencing", "fenced", "unfenced"}
-    )
+    SIGNALS = frozenset({
+        "granted", "reserved", "ready", "done", "failed", "copied", "withdrawn", "peer_lost", "fencing", "fenced",
+        "unfenced",
+    })  # fmt: skip
+    SETS = frozenset({"ahead", "in_doubt"})
 
-    def __init__(
-        self,
-        peer: SenderPeer,
-        buffer: RecvBuffer | None,
-        segments: list[RecvSegment],
-        copying: dict[Job, Transfer],
-    ) -> None:
-        """`copying` tells whose job has completed."""
+    def __init__(self, peer: SenderPeer, buffer: RecvBuffer | None, segments: list[RecvSegment]) -> None:
         super().__init__()
         self.ctx, self.peer, self.caps, self.buffer = peer.ctx, peer, peer.terms.paths[0], buffer
         self.segments, self.size_bytes = segments, sum([each.size_bytes for each in segments])
-        self.number, self.copying, self.asked = peer.ctx.draw(), copying, False
-        self.stops = min([each.session.chunk.stops for each in segments])
+        self.number, self.stops = peer.ctx.draw(), 0
         self.offset: int | None = None
-        self.page_holds: list[RecvSession] | None = None
+        self.page_holds: dict[RecvSession, None] | None = None
+        self.job: Job | None = None
+        """Its latest."""
         peer.transfers[self.number] = self
         for each in segments:
             each.session.transfers[self] = None
-            each.session.source.in_flight.transfers += 1
 
-    def holds(self) -> set[str]:
-        """What it really keeps from others, which must be what its state says."""
-        held = {"slot": self.offset, "pages": self.page_holds}
-        return {name for name, value in held.items() if value is not None}
+    @property
+    def slot_bytes(self) -> int:
+        return 0 if self.offset is None else self.size_bytes
+
+    def holds_pages_of(self, session: RecvSession) -> bool:
+        return session in (self.page_holds or ())
+
+    def signal(self, signal: str, fact: object = None) -> None:
+        self.ctx.signal(self, signal, fact)
 
     def release(self) -> None:
-        self._leave_peer()
+        self.peer.transfers.pop(self.number, None)
         self._unexpose()
+        self.job = None
         for each in self.segments:
-            del each.session.transfers[self]
-            each.session.source.in_flight.transfers -= 1
+            each.session.transfers.pop(self, None)
+            self.ctx.signal(each.session, "released")
 
     # Guards.
 
@@ -86,11 +90,11 @@ class Transfer(Record):
 
     @guard
     def is_unwanted(self) -> bool:
-        return not any(each.session.is_open for each in self.segments)
+        return not self._wanted()
 
     @guard
     def has_ended_request(self) -> bool:
-        return not all(each.session.is_open for each in self.segments)
+        return len(self._wanted()) < len(self.segments)
 
     @guard
     def copy_failed(self, job: Job) -> bool:
@@ -115,37 +119,32 @@ class Transfer(Record):
     def take_slot(self) -> None:
         assert self.buffer is not None and self.buffer.ring is not None
         self.offset = self.buffer.ring.take(self.size_bytes)
-        self.peer.staged_bytes += self.size_bytes
 
     @action
     def free_slot(self) -> None:
         if self.offset is not None and self.buffer is not None and self.buffer.ring is not None:
             self.buffer.ring.give_back(self.offset)
-            self.peer.staged_bytes -= self.size_bytes if self.number in self.peer.transfers else 0
         self.offset = None
 
     @action
     def hold_pages(self) -> None:
         """The pages of a request that has ended may be the host's again, so only the others are touched."""
         if self.page_holds is None:
-            self.page_holds = [each.session for each in self.segments if each.session.is_open]
-            for session in self.page_holds:
-                session.source.in_flight.page_holds += 1
+            self.page_holds = {each.session: None for each in self._wanted()}
 
     @action
     def release_pages(self) -> None:
-        sessions, self.page_holds = self.page_holds or [], None
+        sessions, self.page_holds = self.page_holds or (), None
         for session in sessions:
-            session.source.in_flight.page_holds -= 1
-            if not session.is_open:
-                session.signal("released")
+            if "open" not in session.sets:
+                self.ctx.signal(session, "released")
 
     @action
     def retire(self) -> None:
         """No answer counts any more, yet the write may land."""
         assert self.buffer is not None
-        self._leave_peer()
-        self.buffer.retire(self.size_bytes)
+        self.peer.transfers.pop(self.number, None)
+        self.ctx.signal(self.buffer, "retired")
 
     @action
     def fence(self) -> None:
@@ -157,8 +156,7 @@ class Transfer(Record):
         what, why = ("write", self.buffer.error) if self.buffer else ("read", "it could not be cancelled")
         for session in self.page_holds or ():
             problem = f"a {what} from {self.peer.name} over the {self.caps.path} path may still land"
-            session.source.in_flight.unsafe = f"{problem}, as {why}"
-            session.signal("unfenced")
+            session.request.note_unsafe(f"{problem}, as {why}")
 
     # Moving bytes.
 
@@ -166,16 +164,13 @@ class Transfer(Record):
     def post(self) -> None:
         peer, buffer = self.peer, self.buffer
         if buffer is not None and buffer.info is not None:
-            buffer.exposed[self] = None
-            if peer.buffer != buffer.info:
-                peer.buffer = buffer.info
-                peer.send(buffer.info)
+            buffer.exposed[self] = self.size_bytes
+            peer.show(buffer.info)
         segments = [
             Segment(each.session.claim_id, each.size_bytes, tuple(each.slices)) for each in self.segments
         ]
         bulk_bytes = sum([32 + len(each.listed) for segment in segments for each in segment.slices])
         peer.send(TransferRequest(self.number, self.caps.path, self.offset or 0, tuple(segments)), bulk_bytes)
-        self.asked = True
 
     @action
     def note_answer(self, answer: TransferDone) -> None:
@@ -186,39 +181,38 @@ class Transfer(Record):
                 each.error = FailureReason.TRANSPORT_ERROR, self._write_problem(answer.void[index])
 
     @action
+    def plan(self) -> None:
+        self.peer.connections.submit(self._read_job(), "foreseen")
+
+    @action
     def read(self) -> None:
-        assert self.peer.info is not None
-        path = self.caps.path
-        self._start(Read(self.peer.link, self.number, self._ranges(), path, self.peer.info.readable[path]))
+        self.stops = min([each.session.chunk.stops for each in self.segments])
+        self.peer.connections.submit(self.job if self.job and self.page_holds else self._read_job())
 
     @action
     def fence_reads(self) -> None:
-        for job, transfer in self.copying.items():
-            if isinstance(job, Read) and job.link == self.peer.link:
-                self.ctx.signal(transfer, "fencing")
+        for each in self.peer.transfers.values():
+            if isinstance(each, Transfer) and each.is_read():
+                each.signal("fencing")
 
     @action
     def cancel_read(self) -> None:
-        self.ctx.command(CancelJob(next(job for job, owner in self.copying.items() if owner is self)))
+        assert self.job is not None and self.job.connection is not None
+        self.ctx.signal(self.job.connection, "cancelled", self.job)
 
     @action
     def scatter(self) -> None:
-        self._start(Scatter(self.peer.link, self.number, self._ranges(), self.caps.path))
+        self.job = Scatter(self, self.peer.link, self._ranges(), self.caps.path)
+        self.ctx.command(self.job)
 
     @action
     def checksum(self) -> None:
-        self._start(Checksum(self.peer.link, self.number, self._ranges()))
-
-    def note_copy(self, job: Job) -> None:
-        for each in job.ranges:
-            if each.error is not None:
-                self.segments[each.index].error = (
-                    FailureReason.TRANSPORT_ERROR,
-                    self._copy_problem(each.error),
-                )
+        self.job = Checksum(self, self.peer.link, self._ranges())
+        self.ctx.command(self.job)
 
     @action
     def compare_checksums(self, job: Job) -> None:
+        self._note_copy()
         for each in job.ranges:
             segment = self.segments[each.index]
             if segment.error is None and each.checksum != segment.checksum:
@@ -231,25 +225,29 @@ class Transfer(Record):
     # Telling the requests.
 
     @action
-    def count(self) -> None:
+    def report_start(self) -> None:
+        for each in self.segments:
+            if "moving" not in each.session.sets:
+                self.ctx.signal(each.session, "granted")
+
+    @action
+    def count(self, fact: TransferDone | Job) -> None:
+        self._note_copy()
         for each in self._wanted():
             if each.error is not None:
                 each.session.fail(*each.error)
             else:
-                each.session.unasked_bytes += 0 if self.asked else each.size_bytes
-                each.session.signal("landed", each)
+                each.session.land(each.size_bytes, not isinstance(fact, Read))
 
     @action
     def requeue(self) -> None:
         for each in self._wanted():
-            each.session.todo.extendleft(reversed(each.slices))
-            each.session.want(())
-            each.session.signal("released")
+            each.session.put_back(each.slices, each.size_bytes, each.awaited)
 
     @action
     def fall_back(self, outcome: TransferFailed | Job) -> None:
-        why = outcome.why if isinstance(outcome, TransferFailed) else outcome.error
-        self.peer.fall_back(self.caps.path, f"on the {'sender' if self.asked else 'receiver'} {why}")
+        why = f"sender {outcome.why}" if isinstance(outcome, TransferFailed) else f"receiver {outcome.error}"
+        self.peer.fall_back(self.caps.path, f"on the {why}")
 
     @action
     def fail_write(self, answer: TransferFailed) -> None:
@@ -262,27 +260,34 @@ class Transfer(Record):
             each.session.fail(FailureReason.TRANSPORT_ERROR, self._copy_problem(job.error))
 
     def _wanted(self) -> list[RecvSegment]:
-        return [each for each in self.segments if each.session.is_open]
+        return [each for each in self.segments if "open" in each.session.sets]
+
+    def _read_job(self) -> Job:
+        assert self.peer.info is not None
+        path = self.caps.path
+        self.job = Read(self, self.peer.link, self._ranges(), path, self.peer.info.readable[path])
+        return self.job
 
     def _ranges(self) -> list[Range]:
-        ranges, offset = [], self.offset or 0
+        self._note_copy()
+        ranges, offset, is_read = [], self.offset or 0, self.is_read()
         for index, each in enumerate(self.segments):
             session, wanted = each.session, each.session.source.range
-            if session.is_open and wanted is not None and each.error is None:
-                remote = session.tables if self.is_read() else offset
+            if "open" in session.sets and wanted is not None and each.error is None:
+                remote = session.tables if is_read else offset
                 ranges.append(
                     Range(index, session.mappings, each.slices, each.size_bytes, wanted.memory, remote)
                 )
             offset += each.size_bytes
         return ranges
 
-    def _start(self, job: Job) -> None:
-        self.copying[job] = self
-        self.ctx.command(job)
-
-    def _leave_peer(self) -> None:
-        if self.peer.transfers.pop(self.number, None) is not None and self.offset is not None:
-            self.peer.staged_bytes -= self.size_bytes
+    def _note_copy(self) -> None:
+        for each in self.job.ranges if self.job else ():
+            if each.error is not None:
+                self.segments[each.index].error = (
+                    FailureReason.TRANSPORT_ERROR,
+                    self._copy_problem(each.error),
+                )
 
     def _unexpose(self) -> None:
         if self.buffer is not None:

@@ -11,9 +11,9 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.record import action, guard
 from pdfsm.layout.pairing import ShardMapping
 from pdfsm.protocol.link.rows import Shape, tiling_problem
-from pdfsm.protocol.send.claimant import SendSession
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.protocol.send.request import Chunk, SendRequest
+from pdfsm.protocol.send.session import SendSession
 from pdfsm.wire.messages import Segment
 
 if TYPE_CHECKING:
@@ -23,10 +23,6 @@ if TYPE_CHECKING:
 @attrs.frozen(eq=False, kw_only=True)
 class Tensors(Chunk):
     shape: Shape
-
-
-def _size_bytes(shape: Shape) -> int:
-    return shape.shard(0, 1).span * sum(each.unit_bytes for each in shape.mappings)
 
 
 class EmbeddingSendRequest(SendRequest):
@@ -45,14 +41,14 @@ class EmbeddingSendRequest(SendRequest):
 
     def size_bytes(self, fact: object) -> int:
         shape = fact.shape if isinstance(fact, Tensors) else self.shape
-        return _size_bytes(shape) if shape else 0
+        return shape.size_bytes if shape else 0
 
-    def objection(self, session: SendSession, segment: Segment) -> str | None:
+    def objection(self, session: SendSession, segment: Segment, is_due: bool = False) -> str | None:
         shard = session.claim.shard
         for each in segment.slices:
             if shard is None or not shard.row_start <= each.start < each.stop <= shard.row_start + shard.rows:
                 return f"asked for rows {each.start} to {each.stop}, which it did not claim"
-        return super().objection(session, segment)
+        return super().objection(session, segment, is_due)
 
     @guard
     def shards_do_not_fit(self, fact: SendSession | Tensors) -> bool:
@@ -68,10 +64,10 @@ class EmbeddingSendRequest(SendRequest):
         self.shape = tensors.shape
 
     def _misfit(self, fact: SendSession | Tensors) -> str | None:
-        sessions = self.destination.sessions
-        sessions, shape = (
-            (sessions, fact.shape) if isinstance(fact, Tensors) else ([*sessions, fact], self.shape)
+        claimants, shape = (
+            (self.destinations, fact.shape) if isinstance(fact, Tensors) else ([fact.claimant], self.shape)
         )
+        sessions = [session for each in claimants for session in each.sessions]
         shards = []
         for session in sessions:
             if session.claim.shard is None:

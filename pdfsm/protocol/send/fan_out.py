@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from pdfsm._events import FailureReason
 from pdfsm.fsm.record import action, guard
-from pdfsm.protocol.link.commands import Range
-from pdfsm.protocol.send.claimant import Claimant, SendSession
-from pdfsm.protocol.send.destination import Destination
 from pdfsm.protocol.send.kv import KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.protocol.send.request import ENDED, RequestedSegment
+from pdfsm.protocol.send.session import Claimant, SendSession, Withdrawal
 from pdfsm.wire.messages import Failure, Served
 
 
 class KVFanOutRequest(KVSendRequest):
-    __slots__ = ("is_admitting", "live", "losses")
+    """`receivers` falls with each one that fails."""
+
+    __slots__ = ("loss", "placed")
 
     SPEC = "kv_fan_out"
     SIGNALS = KVSendRequest.SIGNALS | {"dropped"}
@@ -31,20 +29,20 @@ class KVFanOutRequest(KVSendRequest):
         receivers: int,
     ) -> None:
         super().__init__(manager, request_id, room, fingerprint, layers)
-        self.receivers, self.is_admitting = receivers, True
-        self.live: dict[Claimant, Destination] = {}
-        self.losses: list[Failure] = []
-        """Why each of the others failed."""
-
-    def destinations(self) -> Iterable[Destination]:
-        return self.live.values()
-
-    def destination_of(self, session: SendSession) -> Destination:
-        return self.live.get(session.claimant) or Destination()
+        self.receivers = receivers
+        self.loss: Failure | None = None
+        """Why the first one failed."""
+        self.placed: frozenset[bytes] | None = None
+        """Who has a place, as the group's first rank has said."""
 
     def waiting_for(self) -> str:
-        if self.failure is None and self.is_unclaimed() and all(c.is_served for c in self.destinations()):
-            return f"{self._missing()} of {self.receivers} receivers to register room {self.rooms[0]}"
+        if (
+            self.is_unclaimed()
+            and self.room
+            and self.count_destinations("finished") == len(self.destinations)
+        ):
+            missing = self.receivers - len(self.destinations)
+            return f"{missing} of {self.room.receivers} receivers to register room {self.rooms[0]}"
         return super().waiting_for()
 
     def is_moving(self) -> bool:
@@ -52,26 +50,27 @@ class KVFanOutRequest(KVSendRequest):
 
     @property
     def served(self) -> Served:
-        return Served(tuple(each.name for each in self.live), next(iter(self.losses), None))
+        return Served(tuple(each.names[0] for each in self.destinations), self.loss)
+
+    @property
+    def place_holders(self) -> Served:
+        assert self.room is not None
+        return Served(tuple(name for each in self.room.claimants for name in each.names), None)
 
     # Guards.
 
     @guard
-    def is_unclaimed(self) -> bool:
-        return self.is_admitting and self._missing() > 0
-
-    @guard
-    def knows_destination(self) -> bool:
-        return any(each.is_ready for each in self.destinations())
-
-    @guard
-    def has_announced(self) -> bool:
-        return any(each.announced for each in self.destinations())
+    def knows_places(self) -> bool:
+        room, info = self.room, self.ctx.info
+        if info.rank or info.ranks == 1 or room is None or room.request is not self:
+            return False
+        return (room.gives_places and len(room.claimants) >= room.receivers) or self.is_delivered()
 
     @guard
     def is_delivered(self) -> bool:
-        is_settled = self.live and not (self.writes or self.is_unclaimed())
-        return bool(is_settled) and all(each.is_served for each in self.destinations())
+        return super().is_delivered() and (
+            not self.ctx.info.rank or (bool(self.placed) and not self._unplaced())
+        )
 
     @guard
     def was_dropped(self, fact: SendSession | RequestedSegment) -> bool:
@@ -79,12 +78,11 @@ class KVFanOutRequest(KVSendRequest):
 
     @guard
     def was_the_last(self, claimant: Claimant) -> bool:
-        others = [each for each in self.live if each is not claimant]
-        return not others and (len(self.losses) + 1 == self.receivers or not self.is_admitting)
+        return self.receivers <= _places(claimant) and all(each is claimant for each in self.destinations)
 
     @guard
     def has_a_receiver(self) -> bool:
-        return any(each.is_complete for each in self.destinations())
+        return bool(self.count_destinations("accepted"))
 
     @guard
     def has_live_writes(self) -> bool:
@@ -102,18 +100,25 @@ class KVFanOutRequest(KVSendRequest):
     # Actions.
 
     @action
-    def add_destination(self, session: SendSession) -> None:
-        self.live.setdefault(session.claimant, Destination())
+    def note_places(self, reports: list[Served]) -> None:
+        self.placed = frozenset(reports[0].receivers)
+
+    @action
+    def refuse_unplaced(self) -> None:
+        for claimant in self._unplaced():
+            assert self.room is not None
+            self._refuse(claimant, self.room.surplus())
 
     @action
     def drop_destination(self, claimant: Claimant) -> None:
-        assert claimant.failure is not None
-        self.losses.append(claimant.failure)
-        destination = self.live.pop(claimant, None)
-        for write in self._writes_to(claimant):
-            write.error = write.error or ENDED
-        if destination is not None and destination.may_be_reading:
+        self.loss, self.receivers = self.loss or claimant.failure, self.receivers - _places(claimant)
+        self.destinations.pop(claimant, None)
+        for write, session in self.writes.items():
+            if session.claimant is claimant:
+                write.error = write.error or ENDED
+        if claimant.may_be_reading:
             self.publish_stop()
+        self.resume_transfers()
 
     @action
     def fail_last(self, claimant: Claimant) -> None:
@@ -127,39 +132,46 @@ class KVFanOutRequest(KVSendRequest):
 
     @action
     def refuse_fingerprint(self, session: SendSession) -> None:
-        self._refuse(session, self.fingerprint_failure(session))
+        self._refuse(session.claimant, self.fingerprint_failure(session))
 
     @action
     def refuse_bounds(self, requested: RequestedSegment) -> None:
-        self._refuse(requested.session, self.bounds_failure(requested))
+        self._refuse(requested.session.claimant, self.bounds_failure(requested))
 
     @action
     def refuse_stalled(self) -> None:
         for write, session in self.writes.items():
             if write.error is None:
                 problem = f"no write to {session.peer.name} ended for {self.limit('transfer_timeout_s')}"
-                self._refuse(session, self.ctx.failure(FailureReason.TRANSFER_TIMEOUT, problem))
+                self._refuse(session.claimant, self.ctx.failure(FailureReason.TRANSFER_TIMEOUT, problem))
 
     @action
     def refuse_missing(self) -> None:
         assert self.room is not None
         problem = f"room {self.rooms[0]} took claims only for {self.limit('claim_timeout_s')}"
-        self.is_admitting, failure = False, self.ctx.failure(FailureReason.CLAIM_TIMEOUT, problem)
+        self.receivers, failure = (
+            len(self.destinations),
+            self.ctx.failure(FailureReason.CLAIM_TIMEOUT, problem),
+        )
         self.room.signal("overdue", failure)
-        for destination in self.destinations():
-            if not destination.is_complete:
-                self._refuse(destination.sessions[0], failure)
+        for destination in self.destinations:
+            if not destination.is_all("accepted"):
+                self._refuse(destination, failure)
 
     @action
     def abandon_void_writes(self) -> None:
         self.writes = {write: session for write, session in self.writes.items() if write.error is None}
 
-    def _missing(self) -> int:
-        return self.receivers - len(self.losses) - sum(each.is_complete for each in self.destinations())
+    def _unplaced(self) -> list[Claimant]:
+        placed = self.placed
+        return [
+            each for each in self.destinations if placed and each.size > 0 and placed.isdisjoint(each.names)
+        ]
 
-    def _writes_to(self, claimant: Claimant) -> list[Range]:
-        return [write for write, session in self.writes.items() if session.claimant is claimant]
+    def _refuse(self, claimant: Claimant, failure: Failure) -> None:
+        assert self.room is not None
+        self.room.signal("cancelled", Withdrawal(claimant, failure))
 
-    def _refuse(self, session: SendSession, failure: Failure) -> None:
-        session.failure = session.failure or failure
-        session.room.signal("cancelled", session)
+
+def _places(dropped: Claimant) -> int:
+    return 0 if dropped.failure and dropped.failure.is_surplus else 1

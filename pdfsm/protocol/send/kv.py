@@ -7,9 +7,9 @@ import attrs
 from pdfsm._events import LATER, FirstToken, Later
 from pdfsm.fsm.record import action
 from pdfsm.protocol.link.request import Slot
-from pdfsm.protocol.send.claimant import SendSession
 from pdfsm.protocol.send.manager import SendManager
 from pdfsm.protocol.send.request import Chunk, SendRequest
+from pdfsm.protocol.send.session import SendSession
 from pdfsm.wire import tables
 from pdfsm.wire.messages import TableUpdate, Token
 
@@ -20,7 +20,7 @@ class KVChunk(Chunk):
 
 
 class KVSendRequest(SendRequest):
-    __slots__ = ("slot", "token", "token_is_set")
+    __slots__ = ("token", "token_is_set")
 
     SPEC = "kv_send"
     SIGNALS = SendRequest.SIGNALS | {"first_token"}
@@ -70,8 +70,3 @@ class KVSendRequest(SendRequest):
     @action
     def note_first_token(self, token: FirstToken | None) -> None:
         self.token, self.token_is_set = token, True
-
-    @action
-    def free_slot(self) -> None:
-        if self.slot is not None:
-            self.slot.free()

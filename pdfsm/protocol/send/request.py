@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 import attrs
 
 from pdfsm._events import FailureReason, Succeeded
-from pdfsm.fsm.record import action, event, guard
+from pdfsm.fsm.record import Record, action, event, guard
 from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.planner import Memory
 from pdfsm.layout.slices import size_bytes
 from pdfsm.protocol.link.commands import PublishStops, Range, ReadyEvent
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
-from pdfsm.protocol.send.claimant import SendSession
-from pdfsm.protocol.send.destination import Destination
-from pdfsm.protocol.send.room import RoomRequest, Rooms
-from pdfsm.wire.messages import Accept, ChunkReady, Failure, Segment, TableUpdate, Token
+from pdfsm.protocol.send.room import Room, RoomRequest, Rooms
+from pdfsm.protocol.send.session import Claimant, SendSession
+from pdfsm.wire.messages import ChunkReady, Failure, Segment, TableUpdate, Token
 
 _NAMED_OBSTACLES = 3
 ENDED = "the request has ended"
@@ -36,20 +35,23 @@ class Chunk:
 
 @attrs.define(eq=False)
 class RequestedSegment:
-    """One segment of a transfer, on its way through its request's lifecycle."""
+    """One segment of a transfer, as a question to its request. That fills in the last four fields."""
 
+    transfer: Record
     session: SendSession
     segment: Segment
     index: int
     remote: int | None
     """Its offset in the receiver's ring, if it goes there."""
     objection: str | None
+    is_deferred: bool = False
+    foreseen: Range | None = None
     range: Range | None = None
     confirmed: bool = False
 
 
 class SendRequest(RoomRequest):
-    __slots__ = ("chunks", "destination", "layers", "start", "table", "writes")
+    __slots__ = ("chunks", "deferred", "destinations", "layers", "room", "start", "table", "writes")
 
     SIGNALS = Request.SIGNALS | {
         "claimed",
@@ -57,7 +59,6 @@ class SendRequest(RoomRequest):
         "send",
         "requested",
         "written",
-        "finished",
         "closing",
     }
 
@@ -71,19 +72,15 @@ class SendRequest(RoomRequest):
         layers: int,
     ) -> None:
         super().__init__(rooms.ctx, collisions, request_id, (room,), fingerprint)
-        self.table, self.layers, self.destination = rooms, layers, Destination()
+        self.table, self.layers, self.start, self.receivers = rooms, layers, 0, 1
+        self.room: Room | None = None
+        self.destinations: dict[Claimant, None] = {}
         self.chunks: deque[Chunk] = deque()
         """The first is being announced, and begins at token `start`. The last has the newest page tables."""
-        self.start, self.receivers, self.room = 0, 1, None
         self.writes: dict[Range, SendSession] = {}
+        self.deferred: list[RequestedSegment] = []
 
-    # What a payload adds, or a request with several receivers.
-
-    def destinations(self) -> Iterable[Destination]:
-        return (self.destination,)
-
-    def destination_of(self, session: SendSession) -> Destination:
-        return self.destination
+    # What a payload adds.
 
     def seal(self) -> tuple[bool, Token | None]:
         """Whether the last chunk may be announced as final, and the token it carries."""
@@ -95,53 +92,58 @@ class SendRequest(RoomRequest):
     def mappings_for(self, session: SendSession) -> Sequence[ShardMapping]:
         return session.peer.terms.mappings
 
-    def objection(self, session: SendSession, segment: Segment) -> str | None:
-        announced, mappings = self.destination_of(session).announced, self.mappings_for(session)
-        if not segment.slices or announced is None:
+    def objection(self, session: SendSession, segment: Segment, is_due: bool = False) -> str | None:
+        """Unless it `is_due`, a segment may have what the next announcement will."""
+        chunk, mappings = session.claimant.announced, self.mappings_for(session)
+        if not segment.slices or chunk is None:
             return "asked for nothing, or before anything was announced"
-        start, stop, layers, last, _ = announced
+        layers = chunk.layers if is_due else max(chunk.layers, chunk.coming)
         for each in segment.slices:
             if each.mapping >= len(mappings) or each.last > len(mappings[each.mapping].layers):
                 return "asked for a buffer that this rank does not owe it"
             mapping = mappings[each.mapping]
             group, computed = mapping.src.layout, mapping.layers[each.last - 1] < layers
-            limit = stop if computed else start
+            limit, is_final = chunk.stop if computed else chunk.start, computed and chunk.last
             if mapping.whole_pages:
-                limit = (limit + (group.page_size - 1 if computed and last else 0)) // group.page_size
-            if (group.moves_last and not (computed and last)) or (each.stop > limit and not group.slots):
+                limit = (limit + (group.page_size - 1 if is_final else 0)) // group.page_size
+            if (group.moves_last and not is_final) or (each.stop > limit and not group.slots):
                 return f"asked for units up to {each.stop}, which were not announced"
         if (actual_bytes := size_bytes(mappings, segment.slices)) != segment.size_bytes:
             return f"made room for {segment.size_bytes} bytes, and asked for {actual_bytes}"
         return None
 
-    def enter(self) -> None:
-        self.enter_room()
-
     def places(self) -> Sequence[int]:
         return self.rooms
 
     def peers(self) -> list[Peer]:
-        return [session.peer for each in self.destinations() for session in each.sessions]
+        return [peer for each in self.destinations for peers in each.peers.values() for peer in peers]
 
     def is_moving(self) -> bool:
         return bool(self.writes)
 
     def waiting_for(self) -> str:
-        sessions = [session for each in self.destinations() for session in each.sessions]
+        sessions = [session for each in self.destinations for session in each.sessions]
         if self.failure is not None:
             return f"{len(self.writes)} writes to end" if self.writes else ""
         if self.chunks and self._layers_done < self.layers:
             return f"the forward pass to finish layer {self._layers_done + 1} of {self.layers}"
         if self.chunks and self.chunks[0].last and not self.seal()[0]:
             return "set_first_token"
-        if not any(each.is_complete for each in self.destinations()):
+        if not self.count_destinations("accepted"):
             return f"a receiver to register room {self.rooms[0]}; {len(sessions)} of its ranks have"
-        if unready := [each.peer.name for each in sessions if not each.ready]:
+        if unready := [each.peer.name for each in sessions if "ready" not in each.sets]:
             return f"the destination from {', '.join(unready)}"
         if not self.chunks or not self.chunks[0].last:
             return "the host to send the next chunk" if self.chunks else "the host to send"
-        unfinished = [each.peer.name for each in sessions if not each.finished]
+        unfinished = [each.peer.name for each in sessions if "finished" not in each.sets]
         return f"the bytes to reach {', '.join(unfinished)}" if unfinished else ""
+
+    def count_destinations(self, states: str) -> int:
+        """Those whose sessions are all in that set."""
+        count = 0
+        for each in self.destinations:
+            count += each.counts[states] == each.size
+        return count
 
     @property
     def _layers_done(self) -> int:
@@ -152,16 +154,20 @@ class SendRequest(RoomRequest):
     # Guards.
 
     @guard
+    def has_entered(self) -> bool:
+        return self.room is not None
+
+    @guard
     def is_unclaimed(self) -> bool:
-        return not self.destination.is_complete
+        return self.failure is None and self.count_destinations("accepted") < self.receivers
 
     @guard
     def knows_destination(self) -> bool:
-        return self.destination.is_ready
+        return bool(self.count_destinations("ready"))
 
     @guard
     def has_announced(self) -> bool:
-        return self.destination.announced is not None
+        return bool(self.chunks) and any(each.announced for each in self.destinations)
 
     @guard
     def is_under_way(self) -> bool:
@@ -174,7 +180,10 @@ class SendRequest(RoomRequest):
 
     @guard
     def is_delivered(self) -> bool:
-        return not self.writes and self.destination.is_served
+        if self.writes or not self.chunks or self.count_destinations("finished") < len(self.destinations):
+            return False
+        sealed = [each for each in self.destinations if each.announced and each.announced.sealed]
+        return len(sealed) == len(self.destinations) >= max(1, self.receivers)
 
     @guard
     def is_drained(self) -> bool:
@@ -191,6 +200,13 @@ class SendRequest(RoomRequest):
         return (self.objection(requested.session, requested.segment) or requested.objection) is not None
 
     @guard
+    def is_early(self, requested: RequestedSegment) -> bool:
+        chunk = requested.session.claimant.announced
+        return bool(
+            chunk and chunk.coming and self.objection(requested.session, requested.segment, is_due=True)
+        )
+
+    @guard
     def write_failed(self, requested: RequestedSegment) -> bool:
         return requested.range is None or requested.range.error is not None
 
@@ -198,12 +214,12 @@ class SendRequest(RoomRequest):
 
     @action
     def enter_room(self) -> None:
-        self.table.enter(self.rooms[0], "registered", self)
+        self.room = self.table.enter(self.rooms[0], "registered", self)
 
     @action
     def accept_claim(self, session: SendSession) -> None:
-        self.destination_of(session).add(session)
-        session.peer.send(Accept(session.claim.claim_id, self.digest, self.model_id))
+        self.destinations[session.claimant] = None
+        self.ctx.signal(session, "accepted", self)
 
     @action
     def queue_chunk(self, chunk: Chunk) -> None:
@@ -221,30 +237,52 @@ class SendRequest(RoomRequest):
 
     @action
     def announce_chunk(self) -> None:
-        for destination in self.destinations() if self.chunks else ():
-            if destination.is_ready:
+        """One that is not computed yet too, so that the receiver can check it and work ahead."""
+        for destination in self.destinations if self.chunks else ():
+            if destination.is_all("ready"):
                 self._announce(destination)
 
-    def _announce(self, destination: Destination) -> None:
+    def _announce(self, destination: Claimant) -> None:
         chunk, newest, done = self.chunks[0], (self.chunks[-1].stop, self.chunks[-1].last), self._layers_done
         sealed, token = self.seal() if chunk.last and done == self.layers else (False, None)
-        announced, shown = (self.start, chunk.stop, done, chunk.last, sealed), destination.shown
-        if announced == destination.announced or not (done or self.start):
+        coming = self.layers if not done and chunk.ready and not chunk.ready.is_layerwise else 0
+        about, shown = (self.start, chunk.stop, done, chunk.last, sealed), destination.shown
+        if (announced := ChunkReady(0, *about, coming=coming)) == destination.announced:
             return
-        token_bytes = token.size_bytes if token else 0
         for session in destination.sessions:
             tables = () if shown == newest else self.table_updates(session, shown[0] if shown else 0)
-            message = ChunkReady(session.claim.claim_id, *announced, token, tables, self.table.stops)
-            session.peer.send(message, token_bytes + sum([len(each.entries) for each in tables]))
+            bulk_bytes = (token.size_bytes if token else 0) + (
+                sum([len(each.entries) for each in tables]) if tables else 0
+            )
+            session.peer.send(
+                ChunkReady(session.claim.claim_id, *about, token, tables, self.table.stops, coming),
+                bulk_bytes,
+            )
         destination.announced, destination.shown = announced, newest
 
     @action
+    def defer_write(self, requested: RequestedSegment) -> None:
+        requested.foreseen, requested.is_deferred = requested.foreseen or self._range(requested), True
+        self.deferred.append(requested)
+
+    @action
+    def resume_transfers(self) -> None:
+        """They ask again."""
+        deferred, self.deferred = self.deferred, []
+        for each in deferred:
+            each.is_deferred = False
+            self.ctx.signal(each.transfer, "asked")
+
+    @action
     def join_write(self, requested: RequestedSegment) -> None:
+        requested.range = requested.foreseen or self._range(requested)
+        self.writes[requested.range] = requested.session
+
+    def _range(self, requested: RequestedSegment) -> Range:
         session, segment = requested.session, requested.segment
         remote = session.tables if requested.remote is None else requested.remote
         mappings, memory = self.mappings_for(session), self.chunks[-1].memory
-        requested.range = Range(requested.index, mappings, segment.slices, segment.size_bytes, memory, remote)
-        self.writes[requested.range] = session
+        return Range(requested.index, mappings, segment.slices, segment.size_bytes, memory, remote)
 
     @action
     def confirm_write(self, requested: RequestedSegment) -> None:
@@ -268,9 +306,10 @@ class SendRequest(RoomRequest):
             write.error = write.error or ENDED
         if self.watch is not None:
             self.watch.revoked = True
-        if self.chunks and any(each.may_be_reading for each in self.destinations()):
+        if self.chunks and any(each.may_be_reading for each in self.destinations):
             self.publish_stop()
         self.leave_room()
+        self.resume_transfers()
 
     def publish_stop(self) -> None:
         self.table.stops += 1
@@ -312,8 +351,12 @@ class SendRequest(RoomRequest):
         self.fail(FailureReason.CLAIM_TIMEOUT, f"{problem} within {self.limit('claim_timeout_s')}. {cure}")
 
     def _missing_stages(self) -> str:
-        claimants = [each.sessions[0].claimant for each in self.destinations() if each.sessions]
-        missing = [stage for each in claimants for stage in range(each.pp_size) if stage not in each.stages]
+        missing = [
+            stage
+            for each in self.destinations
+            for stage in range(each.infos[0].pp_size)
+            if stage not in each.peers
+        ]
         return f" (its stage {missing[0]} has not)" if missing else ""
 
     @event

@@ -15,7 +15,6 @@ import numpy as np
 from pdfsm._config import is_loopback
 from pdfsm.access.policy import INSECURE_CURE, Access
 from pdfsm.layout.plan import Plan, descriptors
-from pdfsm.protocol.link.handshake import TOKENSPEED_ONLY
 from pdfsm.transports import rdma_cards
 from pdfsm.transports.base import Connection, Handle, Registration, Status, Transport, TransportError
 from pdfsm.transports.memory import Block
@@ -97,7 +96,8 @@ def _paths_for_tokenspeed(setup: Setup, no_cards: str) -> list[Transport | Caps]
         return _neither(setup, str(error))
     direct, staged = _tcp_paths(setup)
     assert isinstance(staged, Transport)
-    staged.caps, staged.registers_on_demand = unavailable(staged.caps, TOKENSPEED_ONLY), True
+    caps = unavailable(staged.caps, "it cannot authenticate, and is kept for TokenSpeed's peers")
+    staged.caps, staged.registers_on_demand = msgspec.structs.replace(caps, is_last_resort=True), True
     return [direct, staged]
 
 

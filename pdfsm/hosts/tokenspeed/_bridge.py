@@ -7,25 +7,14 @@ Each bridge plays the missing half of a pdfsm link. What it cannot make up for i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 import msgspec
 
 from pdfsm._events import FailureReason
-from pdfsm.layout.slices import Slice, size_bytes
-from pdfsm.protocol.link.commands import Command, HangUp, Post
-from pdfsm.protocol.link.manager import Manager
-from pdfsm.protocol.link.peer import Peer
-from pdfsm.protocol.link.rows import ANY_WIDTH
-from pdfsm.protocol.receive.manager import RecvManager
-from pdfsm.protocol.receive.source import SenderPeer
-from pdfsm.protocol.send.claimant import ReceiverPeer
-from pdfsm.protocol.send.embedding import EmbeddingSendRequest
-from pdfsm.protocol.send.manager import SendManager
-from pdfsm.wire import messages as wire
-from pdfsm.wire.embedding_frames import (
+from pdfsm.hosts.tokenspeed._frames import (
     REGISTER_ROOM_SENTINEL,
     STATUS_FAILED,
     STATUS_SUCCESS,
@@ -33,13 +22,25 @@ from pdfsm.wire.embedding_frames import (
     EmbeddingTransferInfo,
     Status,
 )
-from pdfsm.wire.messages import MAX_NUMBER, Address, Caps, Envelope, Message, PeerInfo
+from pdfsm.layout.slices import Slice, size_bytes
+from pdfsm.protocol.link.commands import Post
+from pdfsm.protocol.link.rows import ANY_WIDTH
+from pdfsm.protocol.receive.manager import RecvManager
+from pdfsm.protocol.send.embedding import EmbeddingSendRequest
+from pdfsm.protocol.send.manager import SendManager
+from pdfsm.runtime.network import Bridge
+from pdfsm.wire import messages as wire
+from pdfsm.wire.messages import MAX_NUMBER, WIRE_VERSION, Address, Caps, Envelope, Message, PeerInfo
+from pdfsm.wire.routes import NO_WIRE, RouteTable
 
 # No transfer is allowed more than it must have, which is one item.
 _STAGED = Caps("mooncake", "staged", "staged", max_transfer_bytes=1, max_in_flight=1)
 _ALL_MEMORY = (1 << 62) - 1
 _TRANSFERS_PER_RING = 16
-_PeerT = TypeVar("_PeerT", bound=Peer)
+# No pdfsm rank draws an epoch this high.
+_BRIDGED = 1 << 62
+_Send: TypeAlias = Callable[[int, Address, Sequence[bytes]], bool]
+_ManagerT = TypeVar("_ManagerT", bound=SendManager | RecvManager)
 _RecordT = TypeVar("_RecordT", wire.Claim, PeerInfo)
 
 
@@ -50,47 +51,51 @@ class _Link:
     sent: int = 0
 
 
-class _Bridge(Manager[_PeerT]):
-    def _set_up(self) -> None:
-        super()._set_up()
-        self._frames: list[Command] = []
+def bridge_for(manager: SendManager | RecvManager, send: _Send) -> Bridge:
+    return (
+        _EncoderBridge(manager, send) if isinstance(manager, SendManager) else _PrefillBridge(manager, send)
+    )
 
-    def deliver_frame(self, frame: Sequence[bytes]) -> None:
+
+def _info(epoch: int, address: Address) -> PeerInfo:
+    traits: dict[str, Any] = {"takes_whole_claims": True, "has_checksums": False, "title": "TokenSpeed"}
+    return PeerInfo(epoch, 0, 1, address, (_STAGED,), MAX_NUMBER, **traits)
+
+
+class _Bridge(Generic[_ManagerT]):
+    def __init__(self, manager: _ManagerT, send: _Send) -> None:
+        self.manager: _ManagerT = manager
+        self.ctx, self._send = manager.ctx, send
+
+    def read(self, frame: Sequence[bytes]) -> None:
         try:
             self._read(frame)
         except (ValueError, msgspec.MsgspecError):
             self.ctx.dropped["malformed"] += 1
 
-    def flush(self) -> list[Command]:
-        result, self._frames = self._frames, []
-        while commands := super().flush():
-            for command in commands:
-                if not (isinstance(command, Post) and self._intercept(command)):
-                    result.append(command)
-                result += self._frames  # Before the link hangs up.
-                self._frames = []
-                if isinstance(command, HangUp):
-                    self._forget(command.link)
-        return result
+    def adopt(self, table: RouteTable) -> RouteTable:
+        groups = {
+            dp_rank: msgspec.structs.replace(group, epoch=group.epoch | _BRIDGED, wire=WIRE_VERSION)
+            for dp_rank, group in table.groups.items()
+            if group.wire == NO_WIRE
+        }
+        return msgspec.structs.replace(table, groups=table.groups | groups)
+
+    def catch_up(self) -> bool:
+        return False
 
     def _say(self, link: _Link, message: Message) -> None:
-        peer = self.peers.get(link.number)
+        peer = self.manager.peers.get(link.number)
         if peer is not None or not link.sent:
             link.sent += 1
-            nonce = peer.nonce if peer else 0
-            self.deliver(Envelope(link.number, nonce, not self.IS_SENDER, link.sent - 1, (message,)))
+            nonce, from_sender = peer.nonce if peer else 0, not self.manager.IS_SENDER
+            self.manager.deliver(Envelope(link.number, nonce, from_sender, link.sent - 1, (message,)))
 
     def _post(self, link: _Link, frame: Sequence[bytes]) -> None:
-        self._frames.append(Post(link.number, link.address, tuple(frame)))
+        if not self._send(link.number, link.address, frame):
+            self.manager.disconnected(link.number)
 
     def _read(self, frame: Sequence[bytes]) -> None:
-        raise NotImplementedError
-
-    def _intercept(self, post: Post) -> bool:
-        """Answers the envelope, if it is for a TokenSpeed peer."""
-        raise NotImplementedError
-
-    def _forget(self, link: int) -> None:
         raise NotImplementedError
 
 
@@ -110,11 +115,11 @@ class _PrefillLink(_Link):
     """The claim of each."""
 
 
-class EncoderManager(_Bridge[ReceiverPeer], SendManager):
+class _EncoderBridge(_Bridge[SendManager]):
     """To the protocol, a TokenSpeed pre-alloc is a claim, and later the transfers of its rows."""
 
-    def _set_up(self) -> None:
-        super()._set_up()
+    def __init__(self, manager: SendManager, send: _Send) -> None:
+        super().__init__(manager, send)
         self._links: dict[int, _PrefillLink] = {}
         self._sessions: dict[tuple[Address, str], _PrefillLink] = {}
 
@@ -141,14 +146,14 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
         key = address, session = (info.endpoint, info.dst_port), info.mooncake_session_id
         if key not in self._sessions and not self.ctx.closed:
             link = _PrefillLink(self.ctx.draw(), address, session=session)
-            peer = _validated(PeerInfo(0, link.number, 1, address, (_STAGED,), MAX_NUMBER, foreign=True))
+            peer = _validated(_info(0, address))
             self._sessions[key] = self._links[link.number] = link
             self._say(link, wire.Hello(peer, self.ctx.info.epoch))
             self._say(link, wire.BufferInfo(_STAGED.path, wire.Descriptor(session, (0,)), _ALL_MEMORY))
         return self._sessions.get(key)
 
-    def _intercept(self, post: Post) -> bool:
-        if not isinstance(post.message, Envelope) or post.link not in self._links:
+    def intercept(self, post: Post) -> bool:
+        if post.link not in self._links:
             return False
         for message in post.message.messages:
             self._answer(self._links[post.link], message)
@@ -177,7 +182,7 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
                 self._conclude(link, claim_id)
 
     def _ask(self, link: _PrefillLink, claim_id: int) -> None:
-        claim, peer = link.claims[claim_id], self.peers.get(link.number)
+        claim, peer = link.claims[claim_id], self.manager.peers.get(link.number)
         request = peer.sessions[claim_id].room.request if peer and claim_id in peer.sessions else None
         shape, frame = request.shape if isinstance(request, EmbeddingSendRequest) else None, claim.frame
         claim.failed |= shape is None
@@ -211,7 +216,7 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
     def _expire(self, link: _PrefillLink) -> None:
         overdue = itertools.takewhile(lambda each: each[1].expiry <= self.ctx.now, link.claims.items())
         for claim_id, claim in list(overdue):
-            if claim.frame.room in self.rooms.parked:
+            if claim.frame.room in self.manager.rooms.parked:
                 problem = "its pre-alloc outlasted claim_timeout_s"
                 self._withdraw(link, claim_id, FailureReason.CLAIM_TIMEOUT, problem)
                 self._conclude(link, claim_id)
@@ -222,7 +227,7 @@ class EncoderManager(_Bridge[ReceiverPeer], SendManager):
         failure = msgspec.structs.replace(self.ctx.failure(reason, problem), by_sender=False)
         self._say(link, wire.Cancel(claim_id, failure))
 
-    def _forget(self, link: int) -> None:
+    def forget(self, link: int) -> None:
         if (ended := self._links.pop(link, None)) is not None:
             del self._sessions[ended.address, ended.session]
 
@@ -241,29 +246,28 @@ class _Awaited:
     expiry: float
 
 
-class PrefillManager(_Bridge[SenderPeer], RecvManager):
+class _PrefillBridge(_Bridge[RecvManager]):
     """To the protocol, a TokenSpeed encoder has every item at once, and its status answers the transfer."""
 
-    def _set_up(self) -> None:
-        super()._set_up()
+    def __init__(self, manager: RecvManager, send: _Send) -> None:
+        super().__init__(manager, send)
         self._links: dict[int, _EncoderLink] = {}
         self._awaited: dict[tuple[int, int], _Awaited] = {}
         """By room and encoder rank, which is all that a status names."""
         self._rowless: list[tuple[_EncoderLink, wire.Claim]] = []
 
-    def flush(self) -> list[Command]:
-        commands = super().flush()
-        buffer = self.queue.buffers.get(_STAGED.path)
-        if self._rowless and buffer is not None and buffer.info is not None:
-            # The encoder waits for a frame from every rank, also from one with no rows.
-            rowless, self._rowless = self._rowless, []
-            for link, claim in rowless:
-                if self._await(link, claim.room, None):
-                    self._prealloc(link, claim, buffer.info, 0, 0)
-                else:
-                    self._rowless.append((link, claim))
-            commands += super().flush()
-        return commands
+    def catch_up(self) -> bool:
+        """The encoder waits for a frame from every rank, also from one with no rows."""
+        buffer = self.manager.queue.buffers.get(_STAGED.path)
+        if not self._rowless or buffer is None or buffer.info is None:
+            return False
+        rowless, self._rowless = self._rowless, []
+        for link, claim in rowless:
+            if self._await(link, claim.room, None):
+                self._prealloc(link, claim, buffer.info, 0, 0)
+            else:
+                self._rowless.append((link, claim))
+        return len(self._rowless) < len(rowless)
 
     def _read(self, frame: Sequence[bytes]) -> None:
         status = Status.from_zmq(frame)
@@ -280,10 +284,11 @@ class PrefillManager(_Bridge[SenderPeer], RecvManager):
             )
             self._say(awaited.link, done if status.status == STATUS_SUCCESS else failed)
 
-    def _intercept(self, post: Post) -> bool:
-        if post.link not in self._links and post.link in self.peers and self.peers[post.link].foreign:
-            self._links[post.link] = _EncoderLink(post.link, post.address, rank=self.peers[post.link].rank)
-        if not isinstance(post.message, Envelope) or post.link not in self._links:
+    def intercept(self, post: Post) -> bool:
+        peer = self.manager.peers.get(post.link)
+        if post.link not in self._links and peer is not None and peer.epoch & _BRIDGED:
+            self._links[post.link] = _EncoderLink(post.link, post.address, rank=peer.rank)
+        if post.link not in self._links:
             return False
         for message in post.message.messages:
             self._answer(self._links[post.link], message)
@@ -291,8 +296,7 @@ class PrefillManager(_Bridge[SenderPeer], RecvManager):
 
     def _answer(self, link: _EncoderLink, message: Message) -> None:
         if isinstance(message, wire.Hello):
-            info = PeerInfo(message.to_epoch, 0, 1, link.address, (_STAGED,), MAX_NUMBER, foreign=True)
-            self._say(link, wire.Welcome(info))
+            self._say(link, wire.Welcome(_info(message.to_epoch, link.address)))
         elif isinstance(message, wire.Ping | wire.BufferInfo):
             # The encoder discards register frames, so repeating one shows whether it is still connected.
             link.buffer = message if isinstance(message, wire.BufferInfo) else link.buffer
@@ -314,7 +318,7 @@ class PrefillManager(_Bridge[SenderPeer], RecvManager):
                 self._rowless.append((link, claim))
 
     def _ask(self, link: _EncoderLink, message: wire.TransferRequest) -> None:
-        (segment,), peer = message.segments, self.peers.get(link.number)
+        (segment,), peer = message.segments, self.manager.peers.get(link.number)
         session = peer.sessions.get(segment.claim_id) if peer else None
         claim = link.unasked.pop(segment.claim_id, None)
         if session and claim and link.buffer and self._await(link, claim.room, message.number):
@@ -351,7 +355,7 @@ class PrefillManager(_Bridge[SenderPeer], RecvManager):
         awaited = _Awaited(link, transfer, now + max(config.claim_timeout_s, config.transfer_timeout_s))
         return self._awaited.setdefault((room, link.rank), awaited) is awaited
 
-    def _forget(self, link: int) -> None:
+    def forget(self, link: int) -> None:
         if (ended := self._links.pop(link, None)) is not None:
             self._awaited = {key: each for key, each in self._awaited.items() if each.link is not ended}
             self._rowless = [entry for entry in self._rowless if entry[0] is not ended]

@@ -1,17 +1,17 @@
-"""What the names of the version 1 specs are called in this release."""
+"""What the names of each older version of the specs are called in the next."""
 
 from __future__ import annotations
 
 from typing import TypeAlias
 
 Renames: TypeAlias = dict[str, dict[str, str | None]]
-"""By kind of name. None is a name without a counterpart, even if this release spells another the same way."""
+"""By kind of name. None is a name without a counterpart, even if the next version spells another the same way."""
 
-FILES = {"recv_buffer": "inlet"}
+FILES_OF_1 = {"recv_buffer": "inlet"}
 """The version 1 name of each lifecycle that had another."""
 
 # A child's case is tried before its base's, so it spells out what the order said in version 1.
-ADDED_UNLESS = {("embedding_receive", "complete", ("is_sharded",)): ("has_mixed_origins",)}
+ADDED_UNLESS = {(1, "embedding_receive", "complete", ("is_sharded",)): ("has_mixed_origins",)}
 
 _REQUEST: Renames = {
     "signal": {"deserted": "rank_missing", "quiet": "drained"},
@@ -94,7 +94,7 @@ def _joined(first: Renames, second: Renames) -> Renames:
     return {kind: first.get(kind, {}) | second.get(kind, {}) for kind in first | second}
 
 
-RENAMES: dict[str, Renames] = {
+_OF_1: dict[str, Renames] = {
     "kv_send": _joined(_REQUEST, _SEND),
     "embedding_send": _joined(_REQUEST, _SEND),
     # Since fan-out, it is the sender that finds two KV requests in one room.
@@ -105,3 +105,30 @@ RENAMES: dict[str, Renames] = {
     "route": {},
     "inlet": _INLET,
 }
+
+# What a request's spec said of one peer rank belongs to `send_session` and `recv_session`.
+_SEND_OF_2: Renames = {"signal": {"finished": None}, "action": {"add_destination": None}}
+_RECEIVE_OF_2: Renames = {
+    "signal": dict.fromkeys(["routed", "accepted", "chunk_ready", "posted", "released"]),
+    "guard": dict.fromkeys(
+        ["was_forgotten", "contradicts_request", "had_finished", "is_withdrawn", "was_never_accepted"]
+    ),
+    "action": {
+        "fail_peer": "note_failure",
+        **dict.fromkeys(["claim_room", "fail_lost_claim", "fail_chunk", "queue_slices", "finish_session"]),
+    },
+}
+_OF_2: dict[str, Renames] = {
+    **dict.fromkeys(["kv_send", "kv_fan_out", "embedding_send"], _SEND_OF_2),
+    **dict.fromkeys(["kv_receive", "embedding_receive"], _RECEIVE_OF_2),
+    "peer": {"resource": {"socket": "link"}},
+    "room": {
+        "guard": dict.fromkeys(["is_contested", "had_finished", "host_was_told"]),
+        "action": {"stop_admitting": "note_ending"},
+        "resource": {"cause": "place among the endings"},
+    },
+    "route": {"action": {"drop_old_endings": None}, "resource": {"waiting requests": "pending claims"}},
+    "recv_buffer": {"resource": {"transfers in doubt": "transfers"}},
+    "transfer": {},
+}
+RENAMES = {1: _OF_1, 2: _OF_2}
