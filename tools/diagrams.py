@@ -41,7 +41,8 @@ STYLE = "<style>@media (prefers-color-scheme: dark) {{{}}}</style>".format(
 LEAD_WIDTH = 90
 TROUBLED = {
     "Draining", "Doubtful", "Fencing", "Unfenced", "Broken", "SlotInDoubt", "PagesInDoubt",
-    "Ended", "Withdrawn", "HostTold", "ReceiverTold", "Untold", "Superseded", "Abandoned", "Retired", "GivenUp",
+    "Ended", "Withdrawn", "HostTold", "ReceiverTold", "Untold", "Superseded", "Abandoned", "Retired",
+    "GivenUp",
 }  # fmt: skip
 RULES = {"all": "all ranks", "any": "any rank", "absent": "a rank is absent"}
 
@@ -268,8 +269,9 @@ def page(spec: Spec) -> str:
 COLUMN, BOX_WIDTH, BOX_HEIGHT, LEFT = 262, 124, 40, 98
 SENDER_Y, RECEIVER_Y, TROUBLE_Y = 168, 312, 104
 MESSAGES = (
-    (-0.12, "claimed", True), (0.12, "answered", False), (0.5, "dst_ready", True), (1.0, "chunk_ready", False),
-    (1.52, "requested", True), (1.88, "landed", False), (2.18, "finished", True),
+    (-0.12, "claimed", True), (0.12, "answered", False), (0.5, "dst_ready", True),
+    (1.0, "chunk_ready", False), (1.52, "requested", True), (1.88, "landed", False),
+    (2.18, "finished", True),
 )  # fmt: skip
 
 

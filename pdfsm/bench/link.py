@@ -34,6 +34,8 @@ class Load(NamedTuple):
     """The hosts run Python between polls."""
     holds_gil: bool = False
     """The hosts hold the GIL between polls, and leave the cores free. All requests are sent at once."""
+    is_ahead: bool = False
+    """The one request is handed over during a forward pass, and its time begins with that pass's end."""
 
 
 class Dealer:
@@ -120,7 +122,10 @@ class Link:
         for rank in self.receivers:
             rank.submit("run", **both)
         for rank in self.senders:
-            rank.submit("run", gap_s=load.gap_s, layer_s=load.layer_s, **both)
+            if load.is_ahead:
+                rank.submit("run_ahead")
+            else:
+                rank.submit("run", gap_s=load.gap_s, layer_s=load.layer_s, **both)
         return self.runs()
 
     def runs(self) -> tuple[list[Run], list[Run]]:

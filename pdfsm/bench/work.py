@@ -43,7 +43,9 @@ class Shape(msgspec.Struct, frozen=True):
         return Shape(1, self.heads * self.buffers, self.head_dim, self.page_tokens)
 
 
-Kind = Literal["kv", "embedding", "blocking", "sleeping", "nvlink_intra", "nixl", "tokenspeed", "sockets"]
+Kind = Literal[
+    "kv", "floor", "embedding", "blocking", "sleeping", "nvlink_intra", "nixl", "tokenspeed", "sockets"
+]
 TransportName = Literal["tcp", "mooncake", "local"]
 
 

@@ -134,7 +134,8 @@ _QUICK = {each.name: each for each in (
     Scenario(
         "retry-receiver", "the same on a receiver alone, and the retry goes to another", 0, **_RETRY,
         sends=(evolve(_SEND, id="b", after="a"),), receivers=2, independent=True,
-        receives=(Script("a", ("register abort",), ranks=(0,)), evolve(_RECEIVE, id="b", after="a", ranks=(1,))),
+        receives=(Script("a", ("register abort",), ranks=(0,)), evolve(_RECEIVE, id="b", after="a",
+        ranks=(1,))),
     ),
 
     # Pipeline stages, and several receivers.
@@ -143,7 +144,8 @@ _QUICK = {each.name: each for each in (
         senders=2, sender_stages=(1, 1), layers=2, paths=(_WIDE_WRITE,), instant=_SETUP,
     ),
     Scenario(
-        "missing-stage", "sender stage 1 never starts, and the receiver gives up", 0, doomed=True, linked=False,
+        "missing-stage", "sender stage 1 never starts, and the receiver gives up",
+        0, doomed=True, linked=False,
         senders=2, sender_stages=(1, 1), layers=2, sends=(evolve(_SEND, ranks=(0,)),), absent=(1,),
         sooner="unreached", instant=_SETUP,
     ),
@@ -295,7 +297,8 @@ _DEEP = (
     _deeper("two-items", "update", 2, "update"),
     _deeper("ahead-read", "twice", 2, "abort cut fail hang close"),
     _deeper("ahead-slot", "twice", 2, "abort timeout fail hang close"),
-    _deeper("ahead-slot", "chunks", 1, "abort fail", tokens=2, sends=(Script("a", ("register chunk", "send")),)),
+    _deeper("ahead-slot", "chunks", 1, "abort fail", tokens=2, sends=(Script("a", ("register chunk",
+    "send")),)),
     _deeper("ahead-slot", "verified", 1, "abort timeout corrupt", verify=True),
     _deeper("surplus", "ranks", 0, "", sender_stages=(), layers=1, heads=2),
     _deeper("collision", "more", 1, "abort"),

@@ -306,6 +306,6 @@ class System:
 
 @attrs.frozen
 class _Answer:
-    """A hashable stand-in for the bootstrap server's answer: each sender stage's epoch, or 0 if it is down."""
+    """Stands for the bootstrap server's answer: each sender stage's epoch, or 0 if it is down."""
 
     epochs: tuple[int, ...]

@@ -91,14 +91,18 @@ class Driver:
     def signal(self, record: Record, signal: str, fact: object = None) -> None:
         """Runs to completion: what an action raises is fired after it, in order."""
         queue = self._queue
-        queue.append((record, signal, fact))
-        if not self._firing:
-            self._firing = True
-            try:
-                while queue:
-                    self._fire(*queue.popleft())
-            finally:
-                self._firing = False
+        if self._firing or queue:
+            queue.append((record, signal, fact))
+            if self._firing:
+                return
+            record, signal, fact = queue.popleft()
+        self._firing = True
+        try:
+            self._fire(record, signal, fact)
+            while queue:
+                self._fire(*queue.popleft())
+        finally:
+            self._firing = False
 
     def settle(self) -> None:
         """Reviews each parent whose counts have changed: once, however many children that took."""
@@ -134,7 +138,11 @@ class Driver:
 
     def take_votes(self) -> list[Vote]:
         votes, self.votes, self.urgent = self.votes, [], False
-        return [(each.key, signal, carried) for each, signal, carried in votes if self._is_live(each)]
+        return [
+            (each.key, signal, carried)
+            for each, signal, carried in votes
+            if self.voters.get(each.key) is each
+        ]
 
     def count(self, ballots: Sequence[Sequence[Vote]]) -> None:
         for key in self.tally.add(ballots):
@@ -146,7 +154,7 @@ class Driver:
                 self.tally.seal(key, member=False)
             elif record is not None:
                 self._hurry_if_awaited(record)
-        self.votes = [vote for vote in self.votes if self._is_live(vote[0])]
+        self.votes = [vote for vote in self.votes if self.voters.get(vote[0].key) is vote[0]]
 
     def leave_group(self) -> None:
         """From now on this rank decides alone. The caller must first have failed every live record."""
@@ -161,25 +169,23 @@ class Driver:
         entry = self.tally.entries.get(record.key)
         self.urgent |= entry is not None and bool(entry.votes)
 
-    def _is_live(self, record: Record) -> bool:
-        return self.voters.get(record.key) is record
-
     def _decide(self, record: Record) -> None:
         """Fires agreed signals in the spec's order. One that the state ignores stays latched."""
         machine, entry = self.machines[record.SPEC], self.tally.entries[record.key]
         if not entry.absent and not record.assembled:
             record.assembled = True
             self._review(machine, record)
-        while self._is_live(record):
-            for signal, rule in machine.agreed:
-                if signal not in entry.votes or signal in entry.fired:
+        pending = [each for each in machine.agreed if each[0] in entry.votes and each[0] not in entry.fired]
+        while record.state not in machine.final:
+            for signal, rule in pending:
+                if (verdict := entry.verdict(signal, rule)) is None:
                     continue
-                verdict = entry.verdict(signal, rule)
-                if verdict is not None and rule == "absent":
+                if rule == "absent":
                     del self.voters[record.key]
                     record.key, record.assembled = self.tally.seal(record.key, member=True), True
                     self.voters[record.key] = record
-                if verdict is not None and (record.state, signal) in machine.handled:
+                if signal in machine.handled[record.state]:
+                    pending.remove((signal, rule))
                     entry.fired.add(signal)
                     self.signal(record, signal, verdict)
                     break
@@ -199,7 +205,8 @@ class Driver:
                 self.events.append(emit(record, fact) if has_fact else emit(record))
             if taken.changes and record.parent is not None:
                 self._stale[record.parent] = None
-        self._review(machine, record)
+        if record.running or record.state not in machine.unwatched:
+            self._review(machine, record)
 
     def _review(self, machine: Machine, record: Record) -> None:
         """Brings the record's clocks, votes and conditions in line with what is now true."""

@@ -11,6 +11,7 @@ from pdfsm.fsm.functions import UserFunction
 from pdfsm.fsm.record import Record, vocabulary
 from pdfsm.fsm.spec import Spec, Transition
 
+_IGNORED: tuple[Any, list[Rule]] = None, []
 _Guard: TypeAlias = Callable[[Any], object]
 _Method: TypeAlias = tuple[Callable[..., Any], bool]
 """With whether it takes the signal's fact."""
@@ -99,11 +100,11 @@ class Machine:
         )
         for each in spec.transitions:
             machine.add_transition(each.on, list(each.sources), each.to, transition=each, machine=self)
-        self.handled: dict[tuple[str, str], tuple[transitions.Event | None, list[Rule]]] = {
-            (state, signal): (event if any(each.dest for each in rules) else None, rules)  # type: ignore[misc]
-            for signal, event in machine.events.items()
-            for state, rules in event.transitions.items()
-        }
+        self.handled: dict[str, dict[str, tuple[Any, list[Rule]]]] = {state: {} for state in spec.states}
+        """By state and signal: the event, if that can change the state, and its transitions."""
+        for signal, event in machine.events.items():
+            for state, rules in cast(dict[str, list[Rule]], event.transitions).items():
+                self.handled[state][signal] = event if any(each.dest for each in rules) else None, rules
         self.final = {name for name, state in spec.states.items() if state.final}
         self.agreed = [(name, signal.agree) for name, signal in spec.signals.items() if signal.agree]
         whens = [(name, each, guards[each.when]) for name, each in spec.signals.items() if each.when]
@@ -119,12 +120,16 @@ class Machine:
             )
             for name, state in spec.states.items()
         }
+        self.unwatched = {
+            name for name, each in self.watched.items() if not (any(each) or self.votes or name in self.final)
+        }
 
     def fire(self, record: Record, signal: str, fact: object) -> Rule | None:
         """Where a signal cannot change the state, a trigger would cost more than its actions."""
-        event, rules = self.handled.get((record.state, signal), (None, ()))
+        event, rules = self.handled[record.state].get(signal, _IGNORED)
         if event is not None:
-            return cast("Rule | None", event.trigger(record, fact))
+            taken: Rule | None = event.trigger(record, fact)
+            return taken
         for each in rules:
             if each.take(record, fact):
                 return each

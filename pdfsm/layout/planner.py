@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -16,11 +16,14 @@ from pdfsm.layout.slices import Slice, Units, as_indices
 
 UNOWNED = -1
 """In a page table: this rank does not hold that page."""
+# Packed pieces that share a rectangle list each run, which pays only while they have few.
+_FEW_RUNS = 256
+_ORIGIN = np.zeros(1, np.int64)
 _Geometry: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
 """A rectangle's shape, the strides of both sides, and its run."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Memory:
     """One request in one rank's cache: an address per buffer, and a page table per group."""
 
@@ -30,6 +33,54 @@ class Memory:
     """Keeps the addresses valid."""
 
 
+Part: TypeAlias = tuple[Sequence[ShardMapping], Sequence[Slice], Memory | int, Memory | int]
+"""The slices of one request, their source and their destination."""
+
+
+class _Batch:
+    """Equally shaped pieces of any requests. They become one rectangle, in a few numpy calls for all."""
+
+    __slots__ = ("block", "buffers", "count", "ends", "mapping", "pages", "stop", "within")
+
+    def __init__(
+        self, mapping: ShardMapping, buffers: slice, block: int, ends: Sequence[Memory | int]
+    ) -> None:
+        self.mapping, self.buffers, self.block, self.ends, self.count, self.stop = (
+            mapping,
+            buffers,
+            block,
+            ends,
+            0,
+            0,
+        )
+        self.pages: tuple[list[Indices], ...] = [], []
+        self.within: tuple[list[Indices], ...] = [], []
+        """By side, for each piece: the page of each row, and where in it the row starts unless at 0."""
+
+    def rect(self) -> Rect:
+        mapping, (src, dst) = self.mapping, self.ends
+        sizes, *strides, run_bytes = _geometry(mapping, self.block, type(src) is Memory, type(dst) is Memory)
+        is_flat = self.count > 1 and type(src) is not type(dst)  # Packed bytes go piece by piece.
+        sides: list[Side | None] = [None, None]
+        for index, (end, at) in enumerate(((src, mapping.src), (dst, mapping.dst))):
+            if isinstance(end, Memory):
+                rows = _offsets(at, _joined(self.pages[index]))
+                if self.within[index]:
+                    rows += _joined(self.within[index])
+                bases = end.bases[at.buffers[self.buffers]] + at.first_head_bytes
+                if is_flat:
+                    bases, rows = _ORIGIN, (bases[:, None] + rows.reshape(self.count, 1, -1)).ravel()
+                sides[index] = known = Side(bases, rows, strides[index])
+        for index, end in enumerate(self.ends):
+            if not isinstance(end, Memory):
+                row_bytes = self.block * mapping.unit_bytes
+                buffer_bytes = len(known.rows) * row_bytes
+                bases = np.arange(end, end + len(known.bases) * buffer_bytes, buffer_bytes)
+                sides[index] = Side(bases, np.arange(0, buffer_bytes, row_bytes), strides[index], packed=True)
+        assert sides[0] is not None and sides[1] is not None
+        return Rect(sides[0], sides[1], sizes, run_bytes)
+
+
 def plan(
     mappings: Sequence[ShardMapping], slices: Sequence[Slice], src: Memory | int, dst: Memory | int
 ) -> list[Rect]:
@@ -37,27 +88,38 @@ def plan(
 
     Raises `ValueError` if a unit lies outside a page table, or a page outside its pool.
     """
-    rects, packed_bytes = [], 0
-    for wanted in slices:
-        mapping = mappings[wanted.mapping]
-        for units, block in _blocks(wanted.units, mapping.block):
-            sizes, *strides, run_bytes = _geometry(mapping, block, type(src) is Memory, type(dst) is Memory)
-            row_bytes = block * mapping.unit_bytes
-            buffer_bytes = len(units) * row_bytes
-            size_bytes, sides = (wanted.last - wanted.first) * buffer_bytes, []
-            for end, at, steps in (src, mapping.src, strides[0]), (dst, mapping.dst, strides[1]):
-                if isinstance(end, Memory):
-                    bases = end.bases[at.buffers[wanted.first : wanted.last]]
-                    rows = _rows(mapping, at, end, units, block)
-                    sides.append(
-                        Side(bases + at.first_head_bytes if at.first_head_bytes else bases, rows, steps)
-                    )
-                else:
-                    bases = np.arange(0, size_bytes, buffer_bytes) + (end + packed_bytes)
-                    sides.append(Side(bases, np.arange(0, buffer_bytes, row_bytes), steps, packed=True))
-            rects.append(Rect(sides[0], sides[1], sizes, run_bytes))
-            packed_bytes += size_bytes
-    return rects
+    return plan_all([(mappings, slices, src, dst)])
+
+
+def plan_all(parts: Iterable[Part]) -> list[Rect]:
+    """Moves the same bytes as each part's own plan would."""
+    batches: list[_Batch] = []
+    by_shape: dict[tuple[object, ...], _Batch] = {}
+    for mappings, slices, src, dst in parts:
+        address = src if isinstance(src, int) else dst if isinstance(dst, int) else None
+        caches = (
+            id(src.bases) if isinstance(src, Memory) else 0,
+            id(dst.bases) if isinstance(dst, Memory) else 0,
+        )
+        for wanted in slices:
+            mapping, buffers = mappings[wanted.mapping], wanted.last - wanted.first
+            for units, block in _blocks(wanted.units, mapping.block):
+                shape = mapping, wanted.first, buffers, block, caches, address is not None and len(units)
+                batch = by_shape.get(shape)
+                if batch is None or (
+                    address is not None and (batch.stop != address or buffers * len(units) > _FEW_RUNS)
+                ):
+                    ends = [end if isinstance(end, Memory) else address or 0 for end in (src, dst)]
+                    batch = by_shape[shape] = _Batch(mapping, slice(wanted.first, wanted.last), block, ends)
+                    batches.append(batch)
+                batch.count += 1
+                if isinstance(src, Memory):
+                    _add_rows(batch, 0, mapping.src, src, units)
+                if isinstance(dst, Memory):
+                    _add_rows(batch, 1, mapping.dst, dst, units)
+                if address is not None:
+                    batch.stop = address = address + buffers * len(units) * block * mapping.unit_bytes
+    return [each.rect() for each in batches]
 
 
 def mean_run_bytes(mappings: Sequence[ShardMapping]) -> int:
@@ -88,13 +150,18 @@ def _blocks(units: Units, block: int) -> list[tuple[Units, int]]:
     return [(each, size) for each, size in ((starts, block), (loose, 1)) if len(each)]
 
 
-def _rows(mapping: ShardMapping, placement: Placement, memory: Memory, units: Units, block: int) -> Indices:
-    table, group = memory.tables[placement.group], placement.layout
-    per_page = 1 if mapping.whole_pages else group.page_size
+def _joined(arrays: list[Indices]) -> Indices:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _add_rows(batch: _Batch, side: int, placement: Placement, memory: Memory, units: Units) -> None:
+    table, group, block = memory.tables[placement.group], placement.layout, batch.block
+    per_page = 1 if batch.mapping.whole_pages else group.page_size
     if isinstance(units, range) and units.step == block == per_page and group.dcp_size == 1:
         pages = table[units.start // block : -(-units.stop // block)]
         if len(pages) == len(units):
-            return _offsets(placement, pages)
+            batch.pages[side].append(pages)
+            return
     units = as_indices(units)
     if group.slots and len(table) == 1:
         units = np.zeros_like(units)  # One state serves as both the working copy and the checkpoint.
@@ -104,13 +171,11 @@ def _rows(mapping: ShardMapping, placement: Placement, memory: Memory, units: Un
             raise ValueError(f"a token of group {group.name!r} belongs to another rank")
     entries = units // per_page if per_page > 1 else units
     try:
-        pages = table[entries]
+        batch.pages[side].append(table[entries])
     except IndexError:
         raise ValueError(f"a token lies past the page table of group {group.name!r}") from None
-    rows = _offsets(placement, pages)
     if block < per_page:
-        rows += (units - entries * per_page) * placement.token_stride_bytes
-    return rows
+        batch.within[side].append((units - entries * per_page) * placement.token_stride_bytes)
 
 
 def _offsets(placement: Placement, pages: Indices) -> Indices:

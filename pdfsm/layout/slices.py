@@ -70,7 +70,7 @@ def size_bytes(mappings: Sequence[ShardMapping], slices: Iterable[Slice]) -> int
 
 
 def take(mappings: Sequence[ShardMapping], todo: deque[Slice], limit_bytes: int) -> tuple[list[Slice], int]:
-    """Removes at most `limit_bytes` from the front of `todo`, but at least one unit. Also returns their size."""
+    """Removes at most `limit_bytes` from the front of `todo`, but at least one unit. With their size."""
     taken: list[Slice] = []
     free_bytes = limit_bytes
     while todo and len(taken) < MAX_SLICES:

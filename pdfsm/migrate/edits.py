@@ -71,7 +71,7 @@ class _WithEdits(Merged):
             names = self._edited.table["signals"]
             rest[0] = next((name for name in names if self._name("signal", name) == rest[0]), rest[0])
         elif section.startswith("transitions"):
-            section, _, field = place.partition(".")
+            section = place.partition(".")[0]
             cases = {row.case for row in self.rows if (row.path, row.key) == (path, section)}
             found = (
                 at
@@ -114,9 +114,8 @@ class _WithEdits(Merged):
         if own["name"] != old["name"]:
             raise SpecError(self._own_file(), "name", f"must be {old['name']!r}")
         table = self.table
-        table |= self._fields(
-            "", *({key: each[key] for key in ("about", "initial")} for each in (old, own, new))
-        )
+        tops = [{key: each[key] for key in ("about", "initial")} for each in (old, own, new)]
+        table |= self._fields("", tops[0], tops[1], tops[2])
         table["signals"] = self._section("signals", "signal", old, own, new)
         table["states"] = self._section("states", "state", old, own, new)
         self._order_votes(old["signals"], own["signals"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeAlias
 
 Renames: TypeAlias = dict[str, dict[str, str | None]]
-"""By kind of name. None is a name without a counterpart, even if the next version spells another the same way."""
+"""By kind of name. None is a name without a counterpart, even if the next version has one spelt so."""
 
 FILES_OF_1 = {"recv_buffer": "inlet"}
 """The version 1 name of each lifecycle that had another."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from pdfsm._events import FailureReason
 from pdfsm.fsm.driver import Observer
@@ -65,25 +66,13 @@ class Journal(Observer):
         if isinstance(record, Request):
             self._live[record.id], self.accounts[record] = record, Account(record.state, now)
 
-    def note_fired(self, record: Record, account: Account, signal: str, source: str, now: float) -> None:
-        account.note((signal, source, record.state, False), now)
-        if source != record.state:
-            self._restage(record, account, now)
-        else:
-            self.note_moving(record, account, now)
-
-    def note_moving(self, record: Record, account: Account, now: float) -> bool:
+    def note_moving(self, record: Any, account: Account, now: float) -> bool:
         """Returns whether that changed the phase."""
-        if account.phase == "poll" or _is_moving(record) == (account.phase == "transfer"):
+        if account.phase == "poll" or record.is_moving() == (account.phase == "transfer"):
             return False
         account.book(now)
         account.phase = "queue" if account.phase == "transfer" else "transfer"
         return True
-
-    def voted(self, record: Record, signal: str, now: float) -> None:
-        if (account := self.accounts.get(record)) is not None:
-            account.note((signal, record.state, record.state, True), now)
-            self._restage(record, account, now)
 
     def ended(self, record: Record, now: float) -> None:
         if isinstance(record, Request):
@@ -120,15 +109,14 @@ class Journal(Observer):
             phases_s={name: sum(time_s for (_, phase), time_s in spent if phase == name) for name in PHASES},
         )
 
-    def _restage(self, record: Record, account: Account, now: float) -> None:
+    def restage(self, record: Any, account: Account, now: float) -> None:
         key = (record.SPEC, record.state, *record.voted)
-        if key not in self._stages:
-            assert isinstance(record, Request)
+        if (found := self._stages.get(key)) is None:
             machine = record.ctx.driver.machines[record.SPEC]
             stage = _follow(machine, record.state, record.voted)
-            self._stages[key] = stage, stage in machine.final
-        stage, is_final = self._stages[key]
-        phase: Phase = "poll" if is_final else "transfer" if _is_moving(record) else "queue"
+            found = self._stages[key] = stage, stage in machine.final
+        stage, is_final = found
+        phase: Phase = "poll" if is_final else "transfer" if record.is_moving() else "queue"
         if stage != account.stage or phase != account.phase:
             account.book(now)
             account.stage, account.phase = stage, phase
@@ -146,10 +134,6 @@ def _follow(machine: Machine, state: str, votes: Sequence[str]) -> str:
     return state
 
 
-def _is_moving(record: Record) -> bool:
-    return isinstance(record, Request) and record.is_moving()
-
-
 def _waiting_for(request: Request) -> str:
     waits = [wait for wait in (_awaited_ranks(request), request.waiting_for()) if wait]
     return ", and for ".join(waits) or "the next poll"
@@ -164,7 +148,7 @@ def _awaited_ranks(request: Request) -> str:
     if entry is not None and entry.absent and driver.rank not in entry.absent:
         return f"{_ranks(sorted(entry.absent))} of this group to register it"
     for signal, rule in machine.agreed:
-        if signal in request.voted and (request.state, signal) in machine.handled:
+        if signal in request.voted and signal in machine.handled[request.state]:
             votes = entry.votes.get(signal, {}) if entry else {}
             if rule == "all" and driver.rank in votes:
                 behind = [rank for rank in range(driver.tally.size) if rank not in votes]

@@ -104,13 +104,14 @@ class Monitor(Observer):
             self._tracer.started(record, now)
 
     def fired(self, record: Record, signal: str, source: str, now: float) -> None:
-        account = self.journal.accounts.get(record)
-        if account is not None:
-            self.journal.note_fired(record, account, signal, source, now)
-        elif (parent := record.parent) is not None and parent in self.journal.accounts:
-            self.journal.accounts[parent].note((signal, parent.state, parent.state, False), now)
-        if source != record.state:
-            self._counts.transitions[record.SPEC, source, signal, record.state] += 1
+        accounts, state = self.journal.accounts, record.state
+        if (account := accounts.get(record)) is not None:
+            account.note((signal, source, state, False), now)
+            (self.journal.note_moving if source == state else self.journal.restage)(record, account, now)
+        elif (parent := record.parent) is not None and parent in accounts:
+            accounts[parent].note((signal, parent.state, parent.state, False), now)
+        if source != state:
+            self._counts.transitions[record.SPEC, source, signal, state] += 1
             if isinstance(record, Peer):
                 _log_peer(record, signal, source)
             elif isinstance(record, RecvBuffer):
@@ -126,9 +127,11 @@ class Monitor(Observer):
             self._tracer.moved(record, account, now)
 
     def voted(self, record: Record, signal: str, now: float) -> None:
-        self.journal.voted(record, signal, now)
+        account = self.journal.accounts[record]
+        account.note((signal, record.state, record.state, True), now)
+        self.journal.restage(record, account, now)
         if self._tracer is not None:
-            self._tracer.voted(record, signal, self.journal.accounts[record], now)
+            self._tracer.voted(record, signal, account, now)
 
     def ended(self, record: Record, now: float) -> None:
         account = self.journal.accounts.get(record)

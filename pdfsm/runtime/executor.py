@@ -12,7 +12,7 @@ import attrs
 from pdfsm.fsm.record import Record
 from pdfsm.layout import planner
 from pdfsm.layout.plan import Plan, Rect
-from pdfsm.layout.planner import Memory
+from pdfsm.layout.planner import Memory, Part
 from pdfsm.protocol.link import commands
 from pdfsm.protocol.link.commands import Command, EventWatch, Job, Range
 from pdfsm.protocol.link.manager import Manager
@@ -188,17 +188,20 @@ class CommandExecutor:
         )
         if job.planned is not None and job.planned[:2] == (job.connection, ranges):
             return job.planned[2]
-        plan: list[Rect] = []
+        parts: list[Part] = []
         for each in ranges:
+            far = _far(other, each, is_write) if isinstance(other, _Remote) else other.address + _offset(each)
+            parts.append(
+                (each.mappings, each.slices, each.local, far)
+                if is_write
+                else (each.mappings, each.slices, far, each.local)
+            )
+        with contextlib.suppress(ValueError, IndexError):
+            return planner.plan_all(parts)
+        plan: list[Rect] = []
+        for each, part in zip(ranges, parts, strict=True):  # Only the range that is at fault is left out.
             try:
-                far = (
-                    _far(other, each, is_write)
-                    if isinstance(other, _Remote)
-                    else other.address + _offset(each)
-                )
-                plan += planner.plan(
-                    each.mappings, each.slices, *((each.local, far) if is_write else (far, each.local))
-                )
+                plan += planner.plan(*part)
             except (ValueError, IndexError) as error:
                 each.error = str(error)
         return plan

@@ -15,12 +15,14 @@ from pdfsm.protocol.link.commands import Post
 from pdfsm.runtime.network import SocketNetwork
 from pdfsm.runtime.sleeper import Sleeper
 from pdfsm.runtime.turn import Turn
+from pdfsm.transports.copier import GpuCopier
 from pdfsm.wire.messages import Address, Envelope, Nudge
 
 _log = logging.getLogger("pdfsm")
 _STAND_BACK_S, _LED_SLEEP_S, _LONGEST_SLEEP_S = 0.0005, 0.005, 60.0
-# A waiting host keeps the GIL from nobody, so it looks at the forward pass often, unless that seems stuck.
-_GLANCE_S, _GLANCING_S = 0.00002, 2.0
+# A scheduler that waits keeps the GIL from nobody. So for a while after any news it only naps: that way it
+# sees a forward pass end, and beside a GPU its core stays warm, which halves the time of the next turn.
+_NAP_S, _NAPPING_S = 0.00002, 0.1
 _PAUSE_AFTER_ERROR_S = 0.01
 
 
@@ -37,6 +39,7 @@ class ProgressThread:
         self._network, self._sleeper, self._copies, self._error = network, sleeper, copies, ""
         self._transports = list(self.executor.transports.values())
         self._due_s = self._sleeps_until = 0.0
+        self._scheduler, self._on_gpu = 0, isinstance(self.executor.copier, GpuCopier)
         self._stopping = self._is_inline = False
         self._under_way: tuple[int, float] | None = None
         """The thread that is taking a turn, and since when."""
@@ -70,7 +73,7 @@ class ProgressThread:
 
     def turn_inline(self, then: Callable[[], None] | None = None) -> None:
         """A turn on the host's thread. It waits only for the end of another thread's turn."""
-        self._is_inline = True
+        self._is_inline, self._scheduler = True, threading.get_ident()
         try:
             self._give_way()
             self._take(then)
@@ -82,15 +85,27 @@ class ProgressThread:
 
     def lead(self, deadline_s: float, is_over: Callable[[], bool]) -> None:
         """The host takes the turns while it waits, so that no second thread has to wake up."""
-        sleeper = self._sleeper
+        sleeper, executor, is_scheduler = (
+            self._sleeper,
+            self.executor,
+            self._scheduler == threading.get_ident(),
+        )
         try:
             sleeper.set_led(True)
             self._take(None)
             while not is_over() and (now := time.monotonic()) < deadline_s:
-                sleep_s = min(max(0.0, self._due_s - now), deadline_s - now, _LONGEST_SLEEP_S)
-                watches = self.executor.watches[:1] if now - self.turn.active_s < _GLANCING_S else ()
-                is_woken = sleeper.host.sleep(min(sleep_s, _GLANCE_S) if watches else sleep_s)
-                if is_woken or time.monotonic() >= self._due_s or any(each.has_moved() for each in watches):
+                naps = (
+                    is_scheduler
+                    and now - self.turn.active_s < _NAPPING_S
+                    and (self._on_gpu or executor.watches)
+                )
+                longest_s = min(_NAP_S if naps else _LONGEST_SLEEP_S, deadline_s - now)
+                is_woken = sleeper.host.sleep(min(max(0.0, self._due_s - now), longest_s))
+                if (
+                    is_woken
+                    or time.monotonic() >= self._due_s
+                    or any(each.has_moved() for each in executor.watches[:1])
+                ):
                     self._take(None)
         finally:
             sleeper.set_led(False)

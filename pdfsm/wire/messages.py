@@ -144,7 +144,7 @@ class PeerInfo(_Record, frozen=True):
     readable: dict[Name, Descriptor] = {}
     """A sender's cache, for each path on which receivers read it."""
     takes_whole_claims: bool = False
-    """Each transfer must be all of one claim. It may answer only once it has several, so none is held back."""
+    """Each transfer must be all of one claim. It may answer only once it has several, so none waits."""
     wire: int = WIRE_VERSION
     pp_rank: Number = 0
     pp_size: Stages = 1

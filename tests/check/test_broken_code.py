@@ -22,7 +22,7 @@ from pdfsm.protocol.send.room import Room
 from pdfsm.runtime.executor import CommandExecutor
 from pdfsm.runtime.turn import Turn
 from pdfsm.transports.staging import _StagedWrite
-from pdfsm.wire.messages import Receipt, Token
+from pdfsm.wire.messages import Receipt
 from pdfsm.wire.routes import SenderGroup
 from tests.check import specs
 
@@ -146,7 +146,7 @@ def test_a_rank_that_counts_only_its_own_ballot(monkeypatch):
 
 
 def test_an_earlier_stage_whose_token_counts(monkeypatch):
-    monkeypatch.setattr(KVSendRequest, "seal", lambda self: (True, Token.of(self.token)))
+    monkeypatch.setattr(KVSendRequest, "_samples", True)
     assert broken_property("sender-stages", "") is Property.DONE_MEANS_RIGHT
 
 

@@ -23,6 +23,11 @@ def never(guard):
 
 
 STOP = 'to = "Draining", do = ["adopt_failure", "stop"]'
+READS_AT_ONCE = (
+    '"reserved", if = ["is_read"], to = "Reading", do = ["hold_pages", "read"] },'
+    '{ from = ["Queued"], on = "ready", to = "Planned"'
+)
+UNPAIRED = '["note_retry", "fail_request", "close_claims", "remember_doubt"]'
 OVERDUE = 'on = "fence_overdue"'
 ONLY_WAITS = 'to = "Released", do = ["free_slot", "release_pages", "requeue"]'
 
@@ -51,11 +56,12 @@ BREAKAGES = {
         ),
         "a room is kept": ("kv_send", ('"leave_room", "free_slot"', '"free_slot"'), "direct", ""),
         "a session ends while its pages may be written": (
-            "recv_session", ('on = "ended", to = "Draining"', 'on = "ended", to = "Cancelled"'), "direct", "abort",
+            "recv_session", ('"ended", to = "Draining"', '"ended", to = "Cancelled"'), "direct", "abort",
         ),
         "a claim is not listed": ("send_session", (', do = ["listen"]', ""), "direct", ""),
         "a connection is never closed": (
-            "connection", ('"idle", to = "Closing", do = ["disconnect"]', '"idle", to = "Closing"'), "direct", "fail",
+            "connection", ('"idle", to = "Closing", do = ["disconnect"]', '"idle", to = "Closing"'),
+            "direct", "fail",
         ),
         "a room keeps its request": (
             "room", ('"note_ending", "close_claims", "forget"', '"note_ending", "forget"'), "direct", "",
@@ -91,8 +97,7 @@ BREAKAGES = {
             "transfer", ('if = ["source_was_held"], unless', "unless"), "in-place", "abort",
         ),
         "a planned read does not wait": (
-            "transfer", ('to = "Planned", do = ["plan"] },', 'to = "Reading", do = ["hold_pages", "read"] },\n{ from = ["Queued"], on = "ready", to = "Planned" },'),
-            "ahead-read", "",
+            "transfer", ('"reserved", if = ["is_read"], to = "Planned"', READS_AT_ONCE), "ahead-read", "",
         ),
         "no origin check": ("receive", never("has_mixed_origins"), "mixed-origins", ""),
         "no checksum check": ("transfer", ('"compare_checksums", ', ""), "checksums", "corrupt"),
@@ -116,15 +121,16 @@ BREAKAGES = {
     },
     Property.TOLD_AT_ONCE: {
         "an ending is not told": (
-            "room", ('to = "HostTold", do = ["fail_newcomer", "remember_doubt"]', 'to = "Paired", do = ["pair"]'),
+            "room", ('"HostTold", do = ["fail_newcomer", "remember_doubt"]', '"Paired", do = ["pair"]'),
             "direct", "abort",
         ),
         "a retry's request waits for a claim that got the old ending": (
-            "room", ('["PairedBriefly"], on = "unpaired", to = "HostTold", do = ["note_retry", "fail_request", "close_claims", "remember_doubt"]', '["PairedBriefly"], on = "unpaired", to = "Paired"'),
+            "room", (f'"HostTold", do = {UNPAIRED}', '"Paired"'),
             "retry-sender", "",
         ),
         "a retry's claim waits for a request that got the old ending": (
-            "room", ('unless = ["is_refused", "is_shared"]', 'if = ["is_refused", "is_shared"]'), "retry-receiver", "",
+            "room", ('unless = ["is_refused", "is_shared"]', 'if = ["is_refused", "is_shared"]'),
+            "retry-receiver", "",
         ),
         "a stage is not told that another is missing": (
             "pending_claim", never("knows_some_stages"), "missing-stage", "",

@@ -231,3 +231,29 @@ def test_two_claims_that_wait_in_one_room_fail_once_the_sender_expects_one(clust
     sender.register("r", 1)
     for ending in endings("r", sender, second):
         assert ending.reason is Reason.ROOM_COLLISION
+
+
+@pytest.mark.parametrize("retry_begins_at", ["sender", "receiver"])
+@pytest.mark.parametrize("reached", ["sender", "receiver"])
+def test_a_retry_in_the_room_of_a_request_that_reached_one_side(cluster, reached, retry_begins_at):
+    sender, first, second = cluster.sender(SHAPE), cluster.receiver(SHAPE), cluster.receiver(SHAPE)
+    side, where = (sender, 1) if reached == "sender" else (first, sender.info(1))
+    side.register("first", where)
+    if side is first:
+        until(lambda: first.history("first"), first)
+    side.abort("first")
+    endings("first", side)
+    time.sleep(0.2)
+    sender.fill(SOURCE, 30, 1)
+    for each in (sender, second) if retry_begins_at == "sender" else (second, sender):
+        each.register("retry", 1 if each is sender else sender.info(1))
+        each.send("retry", SOURCE, 30) if each is sender else each.receive("retry", DESTINATION, 30)
+        time.sleep(0.3)
+    sent, received = endings("retry", sender, second)  # claim_timeout_s is far beyond the test's patience.
+    if reached == retry_begins_at:
+        assert (sent, received) == (pdfsm.Succeeded("retry"), pdfsm.RemotePrefillDone("retry"))
+    else:
+        told, partner = (sent, received) if retry_begins_at == "sender" else (received, sent)
+        assert told.reason is Reason.PEER_ABORTED
+        assert partner.reason is Reason.ROOM_COLLISION and "Give a retry a room of its own" in partner.detail
+    transfer(sender, first, "again", 1)

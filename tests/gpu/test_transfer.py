@@ -435,3 +435,56 @@ def test_a_request_never_synchronises_a_stream(cluster):
     [(sender_waits, _)], [(receiver_waits, calls)] = sender.run(waits), receiver.run(waits)
     assert sender_waits == receiver_waits == [] and calls
     succeed("r", sender, receiver)
+
+
+def test_the_hosts_own_events_order_the_copies(cluster, path):
+    """They are on other streams than the current one, which is busy for longer."""
+    sender, receiver = cluster.sender(SHAPE, **path), cluster.receiver(SHAPE, **path)
+    transfer(sender, receiver, "warm", 2)
+    source, destination = shuffled_pair(1)
+    sender.fill(source, 32, 1)
+    receiver.expect(destination, 32, 1)
+    sender.register("r", 1)
+    receiver.register("r", sender.info(1))
+
+    def late(host, call, pages, work):
+        work()  # Loading a kernel for the first time would wait for the sleep.
+        torch.cuda.synchronize()
+        host.streams, event = (torch.cuda.Stream(), torch.cuda.Stream()), torch.cuda.Event()
+        with pytest.raises(ValueError, match="has not been recorded"):
+            call("r", pages, 32, ready=event)
+        with torch.cuda.stream(host.streams[0]):
+            work(before=lambda: torch.cuda._sleep(HALF_A_SECOND))
+            event.record()
+        with torch.cuda.stream(host.streams[1]):
+            torch.cuda._sleep(30 * HALF_A_SECOND)
+            call("r", pages, 32, ready=event)
+        assert not event.query()
+
+    def compute(host):
+        right = {name: view.clone() for name, view in host.pool.bytes.items()}
+
+        def work(before=lambda: torch.cuda._sleep(0)):
+            torch._foreach_zero_(list(host.pool.bytes.values()))
+            before()
+            for name, view in host.pool.bytes.items():
+                view.copy_(right[name])
+
+        host.kept = right
+        late(host, host.endpoint.send, source, work)
+
+    def zero(host):
+        def work(before=lambda: torch.cuda._sleep(0)):
+            for _ in range(3):
+                before()
+            for view in host.pool.bytes.values():
+                for page in destination[:8]:
+                    view[page].zero_()
+
+        late(host, host.endpoint.receive, destination, work)
+
+    receiver.run(zero)
+    sender.run(compute)
+    endings("r", sender, receiver)
+    assert not any(side.run(lambda host: host.streams[1].query())[0] for side in (sender, receiver))
+    succeed("r", sender, receiver)

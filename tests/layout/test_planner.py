@@ -237,3 +237,33 @@ def test_ring_stretches_never_overlap_and_all_come_back(steps):
     for offset in held:
         ring.give_back(offset)
     assert ring.used_bytes == 0 and ring.take(1000) == 0
+
+
+@pytest.mark.parametrize("ends", ["caches", "gather", "scatter"])
+@pytest.mark.parametrize("seed", range(8))
+def test_many_requests_planned_together_move_what_each_would_alone(ends, seed):
+    rng = np.random.default_rng(seed)
+    shapes = attention(page_size=4), attention(page_size=int(rng.choice([2, 4, 8])))
+    (theirs, their_bases, _), (ours, our_bases, _) = (Pool(each).cache._describe(0, 1) for each in shapes)
+    mappings = pairing.mappings(pairing.Ranked(theirs, 0, 1), pairing.Ranked(ours, 0, 1))
+    parts, address = [], 1 << 30
+    for tokens in np.repeat([8, *rng.choice([3, 8, 13], 3)], 4).tolist():
+        wanted = [slices.Slice.of(0, 0, len(mappings[0].layers), range(tokens))]
+        src, dst = (planner.Memory(each, (rng.permutation(32)[:8],)) for each in (their_bases, our_bases))
+        parts.append(
+            (mappings, wanted, address if ends == "scatter" else src, address if ends == "gather" else dst)
+        )
+        address += slices.size_bytes(mappings, wanted) + 64 * (rng.random() < 0.2)
+
+    def moves(plan):
+        runs = [(each.addresses(each.src), each.addresses(each.dst), each.run_bytes) for each in plan]
+        return sorted(
+            (a + at, b + at)
+            for src, dst, size in runs
+            for a, b in zip(src.tolist(), dst.tolist(), strict=True)
+            for at in range(0, size, 2)
+        )
+
+    together, alone = planner.plan_all(parts), [rect for part in parts for rect in planner.plan(*part)]
+    assert moves(together) == moves(alone)
+    assert len(together) < len(alone)

@@ -1,4 +1,4 @@
-"""Traces of versions 1 and 2, as those releases wrote them, beside their own reports. Never regenerate them."""
+"""Traces of versions 1 and 2, as those releases wrote them, beside their reports. Never regenerate them."""
 
 import json
 import shutil

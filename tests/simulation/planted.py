@@ -124,6 +124,11 @@ BUGS = {
     "a turn does not say that a poll is worth making": Bug(
         Property.CAN_FINISH, replace(Turn, "take", _keep_news)
     ),
+    "every sender rank gives out the places": Bug(
+        Property.NO_NEEDLESS_FAILURE,
+        lambda directory, patch: patch.setattr(Room, "gives_places", True),
+        lambda scenario: any(each.flaw == "surplus" for each in scenario.requests),
+    ),
     "events are repeated": Bug(Property.ONE_ENDING, replace(Driver, "count", _emit_twice)),
     "one rank's bytes are enough": Bug(
         Property.DONE_MEANS_RIGHT, replace(Entry, "verdict", _any_rank_is_enough)

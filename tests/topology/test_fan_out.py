@@ -8,6 +8,7 @@ from tests.cluster import endings, shuffled_pair, transfer, until
 from tests.faults import planted
 from tests.faults.planted import await_idle
 from tests.pools import attention
+from tests.topology import pipelines
 from tests.topology.pipelines import TOKEN
 
 SHAPE = attention()
@@ -200,3 +201,45 @@ def test_a_request_that_tries_again_takes_no_other_s_place(cluster, first):
 def test_a_wrong_number_of_receivers_is_refused(cluster, count):
     with pytest.raises(ValueError, match="receivers must be an integer from 1 to 256"):
         cluster.sender(SHAPE).register("r", 1, receivers=count)
+
+
+@pytest.mark.parametrize("split", ["stages", "ranks"])
+def test_exactly_one_surplus_receiver_fails_however_the_claims_arrive(cluster, split):
+    """The first sender rank hears a, b and c in that order, and the other one c first."""
+
+    def hear_in_reverse(host):
+        manager, held = host.endpoint._manager, {}
+        hear = manager._hear
+
+        def later(link, message):
+            held.setdefault(link, []).append(message)
+            if len(held) == 3:
+                del manager._hear
+                for link, message in [(link, each) for link in reversed(held) for each in held[link]]:
+                    hear(link, message)
+
+        manager._hear = later
+
+    if split == "stages":
+        senders = pipelines.senders(cluster, [attention(layers=1), attention(layers=1, first_layer=1)])
+        senders[1].run(hear_in_reverse)
+    else:
+        senders = [cluster.sender(SHAPE, 2)]
+        senders[0].only(1).run(hear_in_reverse)
+    others = [cluster.receiver(SHAPE, len(senders[0].ranks)) for _ in range(3)]
+    for each in senders:
+        each.fill(SOURCE, 30, 1)
+        each.register("r", 1, receivers=2)
+        each.send("r", SOURCE, 30, first_token=TOKEN)
+    for number, receiver in enumerate(others):
+        claim(receiver, senders[0])
+        until(lambda n=number: n == 2 or senders[0].run(places_taken)[0] > n)
+    assert endings("r", *senders) == [pdfsm.Succeeded("r")] * len(senders)
+    arrives(others[0])
+    arrives(others[1])
+    assert endings("r", others[2])[0].reason is Reason.ROOM_COLLISION
+
+
+def places_taken(host):
+    room = host.endpoint._manager.rooms.by_number.get(1)
+    return len(room.claimants) if room else 0

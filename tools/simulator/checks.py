@@ -23,6 +23,7 @@ _CAUSES = {
     "abort": {FailureReason.ABORTED, FailureReason.PEER_ABORTED},
     "mismatch": {FailureReason.REQUEST_MISMATCH},
     "lonely": {FailureReason.CLAIM_TIMEOUT},
+    "surplus": {FailureReason.ROOM_COLLISION, FailureReason.CLAIM_TIMEOUT},
     "stuck": {FailureReason.TRANSFER_TIMEOUT},
     "absent_rank": {FailureReason.GROUP_FAILED, FailureReason.CLAIM_TIMEOUT},
     "late_rank": {FailureReason.GROUP_FAILED, FailureReason.CLAIM_TIMEOUT},
@@ -62,6 +63,15 @@ def check_success(sides: Sequence[GroupRequest]) -> None:
         if isinstance(rank.ending, Failed):
             problem = f"another receiver's trouble gave {rank.where} {rank.ending}"
             raise Violation(Property.NO_NEEDLESS_FAILURE, problem)
+
+
+def check_one_is_refused(routed: RoutedRequest, sides: Sequence[GroupRequest]) -> None:
+    check_success(sides[: len(routed.items)])
+    failed = {side.id for side in sides for rank in side.ranks if isinstance(rank.ending, Failed)}
+    if len(failed) != 1:
+        raise Violation(
+            Property.NO_NEEDLESS_FAILURE, f"one receiver was surplus, and {sorted(failed)} failed"
+        )
 
 
 def check_that_news_came(receiver: GroupRequest) -> None:

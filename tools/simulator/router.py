@@ -83,9 +83,15 @@ class Router:
         if is_sound := self._is_sound(routed):
             self._check_time(routed, sides)
             checks.check_endings(routed, sides, is_mixed)
+            if routed.flaw == "surplus" and not is_mixed:
+                checks.check_one_is_refused(routed, sides)
         elif routed.flaw is None and routed not in self._hasty and not self.affected.has_a_side_of(routed):
             checks.check_that_news_came(sides[-1])
-        if routed.more_receivers and routed not in self._hasty and routed.flaw != "collision":
+        if (
+            routed.more_receivers
+            and routed not in self._hasty
+            and routed.flaw not in ("collision", "surplus")
+        ):
             self._check_each_receiver(routed, sides)
         ending = next((rank.ending for rank in sides[-1].ranks if rank.ending), None)
         outcome = ending.reason.value if isinstance(ending, Failed) else "done" if ending else "receiver_gone"

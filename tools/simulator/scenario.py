@@ -63,12 +63,10 @@ class RoutedRequest:
     """How long a host sits on it once both sides have registered."""
     more_receivers: list[Instance] = attrs.Factory(list)
 
-    surplus: int = 0
-    """How many of its receivers the sender is not told of."""
-
     @property
     def places(self) -> int:
-        return len(self.receivers) - self.surplus
+        """How many receivers the sender is told of."""
+        return len(self.receivers) - (self.flaw == "surplus")
 
     @property
     def receivers(self) -> list[Instance]:

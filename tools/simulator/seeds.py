@@ -51,6 +51,8 @@ def draw(seed: int) -> Scenario:
         _vary(dice, scenario, request, flawed=trouble in ("flaws", "both") and dice.random() < 0.6)
         if has_topology and request.flaw != "collision" and dice.random() < 0.6:
             request.more_receivers = dice.choices(scenario.receivers, k=dice.choice((1, 1, 2)))
+            if len(request.receivers) > 2 and request.flaw is None and dice.random() < 0.5:
+                request.flaw = "surplus"
     kinds = ["pause"] * (dice.random() < 0.15)
     if has_faults:
         scenario.operation_fault_rate = dice.choice((0, 0, 0.2, 0.5)) / (4 if large else 1)

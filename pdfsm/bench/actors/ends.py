@@ -80,9 +80,9 @@ class KVEnd(End):
         where = job.room if self._is_sender else pdfsm.BootstrapInfo(sender.host, sender.port, job.room)
         self.endpoint.register(str(job.room), where)
 
-    def hand_over(self, job: Job) -> None:
+    def hand_over(self, job: Job, ready: torch.cuda.Event | None = None) -> None:
         if self._is_sender:
-            self.endpoint.send(str(job.room), job.source, job.tokens)
+            self.endpoint.send(str(job.room), job.source, job.tokens, ready=ready)
         else:
             self.endpoint.receive(str(job.room), job.destination, job.tokens, prefix_tokens=job.prefix_tokens)
 
@@ -114,7 +114,7 @@ class EmbeddingEnd(KVEnd):
         self.endpoint.register(str(job.room), [pdfsm.EmbeddingItem(info, rows, hidden, torch.bfloat16)])
         return None
 
-    def hand_over(self, job: Job) -> None:
+    def hand_over(self, job: Job, ready: torch.cuda.Event | None = None) -> None:
         if self._is_sender:
             self.endpoint.send(str(job.room), self._rows(job))
 

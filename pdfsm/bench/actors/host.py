@@ -11,8 +11,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from pdfsm.bench.actors import timing
 from pdfsm.bench.actors.ends import EmbeddingEnd, End, KVEnd
+from pdfsm.bench.actors.floor import FloorEnd
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.actors.pusher import PushReceiver, PushSender
 from pdfsm.bench.actors.tokenspeed import TokenSpeedEnd
@@ -20,6 +23,8 @@ from pdfsm.bench.work import BUSY_STEP_S, Address, BenchError, Job, Place, Run, 
 
 PATIENCE_S = 120.0
 _LEAD_STEPS = 5
+# About 5 to 10 ms. It varies, or the times would depend on how the end lines up with someone's polling.
+_PASS_CYCLES = 10_000_000, 20_000_000
 
 
 class Host:
@@ -74,6 +79,23 @@ class Host:
                 self._poll(run)
         run.cpu_s = time.process_time() - cpu_s
         run.grown_bytes = timing.peak_resident_bytes() - self._bare_bytes
+        return run
+
+    def run_ahead(self) -> Run:
+        """Hands the one job over during a forward pass on the GPU. It begins when that pass ends."""
+        assert isinstance(self._end, KVEnd | FloorEnd)
+        (job,), run = self._jobs, Run()
+        start, ready = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start.record()
+        start.synchronize()
+        start_s = time.monotonic()
+        torch.cuda._sleep(random.SystemRandom().randint(*_PASS_CYCLES))  # type: ignore[no-untyped-call]
+        ready.record()
+        self._end.hand_over(job, ready)
+        while not run.ended_s:
+            self._end.wait(1.0)
+            self._poll(run)
+        run.began_s[job.room] = start_s + start.elapsed_time(ready) / 1000
         return run
 
     def run_holding_gil(self, layer_s: float = 0) -> Run:
@@ -154,7 +176,9 @@ class Host:
         place, setup = self._place, self._setup
         if place.peers is not None and setup.kind == "nixl":
             sys.path.append(place.peers)
-        whole = {"kv": KVEnd, "embedding": EmbeddingEnd, "tokenspeed": TokenSpeedEnd}.get(setup.kind)
+        whole = {"kv": KVEnd, "embedding": EmbeddingEnd, "floor": FloorEnd, "tokenspeed": TokenSpeedEnd}.get(
+            setup.kind
+        )
         if whole is None:
             return (PushSender if self._is_sender else PushReceiver)(place, setup, self._pool)
         end: End = whole(place, setup, self._pool, self._is_sender, self._group)

@@ -46,6 +46,7 @@ CPU = _by_name(
 GPU = _by_name(
     gpu.gpu_kernels,
     gpu.gpu_local,
+    gpu.gpu_hand_over,
     gpu.gpu_tcp,
     gpu.gpu_mooncake,
     gpu.gpu_burst,

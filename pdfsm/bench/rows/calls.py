@@ -78,7 +78,7 @@ def request_cpu(bench: Session) -> Iterator[Result]:
         "one bare transitions trigger", lambda: {"cpu_per_request_s": worker.call("time_six", calls=64) / 6}
     )
     bench.interleave(ours, trigger, rounds=31)
-    yield compare("CPU time per request", ours, trigger, Target("cost", 20), key="cpu_per_request_s")
+    yield compare("CPU time per request", ours, trigger, Target("cost", 10), key="cpu_per_request_s")
 
 
 def plan(bench: Session) -> Iterator[Result]:

@@ -45,6 +45,29 @@ def gpu_local(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     yield compare(name, ours, limit, Target("cost", 2), peer=baseline, size_bytes=size_bytes)
 
 
+def gpu_hand_over(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
+    """The standard request against the least possible: from `send`, and with the pages given ahead."""
+    if not bench.is_one_host("gpu-hand-over"):
+        return
+    load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
+    link, ring = (
+        bench.pdfsm(load, transport="local", device=device, expandable=each) for each in (False, True)
+    )
+    floor = bench.link(
+        "one message, one launch and its wait", load, kind="floor", device=device, shape=bench.shape.folded()
+    )
+    loads = {
+        "from send": (load, 2.5),
+        "from the end of its forward pass": (load._replace(is_ahead=True), 1.5),
+    }
+    trios = [[each.under(load) for each in (link, floor, ring)] for load, _ in loads.values()]
+    bench.interleave(*(each for trio in trios for each in trio), rounds=31)
+    for (when, (_, bound)), (ours, limit, staged) in zip(loads.items(), trios, strict=True):
+        name = f"standard request on the GPU, {when}"
+        yield compare(f"{name} ({link.path()})", ours, limit, Target("cost", bound), size_bytes=size_bytes)
+        yield compare(f"{name} ({ring.path()})", staged, limit, size_bytes=size_bytes)
+
+
 def gpu_tcp(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     """The standard request between device tensors, over `tcp` and over plain sockets."""
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
@@ -75,7 +98,7 @@ def gpu_burst(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
     ours, size_bytes = link.under(bench.burst), len(bench.burst.pages) * bench.shape.page_bytes
     bench.interleave(ours, rounds=31)
     name = f"burst on the GPU, local ({link.path()})"
-    yield compare(name, ours, None, Target("value", 0.01), size_bytes=size_bytes)
+    yield compare(name, ours, None, Target("value", 0.006), size_bytes=size_bytes)
 
 
 def gpu_no_ipc(bench: Session, device: str = _DEVICE) -> Iterator[Result]:

@@ -28,7 +28,7 @@ _GONE = Source()
 
 
 class Rank:
-    """An explorer submits calls, fills `io.incoming`, ends what is in `io.pending`, and empties `io.outbox`."""
+    """An explorer submits calls, fills `io.incoming`, ends `io.pending`, and empties `io.outbox`."""
 
     def __init__(
         self,

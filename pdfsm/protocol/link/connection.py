@@ -37,7 +37,8 @@ class Connection(Record):
 
     SPEC = "connection"
     SIGNALS = frozenset({
-        "wanted", "connected", "disconnected", "refused", "foreseen", "submitted", "ended", "lost", "cancelled",
+        "wanted", "connected", "disconnected", "refused", "foreseen", "submitted", "ended", "lost",
+        "cancelled",
         "given_up",
     })  # fmt: skip
     SETS = frozenset({"usable"})

@@ -13,7 +13,8 @@ from pdfsm.protocol.receive.session import SenderPeer
 from pdfsm.wire.messages import Accept, Cancel, ChunkReady, Failure, Message, TransferDone, TransferFailed
 
 _SIGNALS: dict[type, str] = {
-    Accept: "answered", ChunkReady: "chunk_ready", Cancel: "cancelled", TransferDone: "done", TransferFailed: "failed",
+    Accept: "answered", ChunkReady: "chunk_ready", Cancel: "cancelled", TransferDone: "done",
+    TransferFailed: "failed",
 }  # fmt: skip
 
 

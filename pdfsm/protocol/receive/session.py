@@ -140,7 +140,8 @@ class Source:
 
 class RecvSession(Record):
     __slots__ = (
-        "ahead", "answer", "chunk", "claim_id", "ctx", "mappings", "owed_bytes", "peer", "request", "source", "tables", "todo",
+        "ahead", "answer", "chunk", "claim_id", "ctx", "mappings", "owed_bytes", "peer", "request",
+        "source", "tables", "todo",
         "transfers", "unasked_bytes",
     )  # fmt: skip
 

@@ -33,12 +33,14 @@ class Transfer(Record):
     """It alone holds slots and pages. Whoever needs to know asks it."""
 
     __slots__ = (
-        "buffer", "caps", "ctx", "job", "number", "offset", "page_holds", "peer", "segments", "size_bytes", "stops",
+        "buffer", "caps", "ctx", "job", "number", "offset", "page_holds", "peer", "segments", "size_bytes",
+        "stops",
     )  # fmt: skip
 
     SPEC = "transfer"
     SIGNALS = frozenset({
-        "granted", "reserved", "ready", "done", "failed", "copied", "withdrawn", "peer_lost", "fencing", "fenced",
+        "granted", "reserved", "ready", "done", "failed", "copied", "withdrawn", "peer_lost", "fencing",
+        "fenced",
         "unfenced",
     })  # fmt: skip
     SETS = frozenset({"ahead", "in_doubt"})

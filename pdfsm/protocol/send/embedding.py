@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     pass
 
 
-@attrs.frozen(eq=False, kw_only=True)
+@attrs.define(eq=False, kw_only=True)
 class Tensors(Chunk):
     shape: Shape
 

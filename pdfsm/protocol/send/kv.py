@@ -14,7 +14,7 @@ from pdfsm.wire import tables
 from pdfsm.wire.messages import TableUpdate, Token
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class KVChunk(Chunk):
     first_token: FirstToken | Later | None = None
 
@@ -38,10 +38,16 @@ class KVSendRequest(SendRequest):
         self.slot, self.token_is_set = slot, False
         self.token: FirstToken | Later | None = None
 
-    def seal(self) -> tuple[bool, Token | None]:
-        if self.ctx.info.pp_rank + 1 < self.ctx.info.pp_size:  # Only the last stage samples.
-            return True, None
-        return self.token is not LATER, Token.of(self.token) if isinstance(self.token, FirstToken) else None
+    def awaits_token(self) -> bool:
+        return self.token is LATER and self._samples
+
+    def final_token(self) -> Token | None:
+        return Token.of(self.token) if isinstance(self.token, FirstToken) and self._samples else None
+
+    @property
+    def _samples(self) -> bool:
+        """Only the last stage does."""
+        return self.ctx.info.pp_rank + 1 == self.ctx.info.pp_size
 
     def size_bytes(self, fact: object) -> int:
         chunk, info = fact if isinstance(fact, Chunk) else next(reversed(self.chunks), None), self.ctx.info

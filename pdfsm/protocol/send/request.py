@@ -23,7 +23,7 @@ _NAMED_OBSTACLES = 3
 ENDED = "the request has ended"
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Chunk:
     """The tokens up to `stop`, readable layer by layer as `ready` lets them go."""
 
@@ -82,9 +82,11 @@ class SendRequest(RoomRequest):
 
     # What a payload adds.
 
-    def seal(self) -> tuple[bool, Token | None]:
-        """Whether the last chunk may be announced as final, and the token it carries."""
-        return True, None
+    def awaits_token(self) -> bool:
+        return False
+
+    def final_token(self) -> Token | None:
+        return None
 
     def table_updates(self, session: SendSession, shown_tokens: int) -> tuple[TableUpdate, ...]:
         return ()
@@ -127,7 +129,7 @@ class SendRequest(RoomRequest):
             return f"{len(self.writes)} writes to end" if self.writes else ""
         if self.chunks and self._layers_done < self.layers:
             return f"the forward pass to finish layer {self._layers_done + 1} of {self.layers}"
-        if self.chunks and self.chunks[0].last and not self.seal()[0]:
+        if self.chunks and self.chunks[0].last and self.awaits_token():
             return "set_first_token"
         if not self.count_destinations("accepted"):
             return f"a receiver to register room {self.rooms[0]}; {len(sessions)} of its ranks have"
@@ -174,16 +176,18 @@ class SendRequest(RoomRequest):
         """Waiting for the host's next chunk, or for the receiver's pages, is mere queueing."""
         if not self.chunks:
             return False
-        if self.is_moving() or self._layers_done < self.layers:
+        if self.is_moving() or (self.watch is not None and self._layers_done < self.layers):
             return True
-        return self.chunks[0].last and not self.seal()[0]
+        return self.chunks[0].last and self.awaits_token()
 
     @guard
     def is_delivered(self) -> bool:
-        if self.writes or not self.chunks or self.count_destinations("finished") < len(self.destinations):
+        if self.writes or not self.chunks:
             return False
-        sealed = [each for each in self.destinations if each.announced and each.announced.sealed]
-        return len(sealed) == len(self.destinations) >= max(1, self.receivers)
+        for each in self.destinations:
+            if each.counts["finished"] != each.size or not (each.announced and each.announced.sealed):
+                return False
+        return len(self.destinations) >= max(1, self.receivers)
 
     @guard
     def is_drained(self) -> bool:
@@ -244,7 +248,8 @@ class SendRequest(RoomRequest):
 
     def _announce(self, destination: Claimant) -> None:
         chunk, newest, done = self.chunks[0], (self.chunks[-1].stop, self.chunks[-1].last), self._layers_done
-        sealed, token = self.seal() if chunk.last and done == self.layers else (False, None)
+        sealed = chunk.last and done == self.layers and not self.awaits_token()
+        token = self.final_token() if sealed else None
         coming = self.layers if not done and chunk.ready and not chunk.ready.is_layerwise else 0
         about, shown = (self.start, chunk.stop, done, chunk.last, sealed), destination.shown
         if (announced := ChunkReady(0, *about, coming=coming)) == destination.announced:

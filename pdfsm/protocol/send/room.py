@@ -62,7 +62,8 @@ class Room(Record):
 
     SPEC = "room"
     SIGNALS = frozenset({
-        "registered", "claimed", "cancelled", "peer_lost", "served", "overdue", "left", "crowded_out", "closing",
+        "registered", "claimed", "cancelled", "peer_lost", "served", "overdue", "left", "crowded_out",
+        "closing",
     })  # fmt: skip
 
     def __init__(self, rooms: Rooms, number: int) -> None:

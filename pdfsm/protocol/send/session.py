@@ -156,6 +156,8 @@ class Claimant:
 
     @property
     def is_complete(self) -> bool:
+        if self.size > 0:
+            return True
         stages = self.infos[0].pp_size
         return len(self.peers) == stages and sum(map(len, self.peers.values())) == sum(self.fanouts.values())
 
