@@ -221,7 +221,7 @@ def test_exactly_one_surplus_receiver_fails_however_the_claims_arrive(cluster, s
         manager._hear = later
 
     if split == "stages":
-        senders = pipelines.senders(cluster, [attention(layers=1), attention(layers=1, first_layer=1)])
+        senders = pipelines.senders(cluster, [attention(layers=1), attention(layers=range(1, 2))])
         senders[1].run(hear_in_reverse)
     else:
         senders = [cluster.sender(SHAPE, 2)]
