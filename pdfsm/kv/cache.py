@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
+import msgspec
 import numpy as np
 import torch
 
@@ -28,7 +29,8 @@ class Buffer:
     shard), `kv` (K and V fused), and any other names for the rest. `segments` gives the total sizes of
     several separately sharded stretches of the head axis. One given as `(size, parts)` is dealt to the
     ranks in that many whole parts, so that with one part every rank holds all of it.
-    With `opaque`, pages move whole.
+    With `opaque`, pages move whole. `packing` names a way of storing values that the shape does not show.
+    Both sides must give the same.
     """
 
     name: str
@@ -39,10 +41,13 @@ class Buffer:
     total_heads: int | None = attrs.field(default=None, kw_only=True)
     segments: Sequence[int | tuple[int, int]] = attrs.field(default=(), kw_only=True)
     opaque: bool = attrs.field(default=False, kw_only=True)
+    packing: str = attrs.field(default="", kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 200:
             raise ValueError(f"a buffer's name must be a string of 1 to 200 characters, not {self.name!r}")
+        if not isinstance(self.packing, str) or len(self.packing) > 200:
+            raise ValueError(f"packing must be a string of at most 200 characters, not {self.packing!r}")
         if not isinstance(self.tensor, torch.Tensor) or self.tensor.device.type not in ("cpu", "cuda"):
             found = (
                 self.tensor.device if isinstance(self.tensor, torch.Tensor) else type(self.tensor).__name__
@@ -157,17 +162,13 @@ class KVCache:
         leaves = [leaf for buffer in self._buffers for leaf in _split_segments(buffer, ranks)]
         places = {layer: place for place, layer in enumerate(self._layers)}
         groups = list(self._groups)
-        layout = Layout(
-            tuple(self._group_layout(name, rank) for name in groups),
-            tuple(
-                _buffer_layout(leaf, groups.index(leaf.group), places[leaf.layer], ranks) for leaf in leaves
-            ),
-        )
-        return (
-            layout,
-            np.array([leaf.tensor.data_ptr() for leaf in leaves], np.int64),
-            [leaf.tensor for leaf in leaves],
-        )
+        buffers = [
+            _buffer_layout(leaf, groups.index(leaf.group), places[leaf.layer], ranks) for leaf in leaves
+        ]
+        tensors = [leaf.tensor for leaf in leaves]
+        _note_twins(buffers, tensors)
+        layout = Layout(tuple(self._group_layout(name, rank) for name in groups), tuple(buffers))
+        return layout, np.array([tensor.data_ptr() for tensor in tensors], np.int64), tensors
 
     def _group_layout(self, name: str, rank: int) -> GroupLayout:
         group = self._groups[name]
@@ -283,4 +284,25 @@ def _buffer_layout(buffer: Buffer, group: int, layer: int, ranks: int) -> Buffer
         token_stride_bytes=token.stride_bytes if token else None,
         head_stride_bytes=head.stride_bytes if head else 0,
         inner=tuple(axes[name] for name in sorted(axes)),
+        packing=buffer.packing,
     )
+
+
+def _note_twins(buffers: list[BufferLayout], tensors: list[torch.Tensor]) -> None:
+    """Finds K and V that alternate in a head's bytes. Moved apart, each row would be a run of its own.
+
+    The first one's tensor grows to cover both, since a copy that starts at its address will.
+    """
+    for index, (first, second) in enumerate(itertools.pairwise(buffers)):
+        tensor, other = tensors[index : index + 2]
+        offset_bytes = other.data_ptr() - tensor.data_ptr()
+        if (
+            offset_bytes == first.head_bytes < first.page_stride_bytes
+            and not (index and buffers[index - 1].twin_offset_bytes)
+            and first == msgspec.structs.replace(second, name=first.name, packing=first.packing)
+            and tensor.shape == other.shape
+            and tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+        ):
+            buffers[index] = msgspec.structs.replace(first, twin_offset_bytes=offset_bytes)
+            step = offset_bytes // first.item_bytes
+            tensors[index] = tensor.as_strided((2, *tensor.shape), (step, *tensor.stride()))

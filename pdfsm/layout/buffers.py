@@ -81,6 +81,9 @@ class BufferLayout(_Record, frozen=True):
     token_stride_bytes: Stride | None
     head_stride_bytes: Stride
     inner: Annotated[tuple[Axis, ...], Meta(max_length=4)]
+    packing: Name = ""
+    twin_offset_bytes: Stride = 0
+    """`head_bytes` if the next buffer has this geometry and begins so much further on, as V beside K."""
 
     @property
     def head_bytes(self) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 import numpy as np
 
 from pdfsm.layout.buffers import BufferLayout, GroupLayout, Layout, held_heads, holders
 from pdfsm.layout.plan import Indices
+
+PACKING_CURE = "Use the same engine, attention backend and options on both sides"
 
 
 @attrs.frozen
@@ -72,6 +74,10 @@ def mismatch(src: Layout, dst: Layout, in_stages: bool = False) -> str | None:
     """Why the sender's cache cannot be mapped onto the receiver's, if it cannot."""
     sent = {buffer.name: buffer for buffer in src.buffers}
     wanted = {buffer.name: buffer for buffer in dst.buffers}
+    for side, held, other in ("sender", src, wanted), ("receiver", dst, sent):
+        compared = [each for each in held.buffers if each.name in other or not in_stages]
+        if problem := unreadable(side, compared, other.values()):
+            return problem
     if sent.keys() != wanted.keys() and not in_stages:
         name = min(sent.keys() ^ wanted.keys())
         return (
@@ -86,6 +92,14 @@ def mismatch(src: Layout, dst: Layout, in_stages: bool = False) -> str | None:
     return None
 
 
+def unreadable(side: str, buffers: Iterable[BufferLayout], others: Iterable[BufferLayout]) -> str | None:
+    """Names the first of a side's buffers whose packing the other side has nowhere."""
+    known = {"", *(each.packing for each in others)}
+    if (found := next((each for each in buffers if each.packing not in known), None)) is None:
+        return None
+    return f"only the {side} holds {found.packing}, in {found.name!r}. {PACKING_CURE}"
+
+
 def common(src: Layout, dst: Layout) -> Layout | None:
     """The sender's buffers that the receiver holds too."""
     wanted = {buffer.name for buffer in dst.buffers}
@@ -96,6 +110,7 @@ def common(src: Layout, dst: Layout) -> Layout | None:
 def _facts(layout: Layout, buffer: BufferLayout) -> Iterator[tuple[str, object]]:
     group = layout.groups[buffer.group]
     opaque = buffer.token_stride_bytes is None
+    yield "packing", repr(buffer.packing)
     yield "dtype", buffer.dtype
     yield "item size", buffer.item_bytes
     yield "total heads", buffer.total_heads
@@ -109,7 +124,13 @@ def _facts(layout: Layout, buffer: BufferLayout) -> Iterator[tuple[str, object]]
 def shape_only(layout: Layout) -> list[object]:
     """What all ranks of one group must have in common."""
     groups = [(group.name, group.page_size, group.partial, group.dcp_size) for group in layout.groups]
-    return [groups, *([each.name, each.group, each.layer, *_facts(layout, each)] for each in layout.buffers)]
+    return [
+        groups,
+        *(
+            [each.name, each.group, each.layer, each.twin_offset_bytes, *_facts(layout, each)]
+            for each in layout.buffers
+        ),
+    ]
 
 
 def _suppliers(
@@ -150,17 +171,34 @@ def partners(src: Layout | None, senders: int, receiver: int, receivers: int) ->
 
 def mappings(src: Ranked, dst: Ranked) -> tuple[ShardMapping, ...]:
     """What one sender rank owes one receiver rank. Both compute this, and get the same."""
-    wanted = {buffer.name: index for index, buffer in enumerate(dst.layout.buffers)}
     batches: dict[tuple[object, ...], list[tuple[int, int]]] = {}
-    for index, ours in sorted(enumerate(src.layout.buffers), key=lambda each: each[1].layer):
-        if ours.name not in wanted or not (heads := _common_heads(ours.total_heads, src, dst)):
+    for turn, index, their_index, with_twin in sorted(
+        _matches(src.layout, dst.layout), key=lambda each: src.layout.buffers[each[1]].layer
+    ):
+        ours, theirs = src.layout.buffers[index], dst.layout.buffers[their_index]
+        if not (heads := _common_heads(ours.total_heads, src, dst)):
             continue
-        theirs = dst.layout.buffers[wanted[ours.name]]
         spread = src.layout.groups[ours.group].spread
         suppliers = _suppliers(ours.total_heads, heads[0], src.ranks, dst.rank, dst.ranks, spread)
-        if src.rank in suppliers and (spread or suppliers[index % len(suppliers)] == src.rank):
-            batches.setdefault((_geometry(ours), _geometry(theirs)), []).append((index, wanted[ours.name]))
-    return tuple(_mapping(src, dst, batch) for batch in batches.values())
+        if src.rank in suppliers and (spread or suppliers[turn % len(suppliers)] == src.rank):
+            batches.setdefault((with_twin, _geometry(ours), _geometry(theirs)), []).append(
+                (index, their_index)
+            )
+    return tuple(_mapping(src, dst, batch, bool(key[0])) for key, batch in batches.items())
+
+
+def _matches(src: Layout, dst: Layout) -> Iterator[tuple[int, int, int, bool]]:
+    """A turn among the replicas, each side's index, and whether the next buffer moves as part of this one."""
+    wanted = {buffer.name: index for index, buffer in enumerate(dst.buffers)}
+    places = [*(wanted.get(buffer.name) for buffer in src.buffers), None]
+    twins, with_twin = 0, False
+    for index, (buffer, place) in enumerate(zip(src.buffers, places, strict=False)):
+        if with_twin:
+            twins, with_twin = twins + 1, False
+        elif place is not None:
+            both_have_one = buffer.twin_offset_bytes and dst.buffers[place].twin_offset_bytes
+            with_twin = bool(both_have_one) and places[index + 1] == place + 1
+            yield index - twins, index, place, with_twin
 
 
 def _geometry(buffer: BufferLayout) -> tuple[object, ...]:
@@ -173,7 +211,7 @@ def _common_heads(total_heads: int, src: Ranked, dst: Ranked) -> range:
     return range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
 
 
-def _mapping(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> ShardMapping:
+def _mapping(src: Ranked, dst: Ranked, batch: list[tuple[int, int]], with_twin: bool) -> ShardMapping:
     sent, wanted = zip(*batch, strict=True)
     ours, theirs = src.layout.buffers[sent[0]], dst.layout.buffers[wanted[0]]
     groups = src.layout.groups[ours.group], dst.layout.groups[theirs.group]
@@ -181,7 +219,7 @@ def _mapping(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> ShardMap
     whole_pages = ours.token_stride_bytes is None
     dealt = any(group.dcp_size > 1 for group in groups)
     block = 1 if whole_pages or dealt else math.gcd(*(group.page_size for group in groups))
-    sizes = [block, len(heads), *(axis.size for axis in ours.inner)]
+    sizes = [block, len(heads), *(axis.size for axis in ours.inner), *[2] * with_twin]
     order = sorted(range(len(sizes)), key=lambda axis: -_strides(ours)[axis])
 
     def place(side: Ranked, buffer: BufferLayout, indices: tuple[int, ...]) -> Placement:
@@ -210,4 +248,4 @@ def _mapping(src: Ranked, dst: Ranked, batch: list[tuple[int, int]]) -> ShardMap
 
 def _strides(buffer: BufferLayout) -> list[int]:
     inner = [axis.stride_bytes for axis in buffer.inner]
-    return [buffer.token_stride_bytes or 0, buffer.head_stride_bytes, *inner]
+    return [buffer.token_stride_bytes or 0, buffer.head_stride_bytes, *inner, buffer.twin_offset_bytes]

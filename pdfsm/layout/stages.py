@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from pdfsm.layout.buffers import Layout
+from pdfsm.layout.pairing import PACKING_CURE, unreadable
 
 _LISTED_NAMES = 16
 
@@ -20,12 +21,20 @@ def overlap(side: str, stages: Sequence[Layout]) -> str | None:
 
 def gap(side: str, stages: Sequence[Layout], other: Layout) -> str | None:
     """What `other` holds, and none of the side's stages."""
-    held = {each.name for layout in stages for each in layout.buffers}
-    missing = [each.name for each in other.buffers if each.name not in held]
-    return f"no stage of the {side} holds {_listed(other, missing)}" if missing else None
+    held = {each.name: each for layout in stages for each in layout.buffers}
+    if not (missing := [each for each in other.buffers if each.name not in held]):
+        return None
+    is_all_missing = len(missing) == len(other.buffers)
+    return (
+        unreadable("receiver" if side == "sender" else "sender", missing, held.values())
+        or unreadable(side, held.values() if is_all_missing else (), other.buffers)
+        or f"no stage of the {side} holds {_listed(other, [each.name for each in missing])}"
+    )
 
 
 def explained(problem: str) -> str:
+    if problem.endswith(PACKING_CURE):
+        return f"{problem}."
     return f"{problem}. Each side's stages must hold every layer once: check their first_layer."
 
 
