@@ -16,7 +16,7 @@ CONNECTOR_OPTIONS = {
     "kv_recompute_threshold": "int",
     "decoder_kv_blocks_ttl": "float",
 }
-"""Of vLLM's connector. Every process admits them, as a fleet often shares one environment."""
+"""Of the engines' adapters. Every process admits them, as a fleet often shares one environment."""
 
 _PREFIX = "PDFSM_"
 _PADDING = string.whitespace + "\ufeff"

@@ -16,6 +16,7 @@ from pdfsm.engine.checkpoint import Checkpoint, Samples
 from pdfsm.engine.hooks import wrap
 from pdfsm.engine.kv_format import KVFormat
 from pdfsm.engine.model_settings import shown
+from pdfsm.engine.proven import engine_part
 
 DEFAULT_VERSION = "default"
 STALE = "the weights were updated while it was in flight"
@@ -38,12 +39,16 @@ class ModelIdentity:
         settings: Mapping[str, str],
         kv_format: Callable[[], KVFormat],
         version: str = DEFAULT_VERSION,
+        *,
+        engine: str | None = None,
+        model_type: object = None,
     ) -> None:
-        """Without a `source`, the weights are made up."""
+        """Without a `source`, the weights are made up. Name the `engine` if it shows canonical buffers."""
         self.listeners: list[Callable[[bool], None]] = []
         self.loads = 0
         """Calls of the model's `load_weights` so far."""
         self._settings, self._kv_format, self._version = settings, kv_format, version
+        self._engine, self._model_type = engine, model_type
         self._model: Any = None
         self._samples, self._parts = Samples(), dict[str, str]()
         self._version_before_unseen: str | None = None
@@ -160,6 +165,7 @@ class ModelIdentity:
 
     def _describe(self) -> dict[str, str]:
         kv = self._kv_format().parts(any(map(_KV_SCALE.search, self._samples)))
+        kv |= engine_part(self._engine, self._model_type, kv.get("kv_scales")) if self._engine else {}
         return {"weights": self._weights(), "version": shown(self._version), **self._settings, **kv}
 
     def _weights(self) -> str:

@@ -31,7 +31,7 @@ def shown(text: str) -> str:
 def settings_parts(config: Mapping[str, Any], dtype: object, quantization: str | None) -> dict[str, str]:
     """`config` is the model's, after the operator's overrides."""
     found = dict(_flattened(config))
-    rope = {_rope_name(name): value for name, value in found.items() if _ROPE.search(name)}
+    rope = {_rope_name(name): _rope_value(value) for name, value in found.items() if _ROPE.search(name)}
     if any(value in _DEPENDS_ON_LENGTH for value in rope.values()):
         rope |= {name: value for name, value in found.items() if name.endswith("max_position_embeddings")}
     others = {name: value for name, value in found.items() if _OTHERS.search(name) and not _ROPE.search(name)}
@@ -58,6 +58,11 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 def _rope_name(name: str) -> str:
     """Versions of transformers keep the same numbers under different keys."""
     return re.sub(r"\btype$", "rope_type", re.sub(r"rope_(scaling|parameters)\.", "", name))
+
+
+def _rope_value(value: object) -> object:
+    """An engine may write the name of its own class for DeepSeek's YaRN into the config."""
+    return "yarn" if value in ("deepseek_yarn", "deepseek_llama_scaling") else value
 
 
 def short_digest(value: object) -> str:

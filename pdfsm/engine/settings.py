@@ -9,7 +9,10 @@ import attrs
 
 from pdfsm._config import Config, variables
 from pdfsm._environment import CONNECTOR_OPTIONS, variable_of
+from pdfsm._events import integer
 from pdfsm.transports import rdma_cards
+
+__all__ = ["connector_options", "integer", "read_config", "trusts_transfer_id", "variables", "with_cards"]
 
 _PLACE = ("port", "bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size")
 
@@ -24,6 +27,11 @@ def read_config(*, has_own_port: bool = False, **defaults: Any) -> Config:
 
 def connector_options() -> dict[str, Any]:
     return {name: value for name, value in variables().items() if name in CONNECTOR_OPTIONS}
+
+
+def trusts_transfer_id(config: Config) -> bool:
+    """Nobody signs such parameters, so with a secret the operator must vouch for the router."""
+    return bool(variables().get("trust_transfer_id", config.secret is None))
 
 
 def with_cards(config: Config, named: str | None) -> Config:

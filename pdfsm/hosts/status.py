@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from pdfsm._events import FINAL_EVENTS, Event, Failed
+from pdfsm import Event, Failed
+from pdfsm.engine.outcomes import is_final
 
 __all__ = ["StatusHandle", "StatusHandles"]
 
@@ -39,7 +40,7 @@ class StatusHandles:
         """For the events that `drain` and `close` return."""
         for event in events:
             if (handle := self._live.get(event.request_id)) is not None:
-                if isinstance(event, FINAL_EVENTS):
+                if is_final(event):
                     handle.final_event = event
                     del self._live[event.request_id]
                 if handle._on_event is not None:

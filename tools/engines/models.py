@@ -16,6 +16,29 @@ WINDOWED = {
     "attn_logit_softcapping": None,
     "tie_word_embeddings": True,
 }
+LATENT = {
+    "kind": "deepseek_v3",
+    "num_key_value_heads": 8,
+    "q_lora_rank": 64,
+    # The one size that vLLM's kernel for a CPU has.
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 2,
+    "moe_layer_freq": 1,
+    "initializer_range": 0.06,
+    # As DeepSeek's own. On a CPU, SGLang has no other, and vLLM's plain one does not agree with transformers.
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 512,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -103,3 +126,27 @@ def prompt(seed, length):
     """Token ids of a text that differs by `seed` from its first page on, and whose sequel depends on it."""
     cycle = " ".join(map(str, random.Random(seed).sample(range(1000), 5)))
     return _tokenizer().encode(f"{seed}: " + f"{cycle}, " * length).ids[:length]
+
+
+def text(seed, length):
+    """The same as text, since `sglang-router` takes no token ids in OpenAI's API."""
+    return _tokenizer().decode(prompt(seed, length))
+
+
+@functools.cache
+def _in_transformers(folder):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def next_logprobs(folder, tokens, output):
+    """By transformers: for each token of `output`, the logprobs of all tokens that could stand there."""
+    import torch
+
+    with torch.inference_mode():
+        logits = _in_transformers(folder)(torch.tensor([tokens + output])).logits[0, len(tokens) - 1 : -1]
+    return logits.log_softmax(-1)

@@ -8,9 +8,9 @@ from tools.engines.process import PATIENCE_S, ROOT, HttpProcess, free_port
 
 PYTHON = ROOT / ".venv-sglang/bin/python"
 PAGE_SIZE = 16
-ENVIRONMENT = {
-    "PYTHONPATH": str(ROOT / "tools/sglang/without_gpu"),
-    "SGLANG_HOST_IP": "127.0.0.1",
+_ON_LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1"}
+ENVIRONMENT = _ON_LOOPBACK | {
+    "PYTHONPATH": f"{ROOT}/tools/sglang/without_gpu:{ROOT}",
     "SGLANG_USE_CPU_ENGINE": "1",
     # It makes an idle scheduler exit if any page or request slot is missing from its pools.
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
@@ -19,6 +19,11 @@ _ON_THE_CPU = (
     "--device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
     "--grammar-backend none --disable-overlap-schedule --max-total-tokens 4096 --context-length 2048 "
     f"--max-running-requests 8 --page-size {PAGE_SIZE} --chunked-prefill-size 128 --sleep-on-idle"
+)
+_ON_A_GPU = (
+    "--dtype float16 --attention-backend triton --sampling-backend pytorch --grammar-backend none "
+    "--max-total-tokens 49152 --context-length 8192 --max-running-requests 32 --mem-fraction-static 0.9 "
+    "--chunked-prefill-size 2048"
 )
 
 
@@ -51,21 +56,33 @@ def _body(prompt, new_tokens):
 
 
 class Server(_Generates):
-    def __init__(self, model, log, role=None, options="", backend="pdfsm", ranks=1, **environment):
+    engine = "SGLang"
+
+    def __init__(
+        self,
+        model,
+        log,
+        role=None,
+        options="",
+        backend="pdfsm",
+        ranks=1,
+        python=PYTHON,
+        gpu=False,
+        **environment,
+    ):
         port, self.bootstrap_port = free_port(), free_port()
         if role is not None:
             options += f" --disaggregation-mode {role} --disaggregation-transfer-backend {backend}"
             options += f" --disaggregation-bootstrap-port {self.bootstrap_port}"
-        if role == "decode":
+        if role == "decode" and not gpu:
             options += " --disaggregation-decode-retraction-backup cpu_tensor"
         cores = sorted(os.sched_getaffinity(0))
         first = -1 if role == "decode" else 0
         bound = "|".join(str(cores[(first + rank) % len(cores)]) for rank in range(ranks))
-        options = f"--host 127.0.0.1 --port {port} {_ON_THE_CPU} {options}"
-        command = [PYTHON, "-m", "sglang.launch_server", "--model-path", model, *options.split()]
-        super().__init__(
-            command, port, log, ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound} | environment
-        )
+        options = f"--host 127.0.0.1 --port {port} {_ON_A_GPU if gpu else _ON_THE_CPU} {options}"
+        command = [python, "-m", "sglang.launch_server", "--model-path", model, *options.split()]
+        usual = _ON_LOOPBACK if gpu else ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound}
+        super().__init__(command, port, log, usual | environment)
 
     def is_idle(self):
         """No request is queued or running, and every page is free or merely cached."""
@@ -84,7 +101,7 @@ class Server(_Generates):
 class Router(_Generates):
     READY_PATH = "readiness"
 
-    def __init__(self, prefill, decode, log):
+    def __init__(self, prefill, decode, log, python=PYTHON):
         port = free_port()
         options = (
             f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} "
@@ -93,9 +110,7 @@ class Router(_Generates):
             "--worker-startup-check-interval 1 --disable-retries --disable-circuit-breaker "
             "--disable-health-check"
         )
-        super().__init__(
-            [PYTHON, "-m", "sglang_router.launch_router", *options.split()], port, log, ENVIRONMENT
-        )
+        super().__init__([python, "-m", "sglang_router.launch_router", *options.split()], port, log, {})
 
 
 class Deployment(contextlib.ExitStack):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
-from pdfsm._events import MAX_EXTRA_BYTES, FirstToken
+from pdfsm import FirstToken
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[bytes]).decode
@@ -15,7 +15,10 @@ _FRAMING_BYTES = 1024
 
 
 class AuxRows:
-    """A row travels with the first token, so it is written only once its request has succeeded."""
+    """A row travels with the first token, so it is written only once its request has succeeded.
+
+    Another engine sends the token alone, and decode makes a row of it.
+    """
 
     def __init__(self, buffers: Any, kv_args: Any) -> None:
         tensors = {each.data_ptr(): each for each in vars(buffers).values() if isinstance(each, torch.Tensor)}
@@ -24,23 +27,37 @@ class AuxRows:
             raise ValueError(
                 "pdfsm needs SGLang's aux buffers on the CPU: unset SGLANG_MOONCAKE_CUSTOM_MEM_POOL"
             )
-        self._ids, self._rows = (
-            buffers.output_ids.numpy(),
-            [each.view(torch.uint8).numpy() for each in listed],
-        )
+        self._buffers, self._rows = buffers, [each.view(torch.uint8).numpy() for each in listed]
         self._sizes = [each[0].nbytes for each in self._rows]
-        if sum(self._sizes) + _FRAMING_BYTES > MAX_EXTRA_BYTES:
-            raise ValueError(
-                f"an aux row of {sum(self._sizes)} bytes exceeds pdfsm's limit of {MAX_EXTRA_BYTES}: "
-                "lower the size of sampling masks or of customized info"
-            )
+        self._ids, self._cached = buffers.output_ids.numpy(), buffers.cached_tokens.numpy()
+        self._logprobs = buffers.output_token_logprobs_val.numpy()
+        self._top_ids = buffers.output_top_logprobs_idx.numpy()
+        self._top_logprobs = buffers.output_top_logprobs_val.numpy()
+        try:
+            FirstToken(0, extra=bytes(sum(self._sizes) + _FRAMING_BYTES))
+        except ValueError as error:
+            cure = "lower the size of sampling masks or of customized info"
+            raise ValueError(f"an aux row is too large for pdfsm, as {error}: {cure}") from None
 
-    def read(self, row: int) -> FirstToken:
-        return FirstToken(max(0, self._ids[row, 0]), extra=_encode([each[row].data for each in self._rows]))
+    def read(self, row: int, top_logprobs: int | None) -> FirstToken:
+        """`top_logprobs` is None for a request that wants no logprobs."""
+        top = slice(top_logprobs or 0)
+        return FirstToken(
+            max(0, self._ids[row, 0]),
+            logprob=None if top_logprobs is None else self._logprobs[row, 0],
+            top_logprobs=zip(self._top_ids[row, top].clip(0), self._top_logprobs[row, top], strict=True),
+            cached_tokens=max(0, self._cached[row, 0]),
+            extra=_encode([each[row].data for each in self._rows]),
+        )
 
-    def write(self, row: int, token: FirstToken | None) -> None:
-        """Raises `ValueError` unless prefill's row has the shape of ours."""
-        parts = _decode(token.extra) if token is not None and token.extra else []
+    def write(self, row: int, token: FirstToken | None, room: int, top_logprobs: int | None) -> None:
+        """Raises `ValueError` unless the token has all that this request needs."""
+        if token is None:
+            raise ValueError("prefill sent no first token, which SGLang's decode needs")
+        if not token.extra:
+            self._make_row(row, token, room, top_logprobs)
+            return
+        parts = _decode(token.extra)
         if (sizes := [len(each) for each in parts]) != self._sizes:
             raise ValueError(
                 f"prefill's aux buffers have rows of {sizes} bytes, and decode's of {self._sizes}. "
@@ -48,3 +65,19 @@ class AuxRows:
             )
         for rows, part in zip(self._rows, parts, strict=True):
             rows[row].data[:] = part
+
+    def _make_row(self, row: int, token: FirstToken, room: int, top_logprobs: int | None) -> None:
+        top = token.top_logprobs[: min(top_logprobs or 0, self._top_ids.shape[1])]
+        if top_logprobs is not None and (token.logprob is None or len(top) < top_logprobs):
+            raise ValueError(
+                f"prefill did not send the first token's logprob and the {top_logprobs} best. "
+                "Ask both servers for the same logprobs, and for no more than max_top_logprobs"
+            )
+        for rows in self._rows:
+            rows[row] = 0
+        self._ids[row, 0] = self._buffers.output_token_logprobs_idx[row, 0] = token.id
+        self._cached[row, :2] = token.cached_tokens  # In all, and on the device.
+        self._logprobs[row, 0] = token.logprob or 0.0
+        self._top_ids[row, : len(top)] = [each for each, _ in top]
+        self._top_logprobs[row, : len(top)] = [each for _, each in top]
+        self._buffers.bootstrap_room.numpy()[row, 0] = room

@@ -3,38 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import http.client
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 from sglang.srt.utils.network import NetworkAddress
 
-from pdfsm._config import Config, secret_key
-from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
-from pdfsm.wire.messages import Address
+from pdfsm import Config
+from pdfsm.engine.bootstrap import PrefillInfo, ask_prefill, tell_dp_rank
 
-INFO_PATH, DP_RANK_PATH = "/sglang/info", "/sglang/dp_rank"
 _THREADS = 16
 
 
-class PrefillInfo(msgspec.Struct, frozen=True):
-    dp_size: Annotated[int, Meta(ge=1)]
-    follow_bootstrap_room: bool
-    http_port: int
-    problem: str = ""
-    """Why every request to this address must fail."""
-
-
-class Placement(msgspec.Struct, frozen=True):
-    room: int
-    dp_rank: int
-
-
-def parse_address(text: str) -> Address:
+def parse_address(text: str) -> tuple[str, int]:
     address = NetworkAddress.parse(text)
     return address.host, address.port
 
@@ -48,7 +31,7 @@ class Directory:
         # These last as long as a prefill, and must not keep lookups waiting.
         self._recomputes = ThreadPoolExecutor(_THREADS, "pdfsm-recompute")
         self._recompute_timeout_s, self._asking = recompute_timeout_s, set[str]()
-        self._client = functools.partial(BootstrapClient, secret=secret_key(config), insecure=config.insecure)
+        self._config = config
 
     def look_up(self, address: str) -> bool:
         if address not in self.prefills and address not in self._asking:
@@ -58,12 +41,12 @@ class Directory:
             )
         return address in self.prefills
 
-    def tell_dp_rank(self, server: Address, placement: Placement, on_error: Callable[[str], None]) -> None:
+    def tell_dp_rank(self, server: tuple[str, int], room: int, on_error: Callable[[str], None]) -> None:
         def tell() -> None:
             try:
-                self._client(server).request("PUT", DP_RANK_PATH, msgspec.json.encode(placement))
-            except BootstrapError as error:
-                on_error(f"the bootstrap server was not told its DP rank: {error}")
+                tell_dp_rank(self._config, server, room)
+            except ConnectionError as error:
+                on_error(str(error))
 
         self.executor.submit(tell)
 
@@ -87,12 +70,8 @@ class Directory:
 
     def _look_up(self, address: str) -> None:
         try:
-            reply = self._client(parse_address(address)).request("GET", INFO_PATH)
-            self.prefills[address] = msgspec.json.decode(reply, type=PrefillInfo)
-        except (BootstrapError, ValueError) as error:
-            problem = f"the bootstrap server at {address} cannot be used: {error}"
-            if isinstance(error, BootstrapError) and not (error.final or error.status):
-                self.last_error = address, problem
-            else:
-                cure = "Start prefill with --disaggregation-transfer-backend pdfsm, and the same PDFSM_SECRET"
-                self.prefills[address] = PrefillInfo(1, True, 0, f"{problem}. {cure}")
+            self.prefills[address] = ask_prefill(self._config, parse_address(address))
+        except ConnectionError as error:
+            self.last_error = address, str(error)
+        except ValueError as error:
+            self.prefills[address] = PrefillInfo("unknown", problem=str(error))

@@ -15,6 +15,7 @@ from pdfsm.engine.hooks import wrap
 from pdfsm.engine.identity import ModelIdentity
 from pdfsm.engine.kv_format import LayerScales
 from pdfsm.engine.model_settings import settings_parts
+from pdfsm.hosts.sglang._plugin import ENGINE
 
 _Call = Callable[..., Any]
 _IDENTITY = "pdfsm_identity"
@@ -23,9 +24,11 @@ _IDENTITY = "pdfsm_identity"
 def identity_of(runner: Any) -> ModelIdentity:
     model = runner.model_config
     kv_format = LayerScales(runner.kv_cache_dtype, runner.model, get_model().quantization_param_path)
-    settings = settings_parts(model.hf_config.to_dict(), model.dtype, model.quantization)
+    config = model.hf_config.to_dict()
+    settings = settings_parts(config, model.dtype, model.quantization)
     source = None if runner.load_config.load_format == "dummy" else _source(runner)
-    identity = ModelIdentity(source, settings, kv_format, str(get_serving().weight_version))
+    version, model_type = str(get_serving().weight_version), config.get("model_type")
+    identity = ModelIdentity(source, settings, kv_format, version, engine=ENGINE, model_type=model_type)
     identity.watch(runner.model)
     setattr(runner, _IDENTITY, identity)
     _install_hooks()

@@ -1,22 +1,21 @@
-"""Describes SGLang's pools to pdfsm, and turns its page lists into tables.
-
-Decode is told no token count, so both sides count whole pages, and their page sizes must be equal.
-"""
+"""Describes SGLang's pools to pdfsm, and turns its page lists into tables."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 import torch
 
-from pdfsm.kv.cache import DEFAULT_GROUP, Buffer, BufferGroup, KVCache
-from pdfsm.layout.plan import Indices
+from pdfsm import Buffer, BufferGroup, KVCache
+from pdfsm.engine import buffers as canonical
 
-_WINDOW, _STATE, _INDEX = "swa", "mamba", "dsa"
+Indices: TypeAlias = npt.NDArray[np.int64]
+_FULL, _WINDOW, _STATE, _INDEX = "kv", "swa", "mamba", "dsa"
 _INNER_AXES = ("a", "b", "c", "d")
 
 
@@ -30,13 +29,17 @@ class PoolLayout:
             if kind not in (_WINDOW, _STATE, _INDEX) or self._kinds.count(kind) > 1:
                 raise ValueError(f"pdfsm cannot move this model's {kind!r} state. Use another backend")
         model, draft = queue.scheduler.model_config, queue.draft_token_to_kv_pool
-        pools = _Pools(self.page_size, ranks)
+        rotated = canonical.beside_interleaved_rotary(queue.scheduler.tp_worker.model_runner.model)
+        interleaved = {each.layer_id for each in rotated if hasattr(each, "layer_id")}
+        pools = _Pools(self.page_size, ranks, interleaved)
         known = list(pools.buffers(queue.token_to_kv_pool, model))
         for each in pools.buffers(draft, None) if draft is not None else ():
             layer = model.num_hidden_layers + each.layer
-            known.append(attrs.evolve(each, name=f"draft.{each.name}", layer=layer))
+            known.append(
+                attrs.evolve(each, name=f"draft.{each.name}", layer=layer, packing="SGLang's draft KV")
+            )
         by_address = {each.tensor.data_ptr(): each for each in reversed(known)}
-        entries = [(DEFAULT_GROUP, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)]
+        entries = [(_FULL, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)]
         entries += zip(
             self._kinds,
             kv_args.state_data_ptrs,
@@ -52,9 +55,8 @@ class PoolLayout:
         }
         kept = [each for each in buffers.values() if sends_draft or not each.name.startswith("draft.")]
         groups = {
-            DEFAULT_GROUP: BufferGroup(page_size=self.page_size),
-            # The padding of the last page must not push the window's first page out.
-            _WINDOW: BufferGroup(page_size=self.page_size, window=(window or 0) + self.page_size),
+            _FULL: BufferGroup(page_size=self.page_size),
+            _WINDOW: BufferGroup(page_size=self.page_size, window=window),
             _STATE: BufferGroup(slots=True),
         }
         self._groups = {each.group: groups[each.group] for each in kept}
@@ -62,13 +64,15 @@ class PoolLayout:
 
     def chunk(self, pages: Indices) -> dict[str, Indices]:
         """The tables of a chunk that is not the last."""
-        return {DEFAULT_GROUP: pages} if DEFAULT_GROUP in self._groups else {}
+        return {_FULL: pages} if _FULL in self._groups else {}
 
     def whole(
-        self, pages: Indices, states: Sequence[Any] | None, prefix_pages: int = 0
+        self, pages: Indices, states: Sequence[Any] | None, num_tokens: int, prefix_pages: int = 0
     ) -> tuple[dict[str, Indices], dict[str, int]]:
         """A whole request's tables, and each one's prefix in tokens. SGLang lists only what follows it."""
-        total, lists = prefix_pages + len(pages), {DEFAULT_GROUP: pages}
+        total, lists = prefix_pages + len(pages), {_FULL: pages}
+        if total != -(-num_tokens // self.page_size):
+            raise ValueError(f"SGLang lists {total} pages of {self.page_size} for its {num_tokens} tokens")
         for kind, state in zip(self._kinds, states or (), strict=True):
             lists[kind] = np.asarray(state).reshape(-1)
         if _INDEX in lists and not np.array_equal(lists[_INDEX], pages):
@@ -77,7 +81,7 @@ class PoolLayout:
         for name in self._groups:
             skipped = 0 if name == _STATE else total - len(lists[name])
             tables[name] = np.concatenate([np.zeros(skipped, np.int64), lists[name]])
-            prefixes[name] = skipped * self.page_size
+            prefixes[name] = min(skipped * self.page_size, num_tokens)
         return tables, prefixes
 
 
@@ -87,57 +91,76 @@ def _as_registered(buffer: Buffer | None, kind: str, size_bytes: int, page_bytes
         raise ValueError(
             f"pdfsm does not know the layout of {name} of the {kind!r} buffers. Use another backend"
         )
-    group = DEFAULT_GROUP if kind == _INDEX else kind
+    group = _FULL if kind == _INDEX else kind
     # A pool may reserve more addresses than it has memory for.
     return attrs.evolve(buffer, tensor=buffer.tensor[: size_bytes // page_bytes], group=group)
+
+
+def _padding(model: Any) -> str:
+    """On a CPU, SGLang adds empty heads until its ranks can share them equally."""
+    total = model.get_num_kv_heads(1)
+    real = getattr(model.hf_text_config, "original_total_num_kv_heads", total)
+    return "" if real == total else f"SGLang's {real} KV heads padded to {total} for its TP"
 
 
 @attrs.frozen
 class _Pools:
     page_size: int
     ranks: int
+    interleaved_layers: set[int]
 
     def buffers(self, pool: Any, model: Any) -> Iterator[Buffer]:
         """`model` is None for a draft's pool. Classes go by exact name: subclasses change the layout."""
-        heads = model and model.get_num_kv_heads(1)
+        heads, packing = model and model.get_num_kv_heads(1), model and _padding(model)
         match type(pool).__name__:
             case "SWAKVPool":
                 for is_window, part in enumerate((pool.full_kv_pool, pool.swa_kv_pool)):
                     layers = [layer for layer, (_, kind) in pool.layers_mapping.items() if kind == is_window]
                     total = model and model.get_swa_num_kv_heads(1) if is_window else heads
-                    yield from self._attention(part, layers, total)
+                    yield from self._attention(part, layers, total, packing)
             case "HybridLinearKVPool":
-                yield from self._attention(pool.full_kv_pool, [*pool.full_attention_layer_id_mapping], heads)
+                layers = [*pool.full_attention_layer_id_mapping]
+                yield from self._attention(pool.full_kv_pool, layers, heads, packing)
                 yield from self._state(pool.mamba_pool)
             case _:
                 layers = [*range(pool.start_layer, pool.start_layer + pool.layer_num)]
-                yield from self._attention(pool, layers, heads)
+                yield from self._attention(pool, layers, heads, packing)
 
-    def _attention(self, pool: Any, layers: list[int], model_heads: int | None) -> Iterator[Buffer]:
+    def _attention(
+        self, pool: Any, layers: list[int], model_heads: int | None, packing: str | None
+    ) -> Iterator[Buffer]:
         kind = type(pool).__name__
         if kind == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd":
             # Unless the model says that a lone head is a replica, it counts as a head of its own.
             is_replica = pool.head_num == 1 and model_heads and self.ranks % model_heads == 0
-            total = model_heads if is_replica else pool.head_num * self.ranks
-            for name, tensors in (("k", pool.k_buffer), ("v", pool.v_buffer)):
-                for layer, tensor in zip(layers, tensors, strict=True):
-                    yield self._paged(layer, name, tensor.view(pool.dtype), "head", total)
+            total = model_heads if model_heads and is_replica else pool.head_num * self.ranks
+            for layer, *halves in zip(layers, pool.k_buffer, pool.v_buffer, strict=True):
+                keys, values = (self._paged(each.view(pool.dtype)) for each in halves)
+                is_interleaved = layer in self.interleaved_layers
+                yield from canonical.attention(
+                    layer, keys, values, total, is_interleaved=is_interleaved, packing=packing or ""
+                )
         elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
             for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
                 if len(tensor) >= self.page_size:
-                    yield self._paged(layer, "latent", tensor.view(pool.dtype), "latent", None)
+                    rows = self._paged(tensor.view(pool.dtype)).flatten(2)
+                    yield canonical.latent(layer, rows, is_interleaved=layer in self.interleaved_layers)
             indexes = pool.index_key_cache.buffer if kind == "DSATokenToKVPool" else ()
             for layer, tensor in zip(layers, indexes, strict=False):
                 if tensor.numel():
-                    yield Buffer(f"layer{layer}.index", tensor, "page dim", layer=layer)
+                    yield Buffer(
+                        f"layer{layer}.index",
+                        tensor,
+                        "page dim",
+                        layer=layer,
+                        packing="SGLang's sparse index",
+                    )
         else:
             layout = getattr(pool, "kv_cache_layout", "nhd")
             raise ValueError(f"pdfsm cannot move a {kind} in the layout {layout!r}. Use another backend")
 
-    def _paged(self, layer: int, name: str, rows: torch.Tensor, axis: str, heads: int | None) -> Buffer:
-        pages = torch.unflatten(rows[: len(rows) - len(rows) % self.page_size], 0, (-1, self.page_size))
-        axes = f"page token {axis} dim"
-        return Buffer(f"layer{layer}.{name}", pages, axes, layer=layer, total_heads=heads, opaque=True)
+    def _paged(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.unflatten(rows[: len(rows) - len(rows) % self.page_size], 0, (-1, self.page_size))
 
     def _state(self, pool: Any) -> Iterator[Buffer]:
         counts = collections.Counter[str]()
@@ -152,5 +175,10 @@ class _Pools:
             if shard_axis is not None:
                 axes[shard_axis] = "channel"
             yield Buffer(
-                f"{name}{counts[name] - 1}", tensor, " ".join(["slot", *axes]), layer=layer, segments=segments
+                f"{name}{counts[name] - 1}",
+                tensor,
+                " ".join(["slot", *axes]),
+                layer=layer,
+                segments=segments,
+                packing="SGLang's Mamba state",
             )

@@ -12,6 +12,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 import attrs
+import prometheus_client
 from sglang.srt.disaggregation.base.conn import BaseKVManager
 from sglang.srt.disaggregation.pp_consensus_store import PPConsensusStore
 from sglang.srt.environ import envs
@@ -19,9 +20,10 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_disagg, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
-from pdfsm._config import Config, variables
-from pdfsm._events import Event, Failed, FailureReason
-from pdfsm.engine.settings import read_config, with_cards
+from pdfsm import Config, Event, Failed, FailureReason, KVReceiver, KVSender
+from pdfsm.engine.bootstrap import on_this_machine
+from pdfsm.engine.outcomes import Metrics, Tally
+from pdfsm.engine.settings import read_config, variables, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
 from pdfsm.hosts.sglang._directory import Directory, parse_address
@@ -29,8 +31,6 @@ from pdfsm.hosts.sglang._identity import identity_of
 from pdfsm.hosts.sglang._layout import PoolLayout
 from pdfsm.hosts.sglang._prompts import Prompts
 from pdfsm.hosts.status import StatusHandles
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.net.channel import own_address
 
 _log = logging.getLogger("sglang.pdfsm")
 # As long as SGLang itself tries to reach a new prefill.
@@ -70,6 +70,10 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         if self.group is not None:
             self.handles.poll()  # The first tells the other ranks that there is news.
 
+    def count(self, event: Event, name: str, since_s: float | None, is_wanted: bool) -> None:
+        self._tally.add(self.endpoint, event, name, since_s, is_wanted)
+        self._observe(self._tally.take())
+
     def check_health(self, event: Event) -> None:
         """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
         if isinstance(event, Failed):
@@ -93,7 +97,12 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         return bootstrap_addr in self.prefill_info_table
 
     def submit_prefill_recompute(self, kv_receiver: Any, payload: Any) -> None:
-        if self.is_first_rank and not self.config.pp_rank and kv_receiver.route is not None:
+        if (
+            self.is_first_rank
+            and not self.config.pp_rank
+            and kv_receiver.route
+            and kv_receiver.route.http_port
+        ):
             address = kv_receiver.bootstrap_addr
             if (adapter := self.prompts.adapter_name(kv_receiver.lora_id)) is not None:
                 payload = {"lora_path": adapter, **payload}  # SGLang leaves it out.
@@ -127,6 +136,8 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
         self.is_first_rank = parallel.attn_tp_rank == 0
         self.is_last_stage = parallel.pp_rank == parallel.pp_size - 1
+        self.speculates = not scheduler.spec_algorithm.is_none()
+        self._tally, self._observe = Tally(self.is_first_rank and self.is_last_stage), _metrics().observer()
         self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
         self.layout = PoolLayout(
             queue, self.kv_args, parallel.attn_tp_size, self.is_last_stage, _window(scheduler)
@@ -155,6 +166,13 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self._weight_updates += is_stale
         self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
         self.endpoint.set_model_id(self.config.model_id)
+
+
+@functools.cache
+def _metrics() -> Metrics:
+    """With `--enable-metrics`, SGLang serves what any of its processes counts, whatever the registry."""
+    counter = functools.partial(prometheus_client.Counter, registry=None)
+    return Metrics(_plugin.ENGINE, counter, functools.partial(prometheus_client.Histogram, registry=None), ())
 
 
 def _window(scheduler: Any) -> int | None:
@@ -194,7 +212,7 @@ def _read_config(kv_args: Any, sends: bool) -> Config:
     }
     if sends:  # The first node's HTTP process runs the server.
         host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
-        defaults["bootstrap"] = own_address(host), options.disaggregation_bootstrap_port
+        defaults["bootstrap"] = on_this_machine(host, options.disaggregation_bootstrap_port)
     return with_cards(read_config(**defaults), _cards(kv_args))
 
 

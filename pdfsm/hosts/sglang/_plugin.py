@@ -13,12 +13,14 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-NAME = "pdfsm"
+NAME, ENGINE = "pdfsm", "sglang"
 TESTED_VERSIONS = ("1.0.1",)
 _PACKAGE = "sglang.srt.disaggregation"
 _QUEUES = (f"{_PACKAGE}.prefill:PrefillBootstrapQueue", f"{_PACKAGE}.decode:DecodePreallocQueue")
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:WeightUpdater"
-_TOKENIZE = "sglang.srt.managers.tokenizer_manager.TokenizerManager._create_tokenized_object"
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
+_TOKENIZE = f"{_TOKENIZER}._create_tokenized_object"
+_RETAIN = "sglang.srt.mem_cache.static_kv_storage.StaticKVStorage.bind_window_retention"
 _NEEDED = (
     *(f"{queue}._init_kv_manager" for queue in _QUEUES),
     *(f"{_PACKAGE}.base.conn:BaseKV{kind}" for kind in ("Manager", "Sender", "Receiver", "BootstrapServer")),
@@ -36,6 +38,11 @@ _NEEDED = (
     *(f"{_UPDATER}.update_weights_from_{source}" for source in ("disk", "tensor", "ipc")),
     *(f"{_UPDATER}.{edge}_weight_update" for edge in ("begin", "end")),
     _TOKENIZE,
+    _RETAIN,
+    f"{_PACKAGE}.mode:FAKE_BOOTSTRAP_HOST",
+    f"{_PACKAGE}.utils:pre_alloc_fill_len",
+    "sglang.srt.managers.io_struct:GenerateReqInput.normalize_batch_and_arguments",
+    "sglang.srt.sampling.sampling_params:SamplingParams.for_sample",
     "sglang.srt.mem_cache.static_kv_storage:kv_storage_of",
     *(
         f"sglang.srt.runtime_context:get_{part}"
@@ -56,6 +63,8 @@ def register() -> None:
 
     HookRegistry.register(f"{_PACKAGE}.utils.get_kv_class", _pick_class, HookType.AROUND)
     HookRegistry.register(_TOKENIZE, _tokenize, HookType.AROUND)
+    HookRegistry.register(f"{_TOKENIZER}.__init__", _make_tokenizer, HookType.AROUND)
+    HookRegistry.register(_RETAIN, _retain, HookType.AROUND)
     others = TransferBackend._missing_
     TransferBackend._missing_ = staticmethod(
         lambda value: _select(TransferBackend) if value == NAME else others(value)
@@ -76,13 +85,34 @@ def _pick_class(original: Callable[[Any, Any], type], backend: Any, kind: Any) -
     return picked
 
 
-def _tokenize(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+def _is_selected() -> bool:
     from sglang.srt.runtime_context import get_disagg
 
+    options = get_disagg()
+    return bool(options.disaggregation_transfer_backend == NAME and options.disaggregation_mode != "null")
+
+
+def _make_tokenizer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if _is_selected():
+        importlib.import_module(f"{__package__}._rooms").install()
+        importlib.import_module(f"{__package__}._vllm_router").install()
+
+
+def _tokenize(original: Callable[..., Any], manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     tokenized = original(manager, obj, *args, **kwargs)
-    if get_disagg().disaggregation_transfer_backend == NAME:
+    if _is_selected():
         importlib.import_module(f"{__package__}._prompts").note_media(obj, tokenized)
+        importlib.import_module(f"{__package__}._rooms").note_admitted()
     return tokenized
+
+
+def _retain(bind: Callable[..., None], storage: Any, sliding_window: int | None, reaches: Any) -> None:
+    """A decode that computes the prompt's last token again, as vLLM's does, reads one token further back."""
+    bind(storage, sliding_window, reaches)
+    if sliding_window is not None and _is_selected():
+        kept = storage.retained_window_lengths()
+        bind(storage, sliding_window, {name: length + 1 for name, length in kept.items()})
 
 
 @functools.cache

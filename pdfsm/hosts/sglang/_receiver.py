@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
+from sglang.srt.disaggregation.utils import pre_alloc_fill_len
 from sglang.srt.runtime_context import get_schedule
 
-from pdfsm._events import BootstrapInfo, Event, RemotePrefillDone
+from pdfsm import BootstrapInfo, Event, FirstToken, RemotePrefillDone
+from pdfsm.engine.bootstrap import PrefillInfo
+from pdfsm.engine.handover import PREEMPTED, next_room
+from pdfsm.engine.outcomes import ABSENT_AFTER_S, CANCELLED, GONE, was_aborted_with
 from pdfsm.hosts.sglang import _plugin
-from pdfsm.hosts.sglang._directory import PrefillInfo, parse_address
+from pdfsm.hosts.sglang._directory import parse_address
 from pdfsm.hosts.sglang._manager import PdfsmManager
-from pdfsm.hosts.sglang._request import CANCELLED, RequestHandle
+from pdfsm.hosts.sglang._request import RequestHandle
+from pdfsm.hosts.sglang._rooms import computed_ticket
 
 _WAIT_S = 0.01
 
@@ -27,20 +35,24 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         super().__init__(mgr, bootstrap_room)
         self.route: PrefillInfo | None = None
         self._row: int | None = None
-        self._is_stopped, self._priority = False, _priority(_plugin.building[-1])
+        self._info: BootstrapInfo | None = None
+        self._receive: Callable[[], None] | None = None
+        self._absent_at_s: float | None = None
+        """When to ask whether a prefill that has answered already still knows the room."""
+        self._req, self._is_stopped = _plugin.building[-1], False
 
     def init(self, prefill_dp_rank: int | None) -> None:
         if self._status is not None or self.conclude_state is not None:
             return
         self.route = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         try:
-            info = BootstrapInfo(*parse_address(self.bootstrap_addr), self.bootstrap_room, prefill_dp_rank)
+            self._info = BootstrapInfo(*parse_address(self.bootstrap_addr), self._room(), prefill_dp_rank)
         except ValueError as error:
             self._refuse(str(error))
             return
-        self._register(info)
-        if self.route is not None and self.route.problem:
-            self._stop(self.route.problem)
+        self._register(self._info)
+        if self.route is not None and (problem := self.route.problem or self._lack_of(self.route.engine)):
+            self._stop(problem)
 
     def send_metadata(
         self,
@@ -50,23 +62,27 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         decode_prefix_len: int | None = None,
         destination: object = None,
     ) -> None:
-        layout, self._row = self.kv_mgr.layout, aux_index or 0
+        layout, self._row, self._since_s = self.kv_mgr.layout, aux_index or 0, time.monotonic()
         prefix_pages, rest = divmod(decode_prefix_len or 0, layout.page_size)
         try:
             if rest:
                 raise ValueError(f"its cached prefix of {decode_prefix_len} tokens ends inside a page")
             if self._status is not None:
-                tables, prefixes = layout.whole(kv_indices, state_indices, prefix_pages)
-                num_tokens = (prefix_pages + len(kv_indices)) * layout.page_size
-                self.kv_mgr.endpoint.receive(
-                    self._id, tables, num_tokens, prefix_tokens=prefixes, priority=self._priority
-                )
+                num_tokens, priority = pre_alloc_fill_len(self._req), _priority(self._req)
+                tables, prefixes = layout.whole(kv_indices, state_indices, num_tokens, prefix_pages)
+                receive = functools.partial(self.kv_mgr.endpoint.receive, self._id, tables, num_tokens)
+                self._receive = functools.partial(receive, prefix_tokens=prefixes, priority=priority)
+                self._receive()
         except ValueError as error:
             self._stop(str(error))
 
     def poll(self) -> int:
         """It asks for the pages at once, so that they are named in the same round trip as the room."""
         self._refresh()
+        if self._absent_at_s is not None and self._absent_at_s < time.monotonic():
+            self._absent_at_s = time.monotonic() + ABSENT_AFTER_S / 4
+            if self.kv_mgr.endpoint.is_sender_absent(self._id):
+                self.kv_mgr.endpoint.abort(self._id, GONE)
         if self.conclude_state is not None:
             return self.conclude_state
         if self._row is not None:
@@ -93,11 +109,47 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
             self._is_stopped = True
             self.kv_mgr.endpoint.abort(self._id, problem)
 
+    def _room(self) -> int:
+        if (computed := computed_ticket(self._req)) is None:
+            return self.bootstrap_room
+        ticket, place = computed
+        if (room := ticket.room(place, self._fingerprint)) is None:
+            raise ValueError(
+                "prefill holds nothing for this prompt or sample, and SGLang cannot compute it here. "
+                "Send one prompt with n=1, or give each of prefill's DP engines a URL of its own"
+            )
+        self._absent_at_s = time.monotonic() + ABSENT_AFTER_S
+        return room
+
+    def _lack_of(self, engine: str) -> str:
+        """What this request needs of a prefill besides KV and a token, which only SGLang's sends."""
+        needs = {
+            "the hidden states that speculative decoding starts from": self.kv_mgr.speculates,
+            "a sampling mask": self._req.return_sampling_mask,
+            "a retracted request a second time": bool(self._req.output_ids),
+        }
+        lacking = next((name for name, is_needed in needs.items() if is_needed), None)
+        if lacking is None or engine == _plugin.ENGINE:
+            return ""
+        return f"a prefill on {engine} cannot send {lacking}. Do without, or prefill on SGLang"
+
+    def _start_over(self, event: Event) -> bool:
+        """A prefill that sends layer by layer loses what it has sent if it is preempted."""
+        if self._is_stopped or self._info is None or not was_aborted_with(event, PREEMPTED):
+            return False
+        self._info = attrs.evolve(self._info, room=next_room(self._info.room))
+        self.kv_mgr.live.add(self._id)
+        self._register(self._info)
+        if self._receive is not None:
+            self._receive()
+        return True
+
     def _succeed(self, event: Event) -> None:
         assert isinstance(event, RemotePrefillDone) and self._row is not None
         try:
             self._check_weights()
-            self.kv_mgr.aux.write(self._row, event.first_token)
+            _check_may_end(self._req, event.first_token)
+            self.kv_mgr.aux.write(self._row, event.first_token, self.bootstrap_room, self._top_logprobs)
             self._conclude(None)
         except ValueError as error:
             self._conclude(str(error))
@@ -107,6 +159,14 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         if problem is not None and not self.failed_by_requested_abort():
             # Prefill may have restarted in another shape.
             self.kv_mgr.prefill_info_table.pop(self.bootstrap_addr, None)
+
+
+def _check_may_end(req: Any, token: FirstToken | None) -> None:
+    sampling = req.sampling_params
+    if token is None or not sampling.min_new_tokens or sampling.ignore_eos or req.output_ids:
+        return
+    if token.id in {*(sampling.stop_token_ids or ()), *(req.eos_token_ids or ())}:
+        raise ValueError("prefill ended the answer before min_tokens, which vllm-router hides from it")
 
 
 def _priority(req: Any) -> int:

@@ -9,13 +9,14 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import ABORT_REASON_DECODE, ABORT_REASON_REQUEST
 
-from pdfsm._events import MAX_ROOM, Bootstrapped, Event, Failed, FailureReason, UserEvent, integer
+from pdfsm import Bootstrapped, Event, Failed, FailureReason
+from pdfsm.engine.handover import checked_room
 from pdfsm.engine.identity import STALE
+from pdfsm.engine.outcomes import CANCELLED, is_final, was_aborted_with
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._manager import PdfsmManager
 from pdfsm.hosts.status import StatusHandle
 
-CANCELLED = "SGLang cancelled it"
 _REQUESTED = {FailureReason.ABORTED: ABORT_REASON_REQUEST, FailureReason.PEER_ABORTED: ABORT_REASON_DECODE}
 
 
@@ -27,12 +28,16 @@ class RequestHandle:
         self.conclude_state: int | None = None
         self._id, self._problem, self._is_bootstrapped = mgr.name_request(bootstrap_room), "", False
         self._status: StatusHandle | None = None
+        self._since_s: float | None = None
+        """When its pages were ready, or allocated."""
         self._ended_s: float | None = None
         req, self._weight_updates = _plugin.building[-1], 0
         self._fingerprint, self.lora_id = mgr.prompts.fingerprint(req), req.lora_id
+        self._name = req.rid
+        self._top_logprobs: int | None = req.logprob.top_logprobs_num if req.return_logprob else None
         try:
             # SGLang's decode takes room 0 for a row that has not arrived.
-            integer("bootstrap_room", bootstrap_room, 1, MAX_ROOM)
+            checked_room(bootstrap_room, least=1)
             mgr.live.add(self._id)
         except ValueError as error:
             self._conclude(str(error))
@@ -57,6 +62,9 @@ class RequestHandle:
 
     def _stop(self, problem: str) -> None:
         raise NotImplementedError
+
+    def _start_over(self, event: Event) -> bool:
+        return False
 
     def _succeed(self, event: Event) -> None:
         self._conclude(None)
@@ -89,15 +97,19 @@ class RequestHandle:
             self._status.poll()
 
     def _hear(self, event: Event) -> None:
-        if isinstance(event, Bootstrapped | UserEvent):
+        if not is_final(event):
             self._is_bootstrapped |= isinstance(event, Bootstrapped)
             return
         self.kv_mgr.live.discard(self._id)
         self._status = None  # It refers back to this object, and SGLang freezes the cycle collector.
         self.kv_mgr.check_health(event)
+        if self._start_over(event):
+            return
+        is_cancelled = was_aborted_with(event, CANCELLED)
+        self.kv_mgr.count(event, self._name, self._since_s, is_wanted=not is_cancelled)
         if not isinstance(event, Failed):
             self._succeed(event)
-        elif event.reason in _REQUESTED and event.detail.endswith(CANCELLED):
+        elif is_cancelled:
             self._conclude(_REQUESTED[event.reason])
         else:
             self._conclude(f"{event.reason.name}: {event.detail}")

@@ -15,9 +15,9 @@ from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
-from pdfsm.hosts.sglang._directory import Placement
+from pdfsm.engine.outcomes import CANCELLED
 from pdfsm.hosts.sglang._manager import PdfsmManager
-from pdfsm.hosts.sglang._request import CANCELLED, RequestHandle
+from pdfsm.hosts.sglang._request import RequestHandle
 
 _CANCELLED_STAGE = -1
 """In `stage_endings`, beside `KVPoll.Success` and `KVPoll.Failed`."""
@@ -37,7 +37,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
         super().__init__(mgr, bootstrap_room)
-        self._pages, self._filled, self._row, self._sent_s = np.empty(0, np.int64), 0, 0, 0.0
+        self._pages, self._filled, self._row, self._num_tokens = np.empty(0, np.int64), 0, 0, 0
         if self.conclude_state is None:
             self._register(bootstrap_room)
         if self.conclude_state is None and mgr.config.dp_size > 1 and not req_has_disagg_prefill_dp_rank:
@@ -45,6 +45,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._pages, self._filled, self._row = np.empty(num_kv_indices, np.int64), 0, aux_index or 0
+        self._num_tokens = 0
 
     def send(
         self, kv_indices: Any, state_indices: Sequence[Any] | None = None, num_kv_tokens: int | None = None
@@ -52,17 +53,21 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         if self.conclude_state is not None:
             return
         manager, start, self._filled = self.kv_mgr, self._filled, self._filled + len(kv_indices)
-        is_last, self._sent_s = self._filled >= len(self._pages), time.monotonic()
+        is_last, self._since_s = self._filled >= len(self._pages), time.monotonic()
+        self._num_tokens += (
+            len(kv_indices) * manager.layout.page_size if num_kv_tokens is None else num_kv_tokens
+        )
         try:
             self._check_weights()
             self._pages[start : self._filled] = kv_indices
             pages, layout = self._pages[: self._filled], manager.layout
-            tables = layout.whole(pages, state_indices)[0] if is_last else layout.chunk(pages)
+            tables = (
+                layout.whole(pages, state_indices, self._num_tokens)[0] if is_last else layout.chunk(pages)
+            )
             has_token = is_last and manager.is_first_rank and manager.is_last_stage
-            token = manager.aux.read(self._row) if has_token else None
+            token = manager.aux.read(self._row, self._top_logprobs) if has_token else None
             with self._after_the_forward_pass():
-                num_tokens = self._filled * layout.page_size
-                manager.endpoint.send(self._id, tables, num_tokens, last=is_last, first_token=token)
+                manager.endpoint.send(self._id, tables, self._num_tokens, last=is_last, first_token=token)
         except ValueError as error:
             self._stop(str(error))
 
@@ -90,7 +95,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
     def get_transfer_metric(self) -> Any:
         story = self.kv_mgr.endpoint.story(self._id)
         return KVTransferMetric(
-            transfer_latency_s=self._ended_s and self._ended_s - self._sent_s,
+            transfer_latency_s=self._ended_s and self._since_s and self._ended_s - self._since_s,
             transfer_total_bytes=story and story.moved_bytes,
         )
 
@@ -125,8 +130,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         is_asked = envs.SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK.get()
         if is_asked or get_parallel().load_balance_method != "follow_bootstrap_room":
             if self.kv_mgr.is_first_rank and not config.pp_rank and config.bootstrap:
-                placement = Placement(room, config.dp_rank)
-                self.kv_mgr.directory.tell_dp_rank(config.bootstrap, placement, self.fail_from_thread)
+                self.kv_mgr.directory.tell_dp_rank(config.bootstrap, room, self.fail_from_thread)
         elif room % config.dp_size != config.dp_rank:
             self._stop(
                 f"it runs on DP rank {config.dp_rank}, and decode looks for room {room} on rank "

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 
+from pdfsm import Buffer, BufferGroup, KVCache
+from pdfsm.engine.raw_memory import bytes_at
 from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
-from pdfsm.kernels import cuda_driver
-from pdfsm.kernels.raw_memory import tensor_at
-from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
-from pdfsm.layout.buffers import held_heads
 
-_POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL, _MEMORY_TYPE_DEVICE = 2, 9, 2
+# Addresses do not say which buffer holds the keys, or in what order.
+_PACKING = "TokenSpeed's pool, which no other engine has been shown to read"
 
 
 @attrs.frozen
@@ -36,7 +34,8 @@ def describe(args: KVManagerArgs, kv_args: KVArgs, page_size: int | None, ranks:
     if states:
         groups["state"] = BufferGroup(slots=True)
     layers = sorted({buffer.layer for buffer in attention + states})
-    return Pool(KVCache(attention + states, groups), [buffer.tensor for buffer in states], layers)
+    cache = KVCache([attrs.evolve(buffer, packing=_PACKING) for buffer in attention + states], groups)
+    return Pool(cache, [buffer.tensor for buffer in states], layers)
 
 
 def _attention_buffers(
@@ -69,7 +68,7 @@ def _attention_buffers(
                 yield _shard(name, _typed(pages, dtype), "total_heads", layer, "kv", ranks)
             else:
                 unit = kv_args.kv_unit_lens[index] if kv_args.kv_unit_lens else 1
-                tensor = _split(name, pages, (page_size, len(held_heads(heads, 0, ranks))), unit)
+                tensor = _split(name, pages, (page_size, max(1, heads // ranks)), unit)
                 yield Buffer(name, _typed(tensor, dtype), layer=layer, total_heads=heads)
 
 
@@ -92,7 +91,7 @@ def _state_buffers(kv_args: KVArgs, ranks: int) -> Iterator[Buffer]:
             yield _shard(name, _typed(slots, dtype), "state_segments", layer, "state", ranks)
             continue
         segments = tuple(kv_args.state_segments[index])
-        channels = sum(len(held_heads(total, 0, ranks)) for total in segments)
+        channels = sum(max(1, total // ranks) for total in segments)
         unit = kv_args.state_unit_lens[index] if kv_args.state_unit_lens else 1
         tensor = _typed(_split(name, slots, (channels,), unit), dtype)
         yield Buffer(name, tensor, "slot channel dim", layer=layer, group="state", segments=segments)
@@ -119,7 +118,7 @@ def _items(name: str, address: int, size_bytes: int, item_bytes: int) -> torch.T
     if not 0 < item_bytes <= size_bytes:
         raise ValueError(f"{name} has {size_bytes} bytes, which hold no item of {item_bytes}")
     whole_bytes = size_bytes - size_bytes % item_bytes
-    return tensor_at(address, whole_bytes, device_of(address)).view(-1, item_bytes)
+    return bytes_at(address, whole_bytes).view(-1, item_bytes)
 
 
 def _split(name: str, items: torch.Tensor, shape: tuple[int, ...], unit_bytes: int) -> torch.Tensor:
@@ -136,16 +135,3 @@ def _split(name: str, items: torch.Tensor, shape: tuple[int, ...], unit_bytes: i
 def _typed(raw: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     """A quantised pool's side buffers need not be a whole number of its values."""
     return raw.view(dtype) if dtype is not None and raw.shape[-1] % dtype.itemsize == 0 else raw
-
-
-def device_of(address: int) -> torch.device:
-    """Asks the driver, since the host passes its global rank as `gpu_id`, also for a CPU pool."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return torch.device("cpu")
-    kind, ordinal = ctypes.c_uint(), ctypes.c_int()
-    questions = (ctypes.c_int * 2)(_POINTER_MEMORY_TYPE, _POINTER_DEVICE_ORDINAL)
-    answers = (ctypes.c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(ordinal))
-    # Unlike its singular form, this call succeeds for memory that the driver does not know.
-    with cuda_driver.on_gpu("cuda"):
-        cuda_driver.call("cuPointerGetAttributes", 2, questions, answers, ctypes.c_uint64(address))
-    return torch.device("cuda", ordinal.value) if kind.value == _MEMORY_TYPE_DEVICE else torch.device("cpu")

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from pdfsm._config import Config
+from pdfsm import Config
+from pdfsm.engine.raw_memory import bytes_at
 from pdfsm.engine.settings import read_config
-from pdfsm.hosts.tokenspeed._cache import device_of
 from pdfsm.hosts.tokenspeed._records import RoomError
-from pdfsm.kernels.raw_memory import tensor_at
 
 
 @dataclass
@@ -71,7 +70,7 @@ class EmbeddingChunk:
             raise ValueError(f"{self.dtype!r} is not the name of a torch dtype")
         if size_bytes != self.n_tokens * width * dtype.itemsize:
             raise ValueError(f"{size_bytes} bytes are not {self.n_tokens} rows of {width} {self.dtype}")
-        return tensor_at(address, size_bytes, device_of(address)).view(dtype).view(self.n_tokens, width)
+        return bytes_at(address, size_bytes).view(dtype).view(self.n_tokens, width)
 
 
 class EmbeddingTransferError(RoomError):

@@ -13,17 +13,15 @@ from typing import Any, ClassVar
 import attrs
 import torch
 
-from pdfsm import _events as events
-from pdfsm._config import Config
+import pdfsm
+from pdfsm import Config, ForwardStep, KVReceiver, KVSender, MetadataBuffers, StepCounter
 from pdfsm.engine.fingerprint import fingerprint
 from pdfsm.engine.identity import STALE
+from pdfsm.engine.settings import integer
 from pdfsm.hosts.tokenspeed import _ops
 from pdfsm.hosts.tokenspeed._link import NO_TOKEN, EndpointT, Link
 from pdfsm.hosts.tokenspeed._records import BootstrapInfo, KVArgs, KVManagerArgs, TransferBackend
 from pdfsm.hosts.tokenspeed._settings import failure_probability
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.kv.metadata import MetadataBuffers
-from pdfsm.kv.steps import ForwardStep, StepCounter
 
 MAX_UNCOLLECTED = 1024
 _log = logging.getLogger("pdfsm.hosts.tokenspeed")
@@ -37,7 +35,7 @@ class _Notes:
     handed_over: bool = False
     is_stale: bool = False
     pool_slot: int | None = None
-    token: events.FirstToken | None = None
+    token: pdfsm.FirstToken | None = None
     checkpoint_slot: int | None = None
     checkpoint: Sequence[torch.Tensor] = ()
 
@@ -57,13 +55,13 @@ class _Executor(Link[EndpointT]):
         metadata: MetadataBuffers | None = None,
     ) -> None:
         self.transfer_backend = TransferBackend(backend)
-        self.page_size = events.integer("page_size", page_size, 1, 1 << 31)
+        self.page_size = integer("page_size", page_size, 1, 1 << 31)
         scheduler = importlib.import_module("tokenspeed_scheduler")
         self._pd = scheduler.PD
         self._is_old: bool = not hasattr(getattr(scheduler, "ExecutionPlan", None), "remote_prefill")
         self._notes: dict[str, _Notes] = {}
-        self._refused: list[events.Event] = []
-        self._failures: collections.OrderedDict[str, events.Failed] = collections.OrderedDict()
+        self._refused: list[pdfsm.Event] = []
+        self._failures: collections.OrderedDict[str, pdfsm.Failed] = collections.OrderedDict()
         self._candidates: collections.OrderedDict[str, tuple[int, list[int]]] = collections.OrderedDict()
         self._set_up()
         super().__init__(self._KIND, args, kv_args, gloo_group, self.page_size, config, metadata)
@@ -87,7 +85,7 @@ class _Executor(Link[EndpointT]):
             mark = self._loop.fingerprint(request_id) if tokens is None else fingerprint(tokens)
             self._register(request_id, bootstrap_info, mark)
         except ValueError as error:  # The id and the address are the client's.
-            self._refused.append(events.Failed(request_id, events.FailureReason.REQUEST_MISMATCH, str(error)))
+            self._refused.append(pdfsm.Failed(request_id, pdfsm.FailureReason.REQUEST_MISMATCH, str(error)))
 
     def cancel(self, request_id: str, detail: str = "the client cancelled it") -> bool:
         """Asks the request to fail. If this returns true, keep its pages until its final event."""
@@ -103,7 +101,7 @@ class _Executor(Link[EndpointT]):
                     self.endpoint.abort(request_id, "DISAGGREGATION_TEST_FAILURE_PROB struck")
         return self._translate(self.endpoint.poll())
 
-    def pop_failure(self, request_id: str) -> events.Failed | None:
+    def pop_failure(self, request_id: str) -> pdfsm.Failed | None:
         """The cause behind a `FailedEvent`, once."""
         return self._failures.pop(request_id, None)
 
@@ -123,7 +121,7 @@ class _Executor(Link[EndpointT]):
             notes.is_stale = True
             self.endpoint.abort(request_id, STALE)
 
-    def _translate(self, polled: list[events.Event]) -> list[Any]:
+    def _translate(self, polled: list[pdfsm.Event]) -> list[Any]:
         if not polled and not self._refused:
             return []
         for uncollected in (self._failures, self._candidates):
@@ -132,34 +130,32 @@ class _Executor(Link[EndpointT]):
         polled, self._refused = self._refused + polled, []
         return [each for event in polled if event.request_id in self._notes for each in self._speak(event)]
 
-    def _speak(self, event: events.Event) -> list[Any]:
+    def _speak(self, event: pdfsm.Event) -> list[Any]:
         request_id = event.request_id
-        if isinstance(event, events.Bootstrapped):
+        if isinstance(event, pdfsm.Bootstrapped):
             self._notes[request_id].announced = True
             return [self._pd.BootstrappedEvent(request_id)]
-        if isinstance(event, events.UserEvent):  # TokenSpeed has no word for it.
+        if isinstance(event, pdfsm.UserEvent):  # TokenSpeed has no word for it.
             return []
         notes = self._notes.pop(request_id)
-        if isinstance(event, events.RemotePrefillDone) and notes.is_stale:  # It had ended before the abort.
-            event = events.Failed(request_id, events.FailureReason.MODEL_MISMATCH, STALE)
-        if isinstance(event, events.RemotePrefillDone):
+        if isinstance(event, pdfsm.RemotePrefillDone) and notes.is_stale:  # It had ended before the abort.
+            event = pdfsm.Failed(request_id, pdfsm.FailureReason.MODEL_MISMATCH, STALE)
+        if isinstance(event, pdfsm.RemotePrefillDone):
             return self._done(request_id, notes, event.first_token)
-        if isinstance(event, events.Failed):
+        if isinstance(event, pdfsm.Failed):
             return self._failed(event, notes)
         return [self._pd.SucceededEvent(request_id)]
 
-    def _done(self, request_id: str, notes: _Notes, token: events.FirstToken | None) -> list[Any]:
+    def _done(self, request_id: str, notes: _Notes, token: pdfsm.FirstToken | None) -> list[Any]:
         if token is None and not self._is_old:
             detail = "prefill sent no first token, and this scheduler cannot decode without one"
-            return self._failed(
-                events.Failed(request_id, events.FailureReason.REQUEST_MISMATCH, detail), notes
-            )
+            return self._failed(pdfsm.Failed(request_id, pdfsm.FailureReason.REQUEST_MISMATCH, detail), notes)
         self._write_token(notes.pool_slot, token)
         if token is not None and token.spec_candidates and notes.pool_slot is not None:
             self._candidates[request_id] = notes.pool_slot, list(token.spec_candidates)
         return [self._pd.RemotePrefillDoneEvent(request_id, NO_TOKEN if token is None else token.id)]
 
-    def _failed(self, event: events.Failed, notes: _Notes) -> list[Any]:
+    def _failed(self, event: pdfsm.Failed, notes: _Notes) -> list[Any]:
         _log.warning("request %r failed (%s): %s", event.request_id, event.reason.value, event.detail)
         self._failures[event.request_id] = event
         # The host answers with Abort, on which an old scheduler raises unless the request has bootstrapped.
@@ -209,7 +205,7 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
                 stop = starts[index] - starts[index] % self.page_size
                 notes.checkpoint_slot = row.state_slots[1] if len(row.state_slots) > 1 else None
             if stop:
-                self._send(row, notes, stop, events.LATER, step)
+                self._send(row, notes, stop, pdfsm.LATER, step)
 
     def store_prefill_token(
         self, request_id: str, aux_index: int, token: int, spec_candidate_ids: Sequence[int] | None = None
@@ -256,9 +252,9 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
             self._unadmitted.add(stand_in)
             self.endpoint.abort(stand_in, detail)
 
-    def _translate(self, polled: list[events.Event]) -> list[Any]:
+    def _translate(self, polled: list[pdfsm.Event]) -> list[Any]:
         if self._unadmitted:
-            self._unadmitted -= {event.request_id for event in polled if isinstance(event, events.Failed)}
+            self._unadmitted -= {event.request_id for event in polled if isinstance(event, pdfsm.Failed)}
         return super()._translate(polled)
 
     def _send(self, row: _ops.Row, notes: _Notes, stop: int, token: Any, step: ForwardStep | None) -> None:
@@ -289,7 +285,7 @@ class DisaggDecodeExecutor(_Executor[KVReceiver]):
         self._execution_stream: Any = None
 
     def _register(self, request_id: str, info: BootstrapInfo, mark: bytes | None) -> None:
-        source = events.BootstrapInfo(info.bootstrap_host, info.bootstrap_port, info.bootstrap_room)
+        source = pdfsm.BootstrapInfo(info.bootstrap_host, info.bootstrap_port, info.bootstrap_room)
         self.endpoint.register(request_id, source, fingerprint=mark)
 
     def execute(self, op: Any) -> None:

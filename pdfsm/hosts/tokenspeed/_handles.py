@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 import torch.distributed as dist
 
-from pdfsm import _events as events
-from pdfsm._config import Config
+import pdfsm
+from pdfsm import BootstrapServer, Config, KVReceiver, KVSender, MetadataBuffers, OwnedPages
 from pdfsm.engine.settings import read_config
 from pdfsm.hosts.status import StatusHandles
 from pdfsm.hosts.tokenspeed._link import NO_TOKEN, Link
@@ -26,10 +26,6 @@ from pdfsm.hosts.tokenspeed._records import (
     TransferBackend,
     TransferPoll,
 )
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.kv.metadata import MetadataBuffers
-from pdfsm.kv.tables import OwnedPages
-from pdfsm.net.bootstrap_server import BootstrapServer
 
 
 class KVBootstrapServer(BootstrapServer):
@@ -113,11 +109,11 @@ class _Handle:
     def _set_up(self) -> None:
         raise NotImplementedError
 
-    def _hear(self, event: events.Event) -> None:
-        if isinstance(event, events.Failed):
+    def _hear(self, event: pdfsm.Event) -> None:
+        if isinstance(event, pdfsm.Failed):
             self._status, self._reason = TransferPoll.Failed, event.detail
-        elif not isinstance(event, events.UserEvent):
-            is_final = not isinstance(event, events.Bootstrapped)
+        elif not isinstance(event, pdfsm.UserEvent):
+            is_final = not isinstance(event, pdfsm.Bootstrapped)
             self._status = TransferPoll.Success if is_final else TransferPoll.Bootstrapped
 
     def _tokens(self, pages: int) -> int:
@@ -162,13 +158,13 @@ class KVReceiverHandle(_Handle):
     _MODE = DisaggregationMode.DECODE
 
     def _set_up(self) -> None:
-        self.first_token: events.FirstToken | None = None
+        self.first_token: pdfsm.FirstToken | None = None
         self._slot: int | None = None
         address = urllib.parse.urlsplit(f"//{self.bootstrap_addr}")
         if not address.hostname or not address.port:
             raise ValueError(f"bootstrap_addr must be host:port, not {self.bootstrap_addr!r}")
         self.kv_mgr.endpoint.register(
-            self._id, events.BootstrapInfo(address.hostname, address.port, self.bootstrap_room)
+            self._id, pdfsm.BootstrapInfo(address.hostname, address.port, self.bootstrap_room)
         )
 
     def prefill(
@@ -188,8 +184,8 @@ class KVReceiverHandle(_Handle):
         manager.endpoint.receive(self._id, tables, self._tokens(len(owned.mask)))
         self._slot = aux_index
 
-    def _hear(self, event: events.Event) -> None:
-        if isinstance(event, events.RemotePrefillDone):
+    def _hear(self, event: pdfsm.Event) -> None:
+        if isinstance(event, pdfsm.RemotePrefillDone):
             self.first_token = event.first_token
             self.kv_mgr._write_token(self._slot, event.first_token)
         super()._hear(event)

@@ -19,10 +19,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pdfsm.engine.bootstrap import url_of
 from pdfsm.engine.settings import read_config
 from pdfsm.hosts.tokenspeed._records import TransferPoll
 from pdfsm.hosts.tokenspeed._settings import failure_probability
-from pdfsm.wire.messages import format_addr
 
 _MAX_QUOTED_BYTES = 200
 
@@ -97,7 +97,7 @@ def register_disaggregation_server(
         connection.connect()
         # Without a setting, the address that reaches the balancer is the one that it can reach.
         host = read_config().advertise_host or connection.sock.getsockname()[0]
-        record.registry_url = f"http://{format_addr((host, server_port))}"
+        record.registry_url = url_of(host, server_port)
         body = json.dumps(dataclasses.asdict(record))
         connection.request(
             "POST", f"{url.path.rstrip('/')}/register", body, {"Content-Type": "application/json"}

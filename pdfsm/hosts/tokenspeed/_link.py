@@ -9,14 +9,11 @@ from typing import Any, Generic, TypeVar
 
 import attrs
 
-from pdfsm._config import Config
-from pdfsm._events import FirstToken
+from pdfsm import Config, FirstToken, KVReceiver, KVSender, MetadataBuffers
 from pdfsm.hosts.tokenspeed._cache import describe
 from pdfsm.hosts.tokenspeed._event_loop import EventLoop
 from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 from pdfsm.hosts.tokenspeed._settings import endpoint_config
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.kv.metadata import MetadataBuffers
 
 EndpointT = TypeVar("EndpointT", KVSender, KVReceiver)
 NO_TOKEN = -1

@@ -7,7 +7,7 @@ import urllib.parse
 
 import attrs
 
-from pdfsm._config import Config
+from pdfsm import Config
 from pdfsm.engine.settings import read_config, with_cards
 from pdfsm.hosts.tokenspeed._records import KVArgs, KVManagerArgs
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -18,6 +18,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from pdfsm.engine.bootstrap import stays_on_loopback
+from pdfsm.engine.hooks import wrap
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._claims import Claims
 from pdfsm.hosts.vllm._engine import Engine
@@ -27,7 +29,6 @@ from pdfsm.hosts.vllm._orders import Orders
 from pdfsm.hosts.vllm._settings import read_settings
 from pdfsm.hosts.vllm._stats import PdfsmPromMetrics, PdfsmStats
 from pdfsm.hosts.vllm._worker import Worker
-from pdfsm.net.channel import resolve
 
 
 @attrs.define
@@ -60,7 +61,7 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         config, _ = read_settings(kv_transfer_config.kv_connector_extra_config)
-        is_loopback = ipaddress.ip_address(resolve(config.host)).is_loopback and config.transport == "auto"
+        is_loopback = stays_on_loopback(config) and config.transport == "auto"
         return _versions.cache_access(is_loopback or config.transport == "local")
 
     @classmethod
@@ -85,6 +86,11 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        if self._engine.has_window and self._engine.sends:
+            wrap(kv_cache_manager, "remove_skipped_blocks", _keeping_the_last_window)
+
     def on_new_request(self, request: Any) -> None:
         self._without_blocks.add(request.request_id)
         self._claims.add(request)
@@ -97,6 +103,7 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return tuple(group.index for group in self._engine.groups)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        self._offers.note_cached(request, num_computed_tokens)
         tokens = self._claims.tokens_to_load(request, num_computed_tokens)
         return tokens, tokens > 0
 
@@ -109,8 +116,8 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Blocks) -> Answer:
         self._without_blocks.discard(request.request_id)
-        self._claims.withdraw(request)
-        return self._offers.finish(request, block_ids)
+        is_held, params = self._offers.finish(request, block_ids)
+        return self._claims.finish(request, may_linger=not is_held) or is_held, params
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         offers, claims, scheduled = self._offers, self._claims, scheduler_output.num_scheduled_tokens
@@ -176,11 +183,19 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         )
 
     def get_kv_connector_stats(self) -> PdfsmStats | None:
-        return None if self._worker is None else self._worker.tally.take()
+        figures = None if self._worker is None else self._worker.tally.take()
+        return PdfsmStats(data=figures) if figures else None
 
     def shutdown(self) -> None:
         if self._worker is not None:
             self._worker.close()
+
+
+def _keeping_the_last_window(
+    remove: Callable[..., None], request_id: str, processed_computed_tokens: int, **others: Any
+) -> None:
+    """As a request ends, vLLM would keep only the window of the token after its last."""
+    remove(request_id, max(0, processed_computed_tokens - 1), **others)
 
 
 # MultiConnector finds the class of a child's stats by its name alone.

@@ -20,17 +20,14 @@ import torch
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
-from pdfsm._config import secret_key
-from pdfsm._events import BootstrapInfo, EmbeddingsReady, Failed
-from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
+from pdfsm import BootstrapInfo, EmbeddingItem, EmbeddingReceiver, EmbeddingSender, EmbeddingsReady, Failed
+from pdfsm.engine.handover import check_signature, signed
 from pdfsm.engine.identity import STALE
+from pdfsm.engine.outcomes import ABSENT_AFTER_S, cause
 from pdfsm.hosts.vllm._identity import WorkerWeights, engine_core, follow_in_core
-from pdfsm.hosts.vllm._loading import ABSENT_AFTER_S
-from pdfsm.hosts.vllm._params import check_signature, signed
 from pdfsm.hosts.vllm._prompts import media_digest
 from pdfsm.hosts.vllm._settings import read_settings
 from pdfsm.hosts.vllm._versions import log
-from pdfsm.observe.escaping import escaped
 
 _POLL_INTERVAL_S = 1.0
 
@@ -75,7 +72,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         logging.getLogger("pdfsm").parent = logging.getLogger("vllm")
         transfer, dp_index = vllm_config.ec_transfer_config, vllm_config.parallel_config.data_parallel_index
         self._config, _ = read_settings(transfer.ec_connector_extra_config, dp_index, transfer.ec_port)
-        self._secret, self._dtype = secret_key(self._config), vllm_config.model_config.dtype
+        self._dtype = vllm_config.model_config.dtype
         self._step, self._rooms = _Step(), dict[str, dict[str, int]]()
         self._fetches, self._asked = dict[str, _Fetch](), dict[str, list[str]]()
         self._outbox: _Outbox | None = None
@@ -143,7 +140,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
             source = _Source(
                 host, self._config.port, rooms[name], widths[feature.modality], media_digest(feature).hex()
             )
-            signature = signed(self._secret, *source.signed_parts())
+            signature = signed(self._config, *source.signed_parts())
             # Without metadata a proxy leaves the media in the request, so a failed load can be encoded again.
             items[name] |= msgspec.structs.asdict(source) | {"signature": signature, "metadata": {}}
             items[name].setdefault("item_indices", []).append(index)
@@ -167,7 +164,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         if name not in self._fetches:
             try:
                 source = msgspec.convert(entry, _Source)
-                check_signature(self._secret, source.signature, *source.signed_parts())
+                check_signature(self._config, source.signature, *source.signed_parts())
                 info = BootstrapInfo(source.peer_host, source.peer_port, source.room)
                 item = EmbeddingItem(info, feature.mm_position.get_num_embeds(), source.width, self._dtype)
                 receiver.register(name, [item], fingerprint=digest)
@@ -188,7 +185,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
                 fetch = self._fetches[event.request_id]
                 fetch.is_over = True
                 if isinstance(event, Failed):
-                    log.warning("pdfsm: %r is encoded here: %s", event.request_id, escaped(event.detail))
+                    log.warning("pdfsm: %r is encoded here: %s", event.request_id, cause(event))
                 else:
                     fetch.tensor = event.embeddings[0]
                     log.debug("pdfsm: %r came from its encoder", event.request_id)

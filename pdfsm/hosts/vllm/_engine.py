@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from pdfsm._config import secret_key
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._identity import engine_core, follow_in_core
 from pdfsm.hosts.vllm._prompts import Prompts
@@ -19,20 +18,23 @@ class Engine:
         self.config, self.options = read_settings(
             transfer.kv_connector_extra_config, parallel.data_parallel_index
         )
-        self.secret, self.groups = secret_key(self.config), _versions.cache_groups(kv_cache_config)
+        self.groups = _versions.cache_groups(kv_cache_config)
         self.is_producer, self.is_consumer = transfer.is_kv_producer, transfer.is_kv_consumer
         self.sends = self.is_producer or self.options.bidirectional_kv_xfer
         self.receives = self.is_consumer or self.options.bidirectional_kv_xfer
         kinds = {group.kind for group in self.groups}
-        self.withheld_tokens = max(int(kinds != {"full"}), _versions.tokens_that_drafts_rewrite(vllm_config))
+        has_state, self.has_window = bool(kinds & {"state", "ring"}), "window" in kinds
+        self.withheld_tokens = max(int(has_state), _versions.tokens_that_drafts_rewrite(vllm_config))
         """At the prompt's end. Decode computes the last token to sample, and needs the state before it."""
+        self.unkept_tokens = max(self.withheld_tokens, int(self.has_window))
+        """Decode counts these as not loaded, or it would drop the start of the last one's window."""
         # A stage without state has the same blocks, and vLLM tells it too to zero them.
         self.zeroes_blocks = bool(kv_cache_config.needs_kv_cache_zeroing) or "state" in kinds
         self.has_priorities = vllm_config.scheduler_config.policy == "priority"
         is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
         self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb
         """The requests of one HTTP call may go to different engines."""
-        if self.options.bidirectional_kv_xfer and kinds & {"state", "ring"}:
+        if self.options.bidirectional_kv_xfer and has_state:
             raise ValueError("pdfsm cannot send recurrent state back to prefill: unset bidirectional_kv_xfer")
         if parallel.prefill_context_parallel_size > 1 and (
             self.receives or parallel.decode_context_parallel_size > 1
@@ -42,6 +44,10 @@ class Engine:
         self.fingerprint = Prompts(core).fingerprint
         if core is not None and self.config.model_id is None:
             follow_in_core(core)
+
+
+def has_ended_well(request: Any) -> bool:
+    return str(request.get_finished_reason()) not in ("abort", "error")
 
 
 def asks_for(request: Any, flag: str, has_role: bool, role: str) -> bool:

@@ -14,6 +14,7 @@ from pdfsm.engine.identity import DEFAULT_VERSION, ModelIdentity
 from pdfsm.engine.kv_format import KVFormat
 from pdfsm.engine.model_settings import settings_parts
 
+ENGINE = "vllm"
 # These hand every tensor whole to each worker's `load_weights`.
 _WHOLE_TENSOR_BACKENDS = ("nccl", "ipc", "inproc")
 _REFRESH = "pdfsm_refresh_identity"
@@ -51,6 +52,10 @@ class WorkerWeights:
             listener(False)
         return self.identity.embedding_id
 
+    @property
+    def model(self) -> Any:
+        return None if self._worker is None else self._worker.get_model()
+
     @functools.cached_property
     def identity(self) -> ModelIdentity:
         """It is made on first use, since an encoder's connector comes before its model."""
@@ -61,10 +66,12 @@ class WorkerWeights:
             original = rope.get("original_max_position_embeddings", 0)
             settings["uses_long_rope"] = model.max_model_len > original
         parts = settings_parts(settings, model.dtype, model.quantization)
-        identity = ModelIdentity(self._source(), parts, self._kv_format)
+        identity = ModelIdentity(
+            self._source(), parts, self._kv_format, engine=ENGINE, model_type=settings.get("model_type")
+        )
         identity.listeners = self.listeners
         if self._worker is not None:
-            identity.watch(self._worker.get_model())
+            identity.watch(self.model)
             for owner, name, around in (
                 (self._worker.model_runner, "reload_weights", self._reload),
                 (self._worker, "init_weight_transfer_engine", self._connect),

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 import torch
 
-from pdfsm.hosts.vllm._buffers import Layer
+from pdfsm import Buffer, BufferGroup, KVCache, OwnedPages
+from pdfsm.engine.buffers import beside_interleaved_rotary
+from pdfsm.hosts.vllm._buffers import Layer, layer_numbers
 from pdfsm.hosts.vllm._versions import CacheGroup
-from pdfsm.kv.cache import DEFAULT_GROUP, Buffer, BufferGroup, KVCache
-from pdfsm.kv.tables import OwnedPages
 
 Blocks = Sequence[Sequence[int]]
 """A table for each of vLLM's groups."""
@@ -39,22 +39,30 @@ class CacheLayout:
         vllm_config: Any,
         num_blocks: int,
         rank: int,
+        model: torch.nn.Module | None,
     ) -> None:
         modules = vllm_config.compilation_config.static_forward_context
         shapes = {spec for each in groups if each.kind in ("full", "window") for spec in _shapes(each)}
         has_one_shape = len(shapes) == 1 and vllm_config.speculative_config is None
         self._rank, self._groups = rank, dict[str, _Group]()
-        found: dict[str, list[Buffer]] = {}
-        for group in groups:
-            name = f"{DEFAULT_GROUP}{group.index or ''}"
-            layers = [
+        held = {
+            group.index: [
                 Layer(layer, _checked(layer, tensors[layer], num_blocks), spec, modules[layer], vllm_config)
                 for layer, spec in group.specs.items()
                 if layer in tensors
             ]
+            for group in groups
+        }
+        paged = [each for group in groups if group.kind in ("full", "window") for each in held[group.index]]
+        numbers = layer_numbers(paged, vllm_config.model_config.get_total_num_hidden_layers())
+        interleaved = set(map(id, beside_interleaved_rotary(model)))
+        found: dict[str, list[Buffer]] = {}
+        for group in groups:
+            name, layers = f"kv{group.index or ''}", held[group.index]
             # A layer may share an earlier one's cache. Layers of different groups share memory by design.
             for layer in {each.tensor.data_ptr(): each for each in reversed(layers)}.values():
-                buffers = [*layer.states()] if group.kind == "state" else [layer.attention(has_one_shape)]
+                about = numbers.get(layer.name), has_one_shape, id(layer.module) in interleaved
+                buffers = [*layer.states()] if group.kind == "state" else layer.attention(*about)
                 found[layer.name] = [_in_group(each, name, group) for each in buffers]
             if layers:
                 split = len(layers[0].tensor) // num_blocks
@@ -82,6 +90,19 @@ class CacheLayout:
             for name, group in self._groups.items()
             if last or not self._moves_last(name)
         }
+
+    def destination(self, blocks: Blocks, kept_tokens: int, num_tokens: int) -> dict[str, Any]:
+        """vLLM allocates only what the tokens after `kept_tokens` will read. Other pages are passed over."""
+        tables = self.tables(blocks)
+        for name, group in self._groups.items():
+            if (size := group.pages.page_size) is None:
+                continue
+            span, window = size * group.pages.dcp_size, group.of.window or num_tokens
+            wanted = range(max(0, kept_tokens - window) // span, -(-kept_tokens // span))
+            offered = range(max(0, num_tokens - window - 1) // span, -(-num_tokens // span))
+            if wanted.start > offered.start or wanted.stop < offered.stop:
+                tables[name] = _only(tables[name], wanted, offered.stop)
+        return tables
 
     def no_tables(self, num_tokens: int) -> dict[str, Any]:
         """For a request that needs none of its tokens."""
@@ -124,6 +145,14 @@ class CacheLayout:
         return OwnedPages(owner == self._rank % group.owners, pages)
 
 
+def _only(table: Any, wanted: range, length: int) -> OwnedPages:
+    is_held = np.asarray(table.mask) if isinstance(table, OwnedPages) else np.ones(len(table), bool)
+    entries, pages = np.flatnonzero(is_held), np.asarray(getattr(table, "pages", table))
+    is_wanted, mask = (wanted.start <= entries) & (entries < wanted.stop), np.zeros(length, bool)
+    mask[entries[is_wanted]] = True
+    return OwnedPages(mask, pages[is_wanted])
+
+
 def _shapes(group: CacheGroup) -> list[tuple[int, int]]:
     return [
         (getattr(spec, "num_kv_heads", 0), getattr(spec, "head_size", 0)) for spec in group.specs.values()
@@ -147,7 +176,10 @@ def _in_group(buffer: Buffer, name: str, group: CacheGroup) -> Buffer:
 def _describe(group: CacheGroup, split: int, parallel: Any) -> _Group:
     if group.kind in ("state", "ring"):
         return _Group(group, BufferGroup(slots=True), split, 1)
-    pages = BufferGroup(page_size=group.block_size // split, window=group.window or None)
+    # One more than a request keeps: a decode that computes the last token again reads that much further back.
+    pages = BufferGroup(
+        page_size=group.block_size // split, window=group.window + 1 if group.window else None
+    )
     ranks = parallel.decode_context_parallel_size if group.is_dcp_sharded else 1
     if ranks == 1 or parallel.cp_kv_cache_interleave_size == 1:
         return _Group(group, attrs.evolve(pages, dcp_size=ranks), split, 1)

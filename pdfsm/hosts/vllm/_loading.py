@@ -7,16 +7,13 @@ from collections.abc import Sequence
 
 import attrs
 
-from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
+from pdfsm import Event, Failed, FailureReason, KVReceiver
+from pdfsm.engine.handover import PREEMPTED, next_room
 from pdfsm.engine.identity import STALE
+from pdfsm.engine.outcomes import ABSENT_AFTER_S, GONE, Tally, is_final, was_aborted_with
 from pdfsm.hosts.vllm._layout import CacheLayout
-from pdfsm.hosts.vllm._orders import PREEMPTED, Abort, Claim, Load
-from pdfsm.hosts.vllm._stats import Tally
-from pdfsm.kv.endpoints import KVReceiver
-
-# Long enough for a sender that has just restarted to be looked up again.
-ABSENT_AFTER_S = 1.0
-_GONE = "the engine that computed it has stopped, or has freed its blocks"
+from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
+from pdfsm.hosts.vllm._request_ids import request_of
 
 
 @attrs.define
@@ -26,6 +23,7 @@ class _Transfer:
     since_s: float | None = None
     is_aborted: bool = False
     is_stale: bool = False
+    linger: Linger | None = None
 
 
 class Loading:
@@ -36,8 +34,9 @@ class Loading:
         """Claims that the sender should know at once, and when to give up on each."""
         self._ended: dict[str, bool] = {}
         """By request: whether its load failed."""
+        self._freed: set[str] = set()
 
-    def obey(self, orders: Sequence[Claim | Load | Abort]) -> None:
+    def obey(self, orders: Sequence[Claim | Load | Linger | Abort]) -> None:
         for order in orders:
             transfer = self._live.get(order.transfer_id)
             match order:
@@ -48,6 +47,10 @@ class Loading:
                     self._receive(order)
                 case Load(blocks=blocks) if blocks is not None:  # It failed before vLLM found blocks for it.
                     self._ended[order.request_id] = True
+                case Linger() if transfer is not None:
+                    transfer.linger = order
+                case Linger():
+                    self._freed.add(order.request_id)
                 case Abort(transfer_id, detail) if transfer is not None:
                     transfer.is_aborted = True
                     self.receiver.abort(transfer_id, detail)
@@ -63,16 +66,20 @@ class Loading:
             if deadline_s > time.monotonic():
                 break
             if self.receiver.is_sender_absent(transfer_id):
-                self.receiver.abort(transfer_id, _GONE)
+                self.receiver.abort(transfer_id, GONE)
             self._unanswered[transfer_id] = self._unanswered.pop(transfer_id) + ABSENT_AFTER_S / 4
         for _ in range(polls):
             self.hear(self.receiver.poll())
         ended, self._ended = self._ended, {}
         return ended
 
+    def take_freed(self) -> set[str]:
+        freed, self._freed = self._freed, set()
+        return freed
+
     def hear(self, events: Sequence[Event], can_retry: bool = True) -> None:
         for event in events:
-            if not isinstance(event, FINAL_EVENTS):
+            if not is_final(event):
                 continue
             transfer = self._live.pop(event.request_id)
             if transfer.is_stale and not isinstance(event, Failed):  # It had ended before the abort.
@@ -81,15 +88,18 @@ class Loading:
             self._unanswered.pop(event.request_id, None)
             if failure and failure.reason is FailureReason.FENCE_FAILED:
                 raise RuntimeError(f"pdfsm cannot go on, as blocks may still be written: {failure.detail}")
-            if failure and failure.detail.endswith(PREEMPTED) and can_retry and not transfer.is_aborted:
-                info = attrs.evolve(transfer.claim.info, room=transfer.claim.info.room + 1)
+            if was_aborted_with(event, PREEMPTED) and can_retry and not transfer.is_aborted:
+                info = attrs.evolve(transfer.claim.info, room=next_room(transfer.claim.info.room))
                 self._claim(
                     attrs.evolve(transfer, claim=attrs.evolve(transfer.claim, info=info), is_stale=False)
                 )
                 continue
             if transfer.load is not None and transfer.load.blocks is not None:
                 self._ended[transfer.load.request_id] = failure is not None
-            self._tally.add("load", event, self.receiver, transfer.since_s, is_wanted=not transfer.is_aborted)
+            if transfer.linger is not None:
+                self._freed.add(transfer.linger.request_id)
+            name = request_of(event.request_id)
+            self._tally.add(self.receiver, event, name, transfer.since_s, is_wanted=not transfer.is_aborted)
 
     def _claim(self, transfer: _Transfer) -> None:
         claim = transfer.claim
@@ -107,8 +117,9 @@ class Loading:
                 self.receiver.receive(load.transfer_id, layout.no_tables(total), total, prefix_tokens=total)
             else:
                 if self._zeroes_blocks:
-                    layout.zero_unfilled(load.blocks, load.prefix_tokens, total)
-                tables, prefixes = layout.tables(load.blocks), layout.prefixes(load.prefix_tokens)
+                    layout.zero_unfilled(load.blocks, load.prefix_tokens, load.kept_tokens)
+                tables = layout.destination(load.blocks, load.kept_tokens, total)
+                prefixes = layout.prefixes(load.prefix_tokens)
                 self.receiver.receive(
                     load.transfer_id, tables, total, prefix_tokens=prefixes, priority=load.priority
                 )

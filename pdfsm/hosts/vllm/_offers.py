@@ -7,11 +7,24 @@ from typing import Any
 
 import attrs
 
-from pdfsm.hosts.vllm import _params, _versions
-from pdfsm.hosts.vllm._engine import Engine, asks_for
+from pdfsm.engine.handover import (
+    ALL_PROMPTS,
+    ALL_SAMPLES,
+    LISTED,
+    ONE,
+    PREEMPTED,
+    HandOver,
+    Place,
+    Ticket,
+    next_room,
+)
+from pdfsm.engine.outcomes import CANCELLED
+from pdfsm.hosts.vllm import _versions
+from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well
+from pdfsm.hosts.vllm._first_tokens import FirstTokens
 from pdfsm.hosts.vllm._layout import Blocks
-from pdfsm.hosts.vllm._orders import PREEMPTED, Abort, Offer, Send, Stream
-from pdfsm.hosts.vllm._params import Place, Ticket
+from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
+from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 
 Answer = tuple[bool, dict[str, Any] | None]
 """Whether vLLM must hold the blocks, and the response's `kv_transfer_params`."""
@@ -21,9 +34,9 @@ Answer = tuple[bool, dict[str, Any] | None]
 class _Pending:
     request: Any
     offer: Offer
-    ticket: Ticket | None
-    """None where the proxy pairs the calls by a `transfer_id`."""
+    ticket: Ticket
     num_tokens: int
+    cached_tokens: int = 0
 
 
 class Offers:
@@ -33,47 +46,48 @@ class Offers:
         self.orders: list[Offer | Stream | Send | Abort] = []
         self._engine, self._pending = engine, dict[str, _Pending]()
         self._streaming: dict[str, _Pending] = {}
+        self._first_tokens = FirstTokens(engine.config.max_top_logprobs)
 
     def add(self, request: Any) -> None:
         """Opens the room now, so that it exists before any response names it."""
-        engine, place = self._engine, Place.of(request.request_id)
+        engine = self._engine
         if not asks_for(request, "do_remote_decode", engine.is_producer, "kv_producer"):
             return
-        num_tokens, params = request.num_prompt_tokens - engine.withheld_tokens, request.kv_transfer_params
+        num_tokens = request.num_prompt_tokens - engine.withheld_tokens
         # With prompt logprobs, the whole prompt is needed here, and decode computes it anyway.
         if num_tokens < 1 or (engine.withheld_tokens and _versions.needs_whole_prompt(request)):
             return
-        transfer_id, mark = _params.name_transfer(request), engine.fingerprint(request, num_tokens)
-        ticket, room = None, None
-        if isinstance(params.get("transfer_id"), str):
-            room = _params.paired_room(params, place)
-        elif engine.splits_calls:
-            ticket = Ticket(transfer_id, place.call, _params.ONE)
-            room = ticket.room(engine.id, place._replace(sample=None), mark)
-        else:
-            scope = _params.ALL_PROMPTS if place.sample is None else _params.ALL_SAMPLES
-            ticket = Ticket(transfer_id, place.call, scope)
-            room = ticket.room(engine.id, place, mark)
-        if room is not None:
-            _shorten(request, engine.withheld_tokens)
-            self._pending[request.request_id] = _Pending(
-                request, Offer(transfer_id, room, mark), ticket, num_tokens
+        transfer_id, mark = name_transfer(request), engine.fingerprint(request, num_tokens)
+        try:
+            ticket, place = self._ticket(request, transfer_id)
+        except ValueError as error:
+            _versions.log.warning(
+                "pdfsm: %.200r has bad kv_transfer_params: %.300s", request.request_id, error
             )
-            self.orders.append(self._pending[request.request_id].offer)
+            return
+        if (room := ticket.room(place, mark)) is not None:
+            self._prepare(request, ticket)
+            offer = Offer(transfer_id, room, None if request.abort_immediately else mark)
+            self._pending[request.request_id] = _Pending(request, offer, ticket, num_tokens)
+            self.orders.append(offer)
+
+    def note_cached(self, request: Any, cached_tokens: int) -> None:
+        if (pending := self._pending.get(request.request_id)) is not None:
+            pending.cached_tokens = cached_tokens
 
     def stream(self, scheduled: dict[str, int], blocks_of: Callable[[str], Blocks]) -> None:
-        """With a `transfer_id` decode may be waiting already, so each layer leaves once it is computed."""
+        """In a room that the router named, decode may be waiting, so each layer leaves once computed."""
         for request_id, pending in list(self._streaming.items()):
             if pending.request.num_preemptions:
                 del self._streaming[request_id]
-                lost, again = pending.offer, _params.name_transfer(pending.request)
-                pending.offer = Offer(again, lost.room + 1, lost.fingerprint)
+                lost, again = pending.offer, name_transfer(pending.request)
+                pending.offer = Offer(again, next_room(lost.room), lost.fingerprint)
                 self.orders += [Abort(lost.transfer_id, PREEMPTED), pending.offer]
         for request_id in scheduled.keys() & self._pending.keys():
             pending = self._pending[request_id]
             computed = pending.request.num_computed_tokens
             if (
-                pending.ticket is None
+                not pending.ticket.is_computed
                 and not pending.request.num_preemptions
                 and computed < pending.num_tokens
             ):
@@ -84,60 +98,67 @@ class Offers:
     def finish(self, request: Any, blocks: Blocks) -> Answer:
         self._streaming.pop(request.request_id, None)
         pending = self._pending.pop(request.request_id, None)
-        is_whole = str(request.get_finished_reason()) not in ("abort", "error")
         if pending is None:
-            return self._send_back(request, blocks) if is_whole else (False, None)
-        if not is_whole or request.num_computed_tokens < pending.num_tokens:
-            self.orders.append(Abort(pending.offer.transfer_id, "the request ended on prefill"))
+            return self._send_back(request, blocks) if has_ended_well(request) else (False, None)
+        if not has_ended_well(request) or request.num_computed_tokens < pending.num_tokens:
+            self.orders.append(Abort(pending.offer.transfer_id, CANCELLED))
             return False, None
-        lease_s = self._engine.config.claim_timeout_s
-        self.orders.append(
-            Send(pending.offer.transfer_id, request.request_id, blocks, pending.num_tokens, lease_s)
-        )
-        return True, pending.ticket and self._params(pending.ticket, blocks, is_prefill=True)
+        engine, transfer_id = self._engine, pending.offer.transfer_id
+        token = None if engine.withheld_tokens else self._first_tokens.of(request, pending.cached_tokens)
+        lease_s = engine.config.claim_timeout_s
+        self.orders.append(Send(transfer_id, request.request_id, blocks, pending.num_tokens, lease_s, token))
+        return True, self._params(pending.ticket, blocks) if pending.ticket.is_computed else None
+
+    def _ticket(self, request: Any, transfer_id: str) -> tuple[Ticket, Place]:
+        engine, (call, place) = self._engine, call_and_place(request.request_id)
+        if (given := Ticket.given_to_prefill(request.kv_transfer_params)) is not None:
+            return given, place
+        if engine.splits_calls:
+            return Ticket(ONE, transfer_id, engine.id, call), place._replace(sample=None)
+        return Ticket(
+            ALL_PROMPTS if place.sample is None else ALL_SAMPLES, transfer_id, engine.id, call
+        ), place
+
+    def _prepare(self, request: Any, ticket: Ticket) -> None:
+        if self._engine.unkept_tokens:  # A further step would change the state, or drop part of the window.
+            request.max_tokens = 1
+        if ticket.scope != LISTED and request.sampling_params is not None:
+            # vllm-router sets it to 1, whatever the client asked for. Decode may go on from this token.
+            request.sampling_params.min_tokens = 0
+        _shorten(request, self._engine.withheld_tokens)
 
     def _send_back(self, request: Any, blocks: Blocks) -> Answer:
         """Decode keeps a finished turn for the prefill of the next."""
-        engine, params, place = self._engine, request.kv_transfer_params, Place.of(request.request_id)
+        engine, params = self._engine, request.kv_transfer_params
         is_decode = isinstance(params, dict) and params.get("do_remote_prefill")
-        if (
-            not (engine.options.bidirectional_kv_xfer and is_decode)
-            or place.prompt
-            or place.sample is not None
-        ):
+        if not (engine.options.bidirectional_kv_xfer and is_decode):
+            return False, None
+        ticket = Ticket(ONE, name_transfer(request), engine.id)
+        if call_and_place(request.request_id)[1] != Place() or (room := ticket.room(Place())) is None:
             return False, None
         num_tokens = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        ticket, mark = (
-            Ticket(_params.name_transfer(request), "", _params.ONE),
-            engine.fingerprint(request, num_tokens),
-        )
+        mark, lease_s = engine.fingerprint(request, num_tokens), engine.options.decoder_kv_blocks_ttl
         self.orders += [
-            Offer(ticket.transfer_id, _params.room_of(engine.id, ticket.transfer_id), mark),
-            Send(
-                ticket.transfer_id,
-                request.request_id,
-                blocks,
-                num_tokens,
-                engine.options.decoder_kv_blocks_ttl,
-            ),
+            Offer(ticket.name, room, mark),
+            Send(ticket.name, request.request_id, blocks, num_tokens, lease_s),
         ]
         held = {"remote_num_tokens": num_tokens, "remote_fingerprint": mark.hex()}
-        return True, self._params(ticket, blocks, is_prefill=False) | held
-
-    def _params(self, ticket: Ticket, blocks: Blocks, is_prefill: bool) -> dict[str, Any]:
-        assert self.address is not None
-        return {
-            "do_remote_prefill": is_prefill,
-            "do_remote_decode": not is_prefill,
-            "remote_block_ids": [list(each) for each in blocks],  # Unused here, but proxies look for it.
-            **_params.write_source(self._engine.secret, self._engine.id, self.address, ticket),
+        return True, self._params(ticket, blocks) | {
+            "do_remote_prefill": False,
+            "do_remote_decode": True,
+            **held,
         }
+
+    def _params(self, ticket: Ticket, blocks: Blocks) -> dict[str, Any]:
+        assert self.address is not None
+        params = HandOver(*self.address, ticket).params(self._engine.config)
+        return params | {"remote_block_ids": [list(each) for each in blocks]}
 
 
 def _shorten(request: Any, tokens: int) -> None:
     """vLLM has no call for this. Its own connectors edit the request too."""
     if tokens:
-        request.num_prompt_tokens, request.max_tokens = request.num_prompt_tokens - tokens, 1
+        request.num_prompt_tokens -= tokens
         for name in ("prompt_token_ids", "prompt_embeds"):
             if (values := getattr(request, name)) is not None:
                 setattr(request, name, values[:-tokens])

@@ -8,18 +8,15 @@ from __future__ import annotations
 
 import attrs
 
-from pdfsm._events import BootstrapInfo
+from pdfsm import BootstrapInfo, FirstToken
 from pdfsm.hosts.vllm._layout import Blocks
-
-PREEMPTED = "prefill preempted it, and sends it again"
-"""As an abort's detail: the transfer starts over in the next room."""
 
 
 @attrs.frozen
 class Offer:
     transfer_id: str
     room: int
-    fingerprint: bytes
+    fingerprint: bytes | None
 
 
 @attrs.frozen
@@ -40,6 +37,7 @@ class Send:
     blocks: Blocks
     num_tokens: int
     lease_s: float
+    first_token: FirstToken | None = None
 
 
 @attrs.frozen
@@ -60,7 +58,17 @@ class Load:
     blocks: Blocks | None
     num_tokens: int
     prefix_tokens: int
+    kept_tokens: int
+    """Those that vLLM will count as computed."""
     priority: int
+
+
+@attrs.frozen
+class Linger:
+    """The request has ended without a load. Until it is reported, vLLM steps, and so lets prefill finish."""
+
+    transfer_id: str
+    request_id: str
 
 
 @attrs.frozen
@@ -72,6 +80,6 @@ class Abort:
 @attrs.define
 class Orders:
     sender: list[Offer | Stream | Send | Abort] = attrs.Factory(list)
-    receiver: list[Claim | Load | Abort] = attrs.Factory(list)
+    receiver: list[Claim | Load | Linger | Abort] = attrs.Factory(list)
     is_starved: bool = False
     """Requests wait for blocks, and none is running."""

@@ -5,15 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from pdfsm._events import FINAL_EVENTS, Event, Failed
+from pdfsm import Event, KVSender
 from pdfsm.engine.identity import STALE
+from pdfsm.engine.outcomes import EXPIRED, Tally, is_final
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
-from pdfsm.hosts.vllm._stats import Tally
-from pdfsm.kv.endpoints import KVSender
+from pdfsm.hosts.vllm._request_ids import request_of
 
 _LEASE_CHECK_INTERVAL_S = 0.1
-_EXPIRED = "no decode asked for it in time"
 
 
 class Sending:
@@ -43,7 +42,7 @@ class Sending:
                     self._freed.add(order.request_id)
                 case Send():
                     self._held[order.transfer_id] = order, time.monotonic()
-                    self._send(order)
+                    self._send(order, first_token=order.first_token)
                 case Stream():
                     if step is None:
                         self._unrecorded = [None, *reversed(self._layout.hooked_layers)]
@@ -78,12 +77,12 @@ class Sending:
 
     def hear(self, events: Sequence[Event]) -> None:
         for event in events:
-            if isinstance(event, FINAL_EVENTS):
+            if is_final(event):
                 self._live.remove(event.request_id)
                 if (held := self._held.pop(event.request_id, None)) is not None:
                     self._freed.add(held[0].request_id)
-                is_expired = isinstance(event, Failed) and event.detail.endswith(_EXPIRED)
-                self._tally.add("send", event, self.sender, held and held[1], is_expired)
+                name = request_of(event.request_id)
+                self._tally.add(self.sender, event, name, held and held[1], is_wanted=False)
 
     def _send(self, order: Stream | Send, last: bool = True, **options: object) -> None:
         try:
@@ -102,4 +101,4 @@ class Sending:
         for transfer_id, (order, since_s) in self._held.items():
             lease_s = min(order.lease_s, self._starved_lease_s) if self._is_starved else order.lease_s
             if now - since_s > lease_s and self.sender.is_unclaimed(transfer_id):
-                self.sender.abort(transfer_id, _EXPIRED)
+                self.sender.abort(transfer_id, EXPIRED)

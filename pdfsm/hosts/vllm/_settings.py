@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from pdfsm._config import Config
-from pdfsm.engine.settings import connector_options, read_config
+from pdfsm import Config
+from pdfsm.engine.settings import connector_options, read_config, trusts_transfer_id
 
 # Each DP engine serves its own bootstrap, and its responses say where.
 _CONFIG_FIELDS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size"}
@@ -39,7 +39,7 @@ def read_settings(given: Mapping[str, Any], dp_index: int = 0, port: int = 0) ->
     fields = {name: value for name, value in given.items() if name in _CONFIG_FIELDS}
     config = attrs.evolve(read_config(has_own_port=True, **(defaults | fields)), **fields)
     try:
-        unsigned = {"trust_transfer_id": config.secret is None}
+        unsigned = {"trust_transfer_id": trusts_transfer_id(config)}
         options = msgspec.convert({**unsigned, **connector_options(), **given}, Options)
     except msgspec.ValidationError as error:
         raise ValueError(f"a setting of pdfsm is wrong: {error}") from None

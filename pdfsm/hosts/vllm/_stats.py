@@ -2,70 +2,17 @@
 
 from __future__ import annotations
 
-import collections
-import logging
 import statistics
-import time
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from pdfsm._events import Event, Failed, FailureReason
-from pdfsm.hosts.vllm._versions import log
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.observe.counts import BUCKETS_S
-from pdfsm.observe.escaping import escaped
-
-_DIRECTIONS, _OUTCOMES = ("send", "load"), ("done", "cancelled", "expired", "failed")
-
-
-class Tally:
-    """One worker's endings since vLLM last asked. Every worker counts bytes, and one the requests."""
-
-    def __init__(self, counts_requests: bool) -> None:
-        self._counts_requests = counts_requests
-        self._data: dict[str, list[float]] = collections.defaultdict(list)
-
-    def add(
-        self,
-        direction: str,
-        event: Event,
-        endpoint: KVSender | KVReceiver,
-        since_s: float | None,
-        is_expired: bool = False,
-        is_wanted: bool | None = None,
-    ) -> None:
-        outcome = "expired" if is_expired else _outcome(event, is_wanted)
-        if (story := endpoint.story(event.request_id)) is not None:
-            self._data[f"{direction} bytes"].append(story.moved_bytes)
-        if not self._counts_requests:
-            return
-        self._data[f"{direction} {outcome}"].append(1)
-        if isinstance(event, Failed):
-            name, level = event.request_id.rpartition("/")[0], logging.DEBUG
-            level = level if outcome == "cancelled" else logging.WARNING
-            text = "pdfsm: the KV %s of request %r ended as %s (%s): %s"
-            log.log(level, text, direction, name, outcome, event.reason.value, escaped(event.detail))
-        elif since_s is not None:
-            self._data[f"{direction} seconds"].append(time.monotonic() - since_s)
-
-    def take(self) -> PdfsmStats | None:
-        if not self._data:
-            return None
-        data, self._data = dict(self._data), collections.defaultdict(list)
-        return PdfsmStats(data=data)
-
-
-def _outcome(event: Event, is_wanted: bool | None) -> str:
-    if not isinstance(event, Failed):
-        return "done"
-    is_abort = event.reason in (FailureReason.ABORTED, FailureReason.PEER_ABORTED)
-    return "cancelled" if is_abort and not is_wanted else "failed"
+from pdfsm.engine.outcomes import Figures, Metrics
 
 
 class PdfsmStats(KVConnectorStats):  # type: ignore[misc]
     def reset(self) -> None:
-        self.data: dict[str, list[float]] = {}
+        self.data: Figures = {}
 
     def is_empty(self) -> bool:
         return not self.data
@@ -91,29 +38,10 @@ class PdfsmStats(KVConnectorStats):  # type: ignore[misc]
 class PdfsmPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        labels = [*self._labelnames, "direction"]
-        transfers = self._counter_cls(
-            name="vllm:pdfsm_transfers",
-            documentation="KV transfers that ended.",
-            labelnames=[*labels, "outcome"],
-        )
-        moved = self._counter_cls(name="vllm:pdfsm_bytes", documentation="KV bytes moved.", labelnames=labels)
-        seconds = self._histogram_cls(
-            name="vllm:pdfsm_transfer_seconds",
-            documentation="Time from the blocks' being ready, or allocated, to the end of their transfer.",
-            labelnames=labels,
-            buckets=BUCKETS_S,
-        )
-        self._observers: dict[tuple[int, str], Any] = {}
-        for engine, values in self.per_engine_labelvalues.items():
-            for direction in _DIRECTIONS:
-                self._observers[engine, f"{direction} bytes"] = moved.labels(*values, direction).inc
-                self._observers[engine, f"{direction} seconds"] = seconds.labels(*values, direction).observe
-                for outcome in _OUTCOMES:
-                    counter = transfers.labels(*values, direction, outcome)
-                    self._observers[engine, f"{direction} {outcome}"] = counter.inc
+        metrics = Metrics("vllm", self._counter_cls, self._histogram_cls, self._labelnames)
+        self._observers = {
+            engine: metrics.observer(*values) for engine, values in self.per_engine_labelvalues.items()
+        }
 
-    def observe(self, transfer_stats_data: dict[str, list[float]], engine_idx: int = 0) -> None:
-        for name, values in transfer_stats_data.items():
-            for value in values:
-                self._observers[engine_idx, name](value)
+    def observe(self, transfer_stats_data: Figures, engine_idx: int = 0) -> None:
+        self._observers[engine_idx](transfer_stats_data)

@@ -7,25 +7,21 @@ import logging
 from collections.abc import Mapping
 
 import attrs
-import msgspec
 import torch
 from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
-from pdfsm._config import MAX_TIMEOUT_S, Config
+from pdfsm import Config, KVReceiver, KVSender
+from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, Whereabouts
 from pdfsm.engine.identity import ModelIdentity
+from pdfsm.engine.outcomes import Tally
 from pdfsm.hosts.vllm._engine import Engine
-from pdfsm.hosts.vllm._identity import WorkerWeights
+from pdfsm.hosts.vllm._identity import ENGINE, WorkerWeights
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._loading import Loading
-from pdfsm.hosts.vllm._orders import Orders, Send
+from pdfsm.hosts.vllm._orders import Linger, Orders, Send
 from pdfsm.hosts.vllm._sending import Sending
-from pdfsm.hosts.vllm._stats import Tally
-from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
-from pdfsm.net.channel import own_address, resolve
-from pdfsm.net.http_server import Reply
-from pdfsm.transports.memory import machine
 
+_NEVER_S = 1e9
 _STARVED_LEASE_SHARE = 1 / 6
 
 
@@ -36,8 +32,9 @@ class Worker:
         logging.getLogger("pdfsm").parent = logging.getLogger("vllm")  # For its format and its level.
         ranks, stages = get_tp_group(), get_pp_group()
         self._engine, self._group = engine, ranks.cpu_group if ranks.world_size > 1 else None
+        weights = WorkerWeights.of_this_worker(engine.vllm_config)
         self._layout = CacheLayout(
-            tensors, engine.groups, engine.vllm_config, num_blocks, ranks.rank_in_group
+            tensors, engine.groups, engine.vllm_config, num_blocks, ranks.rank_in_group, weights.model
         )
         self._config = attrs.evolve(engine.config, pp_rank=stages.rank_in_group, pp_size=stages.world_size)
         self._workers = ranks.world_size * stages.world_size
@@ -52,16 +49,15 @@ class Worker:
         self._identity: ModelIdentity | None = None
         with contextlib.ExitStack() as self._resources:
             if self._config.model_id is None:
-                self._identity = WorkerWeights.of_this_worker(engine.vllm_config).identity
+                self._identity = weights.identity
                 self._config = attrs.evolve(self._config, model_id=self._identity.kv_id)
                 self._identity.listeners.append(self._note_identity)
                 self._resources.callback(self._identity.listeners.remove, self._note_identity)
             if engine.sends and not self._is_spare:
                 port = self._serve() if ranks.rank_in_group == stages.rank_in_group == 0 else 0
-                ip = resolve(self._config.host)
-                ours = self._config.advertise_host or ip, port, own_address(ip), machine()
-                host, port, ip, first = stages.broadcast_object(ranks.broadcast_object(ours))
-                self.address, self._server = (host, port), (ip if first == machine() else host, port)
+                ours = Whereabouts.here(self._config, port)
+                server = Whereabouts(*stages.broadcast_object(ranks.broadcast_object(ours)))
+                self.address, self._server = (server.host, server.port), server.from_this_rank()
             self._resources.callback(self.stop)
             self.start()
             self._resources = self._resources.pop_all()
@@ -74,7 +70,7 @@ class Worker:
         engine, cache = self._engine, self._layout.cache
         if self.address is not None and self.sending is None:
             # A room is open from the request's arrival. Its lease starts when the blocks are ready.
-            config = attrs.evolve(self._place(0), bootstrap=self._server, claim_timeout_s=MAX_TIMEOUT_S)
+            config = attrs.evolve(self._place(0), bootstrap=self._server, claim_timeout_s=_NEVER_S)
             lease_s = _STARVED_LEASE_SHARE * engine.config.claim_timeout_s
             self.sending = Sending(KVSender(cache, config, self._group), self._layout, self.tally, lease_s)
         if engine.receives and self.loading is None:
@@ -90,6 +86,7 @@ class Worker:
         if loading is not None:
             loading.hear(loading.receiver.close(), can_retry=False)
             self._ended |= loading.poll(0)
+            self._freed |= loading.take_freed()
 
     def close(self) -> None:
         self._resources.close()
@@ -103,6 +100,8 @@ class Worker:
             self._freed.update(each.request_id for each in orders.sender if isinstance(each, Send))
         if self.loading is not None:
             self.loading.obey(orders.receiver)
+        else:
+            self._freed.update(each.request_id for each in orders.receiver if isinstance(each, Linger))
 
     def poll(self) -> tuple[set[str], dict[str, bool]]:
         """The requests whose sends ended, and for each whose load ended, whether it failed."""
@@ -112,6 +111,7 @@ class Worker:
             freed |= self.sending.poll(polls)
         if self.loading is not None:
             ended |= self.loading.poll(polls)
+            freed |= self.loading.take_freed()
         return freed, ended
 
     def _note_identity(self, is_stale: bool) -> None:
@@ -128,12 +128,11 @@ class Worker:
         return attrs.evolve(self._config, metrics_port=port and port + (earlier + role) * self._workers)
 
     def _serve(self) -> int:
-        """It outlives a sleep, so that the port does. Routers that pair by `transfer_id` ask `/query`."""
-        listing = msgspec.json.encode({"0": {"engine_id": self._engine.id, "worker_addr": {}}})
-        routes = {"/query": HostRoute(lambda _: (200, listing), is_signed=False)}
-        server = BootstrapServer(self._config, _metrics=self._scrape, _host_routes=routes)
-        return self._resources.enter_context(server).port
+        """It outlives a sleep, so that the port does."""
+        server = PrefillServer(self._config, PrefillInfo(ENGINE), self._engine.id, self._scrape)
+        self._resources.callback(server.close)
+        return server.port
 
-    def _scrape(self) -> Reply:
+    def _scrape(self) -> bytes:
         sending = self.sending
-        return (503, b"not running") if sending is None else (200, sending.sender.metrics_text())
+        return b"" if sending is None else sending.sender.metrics_text()

@@ -111,7 +111,7 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         req_to_token_pool=requests,
         token_to_kv_pool_allocator=allocator,
         tp_worker=SimpleNamespace(model_runner=runner),
-        spec_algorithm=SimpleNamespace(is_dflash_family=lambda: False),
+        spec_algorithm=SimpleNamespace(is_dflash_family=lambda: False, is_none=lambda: draft is None),
         enable_hisparse=False,
         disaggregation_mode=DisaggregationMode(role),
         rust_server=None,

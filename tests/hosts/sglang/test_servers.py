@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import os
 import random
 import re
@@ -50,24 +49,10 @@ def installed():
         pytest.skip("this needs SGLang: run tools/run sglang")
 
 
-@functools.cache
-def transformers_model(folder):
-    import torch
-    import transformers
-
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-
-
 def check_against_transformers(folder, tokens, answer):
-    import torch
-
-    output = answer["output_ids"]
-    with torch.inference_mode():
-        logits = transformers_model(folder)(torch.tensor([tokens + output])).logits[0, len(tokens) - 1 : -1]
-    assert output == logits.argmax(-1).tolist()
-    assert logprobs(answer)[0] == pytest.approx(logits.log_softmax(-1).max(-1).values.tolist(), abs=2e-3)
+    expected = models.next_logprobs(folder, tokens, answer["output_ids"])
+    assert answer["output_ids"] == expected.argmax(-1).tolist()
+    assert logprobs(answer)[0] == pytest.approx(expected.max(-1).values.tolist(), abs=2e-3)
 
 
 def logprobs(answer):
@@ -205,7 +190,7 @@ def test_padded_heads_are_refused_and_never_answered_wrongly(tmp_path):
     with Deployment(models.download(), tmp_path, parallel("tp"), **SETTINGS) as pair:
         status, body = pair.router.ask(prompt(1, 40))
         assert status != 200 and "LAYOUT_MISMATCH" in str(body), body
-        assert re.search(r"cannot map their caches.*4.*3", pair.decode.log.read_text())
+        assert re.search(r"cannot map their caches.*3 KV heads padded to 4", pair.decode.log.read_text())
         await_full_pools(pair.prefill, pair.decode)
 
 

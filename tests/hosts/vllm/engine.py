@@ -72,6 +72,7 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
             quantization=None,
             enable_sleep_mode=False,
             get_total_num_kv_heads=lambda: model.heads,
+            get_total_num_hidden_layers=lambda: len(LAYERS),
         ),
         load_config=SimpleNamespace(load_format="auto", download_dir=None),
         cache_config=SimpleNamespace(cache_dtype="auto"),
@@ -83,6 +84,8 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
     spec = type(model.spec, (SimpleNamespace,), {})(
         block_size=model.block_size,
         num_kv_heads=max(1, model.heads // ranks),
+        head_size=CONTENT // 2,
+        head_size_v=CONTENT // 2,
         tokens_per_state=1,
         num_head_slots=None,
         state_content_bytes=None,
@@ -137,6 +140,7 @@ class Request:
         self.all_token_ids, self.abort_immediately = self.prompt_token_ids, False
         self.lora_request = self.mm_features = self.prompt_embeds = None
         self.blocks, self.finish_reason, self.priority = [], None, 0
+        self.output_token_ids, self.sampling_params = [], SimpleNamespace(num_logprobs=None, min_tokens=1)
 
     def get_finished_reason(self):
         return self.finish_reason

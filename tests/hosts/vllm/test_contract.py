@@ -13,7 +13,7 @@ from tests.hosts.vllm.engine import BLOCKS, Engine, Model
 from tests.ops.probes import free_ports
 
 PROMPT = range(100, 119)
-CPU = Model(backend="CPU_ATTN", isa="vec", order="LBHNC")
+CPU = Model(backend="CPU_ATTN", isa="amx", order="LBHNC")
 MLA = Model(backend="FLASHMLA", spec="MLAAttentionSpec", heads=1)
 
 
@@ -69,7 +69,7 @@ def test_layouts_and_tensor_parallel_sizes(cluster, source, senders, destination
 
 @pytest.mark.parametrize(
     "other",
-    [replace(CPU, isa="amx"), replace(CPU, block_size=8), Model(), replace(CPU, name="other")],
+    [replace(CPU, isa="neon"), replace(CPU, block_size=8), Model(), replace(CPU, name="other")],
     ids=["packing", "block-size", "backend", "model"],
 )
 def test_a_cache_that_means_something_else_is_never_loaded(cluster, other):

@@ -18,7 +18,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.platforms import current_platform
 
-from pdfsm.hosts.vllm import PdfsmConnector, _stats
+from pdfsm.engine import outcomes
+from pdfsm.hosts.vllm import PdfsmConnector
 from tests.engine import checkpoints
 from tests.hosts.vllm.engine_core import PDFSM, Engine, until
 from tests.hosts.vllm.model_stand_in import Layer
@@ -240,7 +241,7 @@ def refusal(prefill, decode, caplog, request_id="refused"):
 @pytest.fixture
 def log(caplog, monkeypatch):
     """vLLM keeps its log from pytest's handler, and replaces its own handlers as it starts."""
-    monkeypatch.setattr(_stats, "log", logging.getLogger("test"))
+    monkeypatch.setattr(outcomes, "_log", logging.getLogger("test"))
     return caplog
 
 

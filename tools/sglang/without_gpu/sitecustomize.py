@@ -40,9 +40,10 @@ class _GpuOnlyModule(types.ModuleType):
 
 
 class _PlainAttention(importlib.machinery.SourceFileLoader):
-    """Fills two gaps in the one attention backend that runs on any CPU. Neither has to do with transfers.
+    """Fills three gaps in the one attention backend that runs on any CPU. None has to do with transfers.
 
-    It has no padding value for DP attention. And it reads a window's pool at the slots of the full pool.
+    It has no padding value for DP attention. It reads a window's pool at the slots of the full pool.
+    And of MLA's two forms it has only the absorbed one, which a prefill does not choose.
     """
 
     @classmethod
@@ -56,6 +57,10 @@ class _PlainAttention(importlib.machinery.SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
         backend = module.TorchNativeAttnBackend
+        if handlers := sys.modules.get("sglang.srt.models.deepseek_common.attention_backend_handler"):
+            handlers.AttentionBackendRegistry.register(
+                "torch_native", lambda *_: handlers.AttnForwardMethod.MLA
+            )
         backend.get_cpu_graph_seq_len_fill_value = lambda _: 1
         for name in ("forward_extend", "forward_decode"):
             setattr(
