@@ -16,7 +16,7 @@ from pdfsm.engine.checkpoint import Checkpoint, Samples
 from pdfsm.engine.hooks import wrap
 from pdfsm.engine.kv_format import KVFormat
 from pdfsm.engine.model_settings import shown
-from pdfsm.engine.proven import engine_part
+from pdfsm.engine.proven import bound_to_engine
 
 DEFAULT_VERSION = "default"
 STALE = "the weights were updated while it was in flight"
@@ -165,7 +165,7 @@ class ModelIdentity:
 
     def _describe(self) -> dict[str, str]:
         kv = self._kv_format().parts(any(map(_KV_SCALE.search, self._samples)))
-        kv |= engine_part(self._engine, self._model_type, kv.get("kv_scales")) if self._engine else {}
+        kv = bound_to_engine(kv, self._engine, self._model_type) if self._engine else kv
         return {"weights": self._weights(), "version": shown(self._version), **self._settings, **kv}
 
     def _weights(self) -> str:

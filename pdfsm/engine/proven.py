@@ -5,16 +5,22 @@ Equal weights and shapes do not show it: an engine may permute a head, or fold a
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from pdfsm.engine.model_settings import shown
 
-MODEL_TYPES = frozenset({"llama", "qwen3", "gemma2", "deepseek_v3"})
+MODEL_TYPES = frozenset({
+    "deepseek_v2", "deepseek_v3", "gemma2", "gemma3_text", "glm4", "llama", "mistral", "mixtral", "phi3",
+    "qwen2", "qwen3", "qwen3_moe",
+})  # fmt: skip
 """`tools/run mixed all` runs each of them."""
 
 
-def engine_part(engine: str, model_type: object, kv_scales: str | None) -> dict[str, str]:
-    """The part of a model id that keeps an unproven pair apart. `kv_scales` is that of the id."""
+def bound_to_engine(kv_parts: Mapping[str, str], engine: str, model_type: object) -> dict[str, str]:
+    """The parts of a model id, with the engine's name in those that are unproven."""
+    parts = dict(kv_parts)
+    if parts.get("kv_scales", "1") != "1":  # Some attention backends apply them, and others do not.
+        parts["kv_scales"] += f" (as {engine} applies them)"
     if model_type not in MODEL_TYPES:
-        return {"engine": f"{engine} ({shown(str(model_type))} is unproven across engines)"}
-    if kv_scales not in (None, "1"):  # Some attention backends apply them, and others do not.
-        return {"engine": f"{engine} (KV scales are unproven across engines)"}
-    return {}
+        parts["engine"] = f"{engine} ({shown(str(model_type))} is unproven across engines)"
+    return parts

@@ -190,3 +190,15 @@ def test_an_update_that_is_not_seen_is_known_by_its_version_or_else_by_the_param
     assert written_directly(2, "v1").kv_id == labelled.kv_id != not_updated.kv_id
     labelled.reloaded(Checkpoint(str(tmp_path)))
     assert labelled.kv_id == not_updated.kv_id
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scale", "cause"),
+    [("llama", 1.0, None), ("llama", 0.5, "as a applies them"), ("novel", 1.0, "novel is unproven")],
+)
+def test_two_engines_have_one_id_only_for_what_is_proven(model_type, scale, cause):
+    kv = KVFormat("float8_e4m3fn", [[scale, scale]])
+    first, again, other = (
+        ModelIdentity(None, {}, lambda: kv, engine=each, model_type=model_type).kv_id for each in "aab"
+    )
+    assert first == again and (first == other if cause is None else first != other and cause in first)

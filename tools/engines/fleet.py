@@ -33,9 +33,9 @@ def complete(server, prompt, new_tokens=4, patience_s=PATIENCE_S, **fields):
 
 
 def _answer(choice):
-    logprobs = choice["logprobs"] or {"token_logprobs": [], "top_logprobs": []}
+    logprobs = choice.get("logprobs") or {"token_logprobs": [], "top_logprobs": []}
     best = [sorted(each.values(), reverse=True)[:TOP_LOGPROBS] for each in logprobs["top_logprobs"]]
-    return Answer(choice["prompt_token_ids"], choice["token_ids"], logprobs["token_logprobs"], best)
+    return Answer(choice.get("prompt_token_ids"), choice.get("token_ids"), logprobs["token_logprobs"], best)
 
 
 class Fleet(contextlib.ExitStack):

@@ -39,6 +39,19 @@ LATENT = {
         "mscale_all_dim": 1.0,
     },
 }
+_EXPERTS = {"num_experts_per_tok": 2, "num_hidden_layers": 2}
+SETTINGS = {
+    "deepseek_v2": LATENT | {"kind": "deepseek_v2"},
+    "gemma3_text": WINDOWED
+    | {"kind": "gemma3_text", "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mistral": {"sliding_window": None},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32},
+    "glm4": {"head_dim": 32, "pad_token_id": 0},
+    "phi3": {"pad_token_id": 0},
+}
+"""What a model type needs besides the shape in `with_random_weights`."""
+WORDS = 4096
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -71,6 +84,33 @@ def with_random_weights(folder, kind="llama", seed=0, **settings):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for name in _TOKENIZER_FILES:
         Path(folder, name).write_bytes((download() / name).read_bytes())
+    return folder
+
+
+def of_words(folder, is_large):
+    """Its tokens are `w0` to `w4095`, so it needs no download. A large one has Llama-3-8B's KV shape."""
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=WORDS,
+        hidden_size=1024,
+        intermediate_size=1024,
+        num_hidden_layers=32 if is_large else 2,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        initializer_range=0.03,
+    )
+    with torch.device("cuda" if is_large else "cpu"):
+        transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
+    vocabulary = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{at}": at for at in range(WORDS)}, "w0")
+    )
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w2").save_pretrained(folder)
     return folder
 
 

@@ -22,7 +22,7 @@ _ON_THE_CPU = (
 )
 _ON_A_GPU = (
     "--dtype float16 --attention-backend triton --sampling-backend pytorch --grammar-backend none "
-    "--max-total-tokens 49152 --context-length 8192 --max-running-requests 32 --mem-fraction-static 0.9 "
+    "--max-total-tokens 32768 --context-length 8192 --max-running-requests 32 --mem-fraction-static 0.9 "
     "--chunked-prefill-size 2048"
 )
 

@@ -8,8 +8,7 @@ import attrs
 
 from pdfsm import BootstrapInfo
 from pdfsm.engine.handover import HandOver
-from pdfsm.engine.outcomes import CANCELLED
-from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well
+from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 from pdfsm.hosts.vllm._versions import log
@@ -83,17 +82,15 @@ class Claims:
 
     def finish(self, request: Any, may_linger: bool) -> bool:
         """Returns whether vLLM must hold the request. An abort would fail a prefill that is still at work."""
-        pending = self._pending.get(request.request_id)
-        if (
-            pending is not None
-            and (pending.claim is not None and not pending.claim.was_offered)
-            and (pending.load is not None and pending.load.blocks is None)
-            and (may_linger and has_ended_well(request))
-        ):
+        if (pending := self._pending.get(request.request_id)) is None:
+            return False
+        is_unneeded = pending.load is not None and pending.load.blocks is None
+        may_be_at_work = pending.claim is not None and not pending.claim.was_offered
+        if is_unneeded and may_be_at_work and may_linger and has_ended_well(request):
             self._forget(request)
             self.orders.append(Linger(pending.transfer_id, request.request_id))
             return True
-        self._withdraw(request, CANCELLED)
+        self._withdraw(request, why_it_ended(request))
         return False
 
     def _withdraw(self, request: Any, why: str) -> None:

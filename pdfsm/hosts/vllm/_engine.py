@@ -5,10 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from pdfsm.engine.outcomes import CANCELLED
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._identity import engine_core, follow_in_core
 from pdfsm.hosts.vllm._prompts import Prompts
 from pdfsm.hosts.vllm._settings import read_settings
+
+REFUSAL = "pdfsm_refusal"
+"""In the parameters of a request that the HTTP server has refused, and passes on only to have it aborted."""
 
 
 class Engine:
@@ -48,6 +52,10 @@ class Engine:
 
 def has_ended_well(request: Any) -> bool:
     return str(request.get_finished_reason()) not in ("abort", "error")
+
+
+def why_it_ended(request: Any) -> str:
+    return str(request.kv_transfer_params.get(REFUSAL, CANCELLED)) if request.abort_immediately else CANCELLED
 
 
 def asks_for(request: Any, flag: str, has_role: bool, role: str) -> bool:

@@ -18,9 +18,8 @@ from pdfsm.engine.handover import (
     Ticket,
     next_room,
 )
-from pdfsm.engine.outcomes import CANCELLED
 from pdfsm.hosts.vllm import _versions
-from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well
+from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._first_tokens import FirstTokens
 from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
@@ -101,7 +100,7 @@ class Offers:
         if pending is None:
             return self._send_back(request, blocks) if has_ended_well(request) else (False, None)
         if not has_ended_well(request) or request.num_computed_tokens < pending.num_tokens:
-            self.orders.append(Abort(pending.offer.transfer_id, CANCELLED))
+            self.orders.append(Abort(pending.offer.transfer_id, why_it_ended(request)))
             return False, None
         engine, transfer_id = self._engine, pending.offer.transfer_id
         token = None if engine.withheld_tokens else self._first_tokens.of(request, pending.cached_tokens)

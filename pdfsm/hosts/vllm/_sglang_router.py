@@ -14,16 +14,18 @@ import sys
 import urllib.parse
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from pdfsm.engine import asgi
 from pdfsm.engine.bootstrap import ask_prefill
 from pdfsm.engine.handover import HandOver, Place, Ticket
 from pdfsm.engine.hooks import wrap
+from pdfsm.hosts.vllm._engine import REFUSAL
 from pdfsm.hosts.vllm._request_ids import id_at
 from pdfsm.hosts.vllm._settings import read_settings
 from pdfsm.hosts.vllm._versions import log
 
+_Field: TypeAlias = Callable[[str], Any]
 _FIELDS = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 _PATHS = ("/v1/completions", "/v1/chat/completions")
 _MAX_TOLD_ROOMS, _MAX_KNOWN_PREFILLS = 256, 4096
@@ -40,17 +42,20 @@ class SGLangRouterMiddleware:
         if (call := await asgi.Call.read(scope, receive, "bootstrap_room")) is None:
             return await self._app(scope, receive, send)
         try:
-            if (rooms := call.get("bootstrap_room")) is not None:
+            if has_room := call.get("bootstrap_room") is not None:
                 self._server = server = self._server or _Server(scope["app"].state)
-                params = server.params(call, rooms)
+                params = server.params(scope, call.get)
         except ValueError as error:
             return await asgi.refuse(send, error)
-        if rooms is None:
+        if not has_room:
             return await call.pass_to(self._app, send)
+        is_refused = False
 
         async def watch(message: asgi.Message) -> None:
-            if message["type"] == "http.response.start" and 400 <= message["status"] < 500:
-                await server.give_up(params, call)
+            nonlocal is_refused
+            if is_refused:
+                await server.give_up(params, call.get, message.get("body", b"").decode(errors="replace"))
+            is_refused = 400 <= message.get("status", 0) < 500
             await send(message)
 
         try:
@@ -64,15 +69,16 @@ class _Server:
     def __init__(self, state: Any) -> None:
         self._client, self._parallel = state.engine_client, state.vllm_config.parallel_config
         self._transfer = state.vllm_config.kv_transfer_config
-        self._config, _ = read_settings(_own_settings(self._transfer), self._parallel.data_parallel_index)
+        settings = _own_settings(self._transfer)
+        self._config, self.options = read_settings(settings, self._parallel.data_parallel_index)
         self._checked_prefills: set[tuple[str, int]] = set()
 
-    def params(self, call: asgi.Call, rooms: object) -> dict[str, Any]:
-        host, port = (_first(call.get(name)) for name in _FIELDS[:2])
-        if port is None:
+    def params(self, scope: asgi.Message, field: _Field) -> dict[str, Any]:
+        host, port, rooms = map(field, _FIELDS)
+        if _first(port) is None:
             raise ValueError("the router names no bootstrap port. Start it with --prefill URL PORT")
-        hand_over = HandOver.at(host, port, Ticket.of_rooms(rooms))
-        if self._is_prefill(call, hand_over):
+        hand_over = HandOver.at(_first(host), _first(port), Ticket.of_rooms(rooms))
+        if self._is_prefill(scope, hand_over):
             return {"do_remote_decode": True, "bootstrap_room": rooms}
         return hand_over.params(self._config)
 
@@ -90,21 +96,22 @@ class _Server:
             await self._check_prefill((params["remote_host"], params["remote_port"]))
         call.edit(**edits)
 
-    async def give_up(self, params: dict[str, Any], call: asgi.Call) -> None:
-        """The other server would wait for each room until its timeout, and the router for that server."""
+    async def give_up(self, params: dict[str, Any], field: _Field, why: str) -> None:
+        """Tells the other server. It would wait for each room until its timeout, and the router for it."""
         prompt, samples, name = None, None, uuid.uuid4().hex
         with contextlib.suppress(ValueError):
-            prompt, samples = call.get("prompt"), call.get("n")
+            prompt, samples = field("prompt"), field("n")
         prompts = len(prompt) if isinstance(prompt, list) and not isinstance(_first(prompt), int) else 1
         samples = min(samples, _MAX_TOLD_ROOMS) if isinstance(samples, int) and samples > 0 else 1
+        params = params | {REFUSAL: f"vLLM refused the request: {why:.1000}"}
         for place in itertools.islice(itertools.product(range(prompts), range(samples)), _MAX_TOLD_ROOMS):
             await self._client.notify_kv_transfer_request_rejected(id_at(name, Place(*place)), params)
 
-    def _is_prefill(self, call: asgi.Call, hand_over: HandOver) -> bool:
+    def _is_prefill(self, scope: asgi.Message, hand_over: HandOver) -> bool:
         """One of both roles is prefill if the router names it: `bootstrap_host` is from prefill's URL."""
         if not (self._transfer.is_kv_producer and self._transfer.is_kv_consumer):
             return bool(self._transfer.is_kv_producer)
-        called = urllib.parse.urlsplit(f"//{dict(call.scope['headers']).get(b'host', b'').decode()}")
+        called = urllib.parse.urlsplit(f"//{dict(scope['headers']).get(b'host', b'').decode()}")
         return (called.hostname, self._config.port) == (hand_over.host, hand_over.port)
 
     def _check_reachable(self) -> None:
@@ -139,16 +146,21 @@ def refuse_untranslated_rooms() -> None:
 
 
 async def _unless_it_has_a_room(
-    serve: Callable[..., Any], serving: Any, work: Any, request: Any, *args: Any, **kwargs: Any
+    serve: Callable[..., Any], serving: Any, work: Any, request: Any, raw_request: Any
 ) -> Any:
     if not serving.has_kv_connector or getattr(request, "bootstrap_room", None) is None:
-        return await serve(serving, work, request, *args, **kwargs)
+        return await serve(serving, work, request, raw_request)
     work.close()
     problem = (
         "pdfsm: this request comes from sglang-router, and would not be disaggregated. "
         f"Start vLLM with --middleware {__package__}.{SGLangRouterMiddleware.__name__}"
     )
     log.warning(problem)
+    with contextlib.suppress(ValueError):
+        server, field = _Server(raw_request.app.state), dict(request).get
+        params = server.params(raw_request.scope, field)
+        if params["do_remote_decode"] or server.options.trust_transfer_id:  # Nobody vouches for the address.
+            await server.give_up(params, field, problem)
     return serving.create_error_response(problem)
 
 

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import os
 import random
-import time
 import uuid
 
 import pytest
@@ -120,7 +119,7 @@ class TestSmolLM2:
             prefills = {"vllm": fleet.vllm("kv_producer"), "sglang": fleet.sglang("prefill")}
             decodes = {
                 "vllm": fleet.vllm("kv_consumer"),
-                "sglang": fleet.sglang("decode", f"--page-size 8 {CACHING}"),
+                "sglang": fleet.sglang("decode", f"--page-size 8 {CACHING} --admin-api-key test"),
             }
             fleet.await_start()
             yield {f"{a}-{b}": Pair(fleet, prefills[a], decodes[b]) for a in prefills for b in decodes}
@@ -221,11 +220,11 @@ class TestSmolLM2:
     def test_what_vllm_cannot_serve_fails_at_once_with_the_cure(self, pair):
         assert "serves only /v1/completions" in pair.refusal(path="generate", text="Hello")
         assert "beam search" in pair.refusal(use_beam_search=True)
-        assert "256" in pair.refusal(prompt=[text(1, 300), text(2, 300)])
+        assert "256 tokens" in pair.refusal(prompt=[text(1, 300), text(2, 300)])
 
     def test_behind_vllm_router_a_repeated_or_forged_call_fails(self, pairs):
         pair, prompt = pairs["vllm-sglang"], models.prompt(next(_seeds), 20)
-        params = pair.prefill.prefill(prompt)
+        params = pair.prefill.prefill(prompt, logprobs=TOP_LOGPROBS)
         answers = [
             pair.decode.post("v1/completions", body(prompt, kv_transfer_params=each), PATIENCE_S)
             for each in (params | {"remote_port": 9}, params, params)
@@ -234,13 +233,14 @@ class TestSmolLM2:
         assert "has signed them" in str(answers[0]) and "has freed its blocks" in str(answers[2])
 
     def test_behind_vllm_router_the_refusal_of_sglang_s_prefill_reaches_the_client(self, pairs):
-        assert "2048" in pairs["sglang-vllm"].refusal("nixl", prompt=text(1, 2100))
+        assert "2100 tokens" in pairs["sglang-vllm"].refusal("nixl", prompt=text(1, 2100))
 
     def test_the_weight_version_is_compared_across_engines(self, pairs):
         def set_version(version):
             assert pair.decode.post("update_weight_version", {"new_version": version})[0] == 200
 
         pair = pairs["vllm-sglang"]
+        pair.decode.headers = {"Authorization": "Bearer test"}
         set_version("step-2")
         assert "the models differ in version" in pair.refusal()
         set_version("default")
@@ -251,7 +251,7 @@ class TestSmolLM2:
 
 
 class TestSlidingWindow:
-    """The window has 40 tokens. SGLang's prefill has pages of one token, and so keeps no more than it must."""
+    """The window has 40 tokens. With pages of one token, SGLang's prefill keeps no more than it must."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -307,6 +307,22 @@ def test_each_further_model_type_that_counts_as_proven(kind, tmp_path):
         pairs["vllm-sglang"].check_lengths(5, 47, 130)
 
 
+@slow
+def test_an_fp8_cache_without_scales(tmp_path):
+    """transformers has no such cache, so the reference is one server."""
+    option = "--kv-cache-dtype fp8_e4m3"
+    with small_fleet(tmp_path, {"num_attention_heads": 4}, option, decode={"options": option}) as pairs:
+        pair = pairs["vllm-sglang"]
+        for prompt in (text(next(_seeds), length) for length in (5, 47, 130)):
+            [answer], [alone] = (
+                complete(pair.router(), prompt),
+                complete(pair.prefill, prompt, cache_salt="alone"),
+            )
+            assert answer.tokens == alone.tokens
+            assert answer.logprobs == pytest.approx(alone.logprobs, abs=0.05)
+        assert pair.loaded_bytes() == (5 + 47 + 130) * 4 * 2 * 4 * 64
+
+
 def test_what_is_unproven_or_untranslated_is_refused_with_the_cure(tmp_path):
     model = models.with_random_weights(tmp_path / "model", "granite")
     with Fleet(model, tmp_path, **SETTINGS) as fleet:
@@ -315,6 +331,4 @@ def test_what_is_unproven_or_untranslated_is_refused_with_the_cure(tmp_path):
         refusal = pair.refusal("nixl")
         assert "granite is unproven across engines" in refusal and "PDFSM_MODEL_ID" in refusal
         assert not pair.loaded_bytes()
-        started = time.monotonic()
-        status, answer = fleet.router(pair.prefill, pair.prefill).post("v1/completions", body("Hello"))
-        assert status == 400 and MIDDLEWARE in str(answer) and time.monotonic() - started < PATIENCE_S
+        assert MIDDLEWARE in pair.refusal()

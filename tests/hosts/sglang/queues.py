@@ -21,7 +21,9 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from tests.engine import checkpoints
 
-PAGES, WINDOW, HEADS, HIDDEN = 24, 40, 4, 32
+PAGES, HEADS, HIDDEN = 24, 4, 32
+WINDOW = 47
+"""As SGLang counts it. pdfsm moves one token more, which makes three whole pages."""
 DTYPE = torch.bfloat16
 ON_THE_CPU = {"device": "cpu", "enable_memory_saver": False}
 

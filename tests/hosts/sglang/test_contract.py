@@ -8,12 +8,14 @@ import contextlib
 import ctypes
 import importlib.metadata
 import logging
+import os
 import re
 import socket
 import time
 from types import SimpleNamespace
 from unittest import mock
 
+import attrs
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,9 @@ from sglang.srt.multimodal.media_io import ImageData
 from sglang.srt.runtime_context import get_context, get_disagg, get_parallel, get_schedule, get_serving
 
 import pdfsm
+from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer
+from pdfsm.engine.fingerprint import fingerprint
+from pdfsm.engine.handover import PREEMPTED, next_room
 from pdfsm.hosts.sglang import _manager, _plugin, _prompts
 from pdfsm.hosts.sglang._layout import PoolLayout
 
@@ -37,7 +42,7 @@ plugins.load_plugins()
 
 from sglang.srt.disaggregation.utils import get_kv_class  # noqa: E402
 
-from tests.engine import checkpoints  # noqa: E402
+from tests.engine import checkpoints, peers  # noqa: E402
 from tests.hosts.sglang import queues  # noqa: E402
 
 SOURCE, DESTINATION, ROOM = [7, 3, 11, 5, 9], [2, 14, 6, 1, 8], 77
@@ -55,7 +60,12 @@ def address(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with (
-        get_context().override_server_args(disaggregation_bootstrap_port=port, device="cpu"),
+        get_context().override_server_args(
+            disaggregation_bootstrap_port=port,
+            disaggregation_mode="prefill",
+            disaggregation_transfer_backend="pdfsm",
+            device="cpu",
+        ),
         get_parallel().override(**RANKS),
         contextlib.closing(backend("BOOTSTRAP_SERVER")("127.0.0.1", port)),
     ):
@@ -99,7 +109,8 @@ class Pair(contextlib.ExitStack):
             time.sleep(0.001)
 
     def open(self, room=ROOM, requests=None):
-        requests = requests or [queues.request(self.address, room) for _ in self.queues]
+        tokens = range(len(SOURCE) * self.managers[0].kv_args.page_size)
+        requests = requests or [queues.request(self.address, room, tokens) for _ in self.queues]
         sender, receiver = (
             queues.sender(self.queues[0], requests[0]),
             queues.receiver(self.queues[1], requests[1]),
@@ -180,7 +191,7 @@ def test_mamba_state_moves_between_unequal_tp():
         with pdfsm.KVSender(layouts[number].cache, config, group) as sender:
             port.append(sender.port)
             sender.register("r", ROOM)
-            sender.send("r", layouts[number].whole(np.int32(SOURCE), [[4]])[0], 80)
+            sender.send("r", layouts[number].whole(np.int32(SOURCE), [[4]], 80)[0], 80)
             return sender.drain(30)[-1]
 
     sides, layouts, port = [queues.queue("prefill", queues.mamba(ranks)) for ranks in (2, 2, 1)], [], []
@@ -197,7 +208,7 @@ def test_mamba_state_moves_between_unequal_tp():
         while not port and not senders[0].done():
             time.sleep(0.01)
         receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", port[0], ROOM))
-        receiver.receive("r", layouts[2].whole(np.int32(DESTINATION), [[2]])[0], 80)
+        receiver.receive("r", layouts[2].whole(np.int32(DESTINATION), [[2]], 80)[0], 80)
         assert receiver.drain(30)[-1] == pdfsm.RemotePrefillDone("r")
     *halves, whole = (side.req_to_token_pool.mamba_pool.mamba_cache for side in sides)
     temporal = torch.cat([half.temporal[:, 4] for half in halves], 1)
@@ -205,6 +216,126 @@ def test_mamba_state_moves_between_unequal_tp():
     parts = zip(*(half.conv[0][:, 4].split([8, 8, 16], 1) for half in halves), strict=True)
     conv = torch.cat([each for pair in parts for each in pair], 1)
     assert torch.equal(whole.conv[0][:, 2].view(torch.int16), conv.view(torch.int16))
+
+
+@pytest.mark.parametrize("page_size", [1, 8, 64])
+def test_page_sizes_may_differ_and_only_the_prompt_s_tokens_move(address, page_size):
+    sides = queues.queue("prefill", queues.mha()), queues.queue("decode", queues.mha(page_size))
+    tokens, pages = range(21), np.arange(-(-21 // page_size), 0, -1)
+    with Pair(address, *sides) as pair:
+        ours, theirs = (each.token_to_kv_pool.k_buffer + each.token_to_kv_pool.v_buffer for each in sides)
+        expected = [each.clone() for each in theirs]
+        for source, result in zip(ours, expected, strict=True):
+            for at in tokens:
+                result[pages[at // page_size] * page_size + at % page_size] = source[
+                    SOURCE[at // 16] * 16 + at % 16
+                ]
+        sender, receiver = pair.open(requests=[queues.request(address, ROOM, tokens) for _ in sides])
+        receiver.send_metadata(pages, 1, [], 0)
+        sender.init(2, 3)
+        sender.send(np.int32(SOURCE[:1]), num_kv_tokens=16)
+        sender.send(np.int32(SOURCE[1:2]), [], num_kv_tokens=5)
+        pair.until(lambda: sender.poll() == receiver.poll() == KVPoll.Success)
+        assert all(
+            torch.equal(*(each.view(torch.int16) for each in both))
+            for both in zip(theirs, expected, strict=True)
+        )
+
+
+class OtherEngine(contextlib.ExitStack):
+    """A prefill that knows only the canonical names, with pages of 32, and SGLang's decode."""
+
+    def __init__(self, decode):
+        super().__init__()
+        self.keys, self.values = torch.rand(2, 3, 4, 32, queues.HEADS, 8).to(queues.DTYPE)
+        server = self.enter_context(
+            contextlib.closing(PrefillServer(peers.CONFIG, PrefillInfo("other"), "e"))
+        )
+        config = attrs.evolve(peers.CONFIG, bootstrap=("127.0.0.1", server.port))
+        self.sender = self.enter_context(
+            pdfsm.KVSender(pdfsm.KVCache.from_layers(self.keys, self.values), config)
+        )
+        self.enter_context(mock.patch.dict(os.environ, PDFSM_MODEL_ID=peers.MODEL_ID))
+        self.decode, self.manager = decode, self.enter_context(queues.manager_of(decode))
+        self.address = f"127.0.0.1:{server.port}"
+
+    def until(self, condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            self.sender.poll()
+            self.manager.poll()
+            time.sleep(0.001)
+
+    def claim(self, states=(), **fields):
+        receiver = queues.receiver(self.decode, queues.request(self.address, ROOM, **fields))
+        self.until(lambda: self.manager.try_ensure_parallel_info(self.address))
+        receiver.init(0)
+        receiver.send_metadata(np.int32(DESTINATION), 1, states, 0)
+        return receiver
+
+    def serve(self, receiver, token, room=ROOM):
+        """Returns why it failed, if it did."""
+        self.sender.register("r", room, fingerprint=fingerprint(list(range(80))))
+        self.sender.send("r", [2, 0, 3], 80, first_token=token)
+        self.until(lambda: receiver.poll() in (KVPoll.Success, KVPoll.Failed))
+        return receiver._problem
+
+
+TOKEN = pdfsm.FirstToken(9, logprob=-0.5, top_logprobs=[(4, -0.25), (9, -0.5)], cached_tokens=32)
+
+
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_another_engine_s_kv_and_first_token_arrive(is_preempted):
+    with OtherEngine(queues.queue("decode", queues.mha())) as other:
+        scramble(other.manager.kv_args, 0)
+        receiver = other.claim(return_logprob=True, top_logprobs_num=2)
+        if is_preempted:
+            other.sender.register("lost", ROOM)
+            other.sender.send("lost", [1], 32, last=False)
+            other.until(lambda: other.manager.endpoint.stats().bytes_moved)
+            other.sender.abort("lost", PREEMPTED)
+        assert not other.serve(receiver, TOKEN, next_room(ROOM) if is_preempted else ROOM)
+        pool = other.decode.token_to_kv_pool
+        for got, sent in zip(pool.k_buffer + pool.v_buffer, [*other.keys, *other.values], strict=True):
+            assert torch.equal(
+                got.unflatten(0, (-1, 16))[DESTINATION].flatten(0, 1), sent[[2, 0, 3]].flatten(0, 1)[:80]
+            )
+        token, cached, logprob, _, best, best_ids, *_, room = other.decode.metadata_buffers.get_buf(1)
+        assert [each[0].item() for each in (token, cached, logprob, room)] == [9, 32, -0.5, ROOM]
+        assert (best_ids[:2].tolist(), best[:2].tolist()) == ([4, 9], [-0.25, -0.5])
+
+
+@pytest.mark.parametrize(
+    ("token", "cause"),
+    [(None, "no first token"), (pdfsm.FirstToken(9), "did not send"), (TOKEN, "and the 3 best")],
+)
+def test_a_first_token_without_what_was_asked_for_fails_the_request(token, cause):
+    with OtherEngine(queues.queue("decode", queues.mha())) as other:
+        assert cause in other.serve(other.claim(return_logprob=True, top_logprobs_num=3), token)
+
+
+@pytest.mark.parametrize(
+    ("pools", "draft", "states", "cause"),
+    [
+        (queues.mamba, None, [[2]], "only the receiver holds SGLang's Mamba state"),
+        (queues.mha, queues.mha, [], "cannot send the hidden states that speculative decoding starts from"),
+    ],
+)
+def test_what_only_sglang_can_send_is_refused_by_name_before_any_write(pools, draft, states, cause):
+    with OtherEngine(queues.queue("decode", pools(), draft and draft(layers=1)[0])) as other:
+        assert cause in other.serve(other.claim(states), TOKEN)
+        assert not other.manager.endpoint.stats().bytes_moved
+
+
+def test_sglang_s_first_token_has_its_logprobs_for_any_engine():
+    with queues.manager_of(built := queues.queue("prefill", queues.mha())) as manager:
+        req = queues.request("127.0.0.1:1", ROOM, return_logprob=True, top_logprobs_num=2)
+        req.metadata_buffer_index, req.output_ids, req.cached_tokens = 2, [9], 32
+        req.logprob.output_token_logprobs_val = [-0.5]
+        req.logprob.output_top_logprobs_val, req.logprob.output_top_logprobs_idx = [[-0.25, -0.5]], [[4, 9]]
+        built.metadata_buffers.set_buf(req)
+        assert attrs.evolve(manager.aux.read(2, 2), extra=b"") == TOKEN
 
 
 def test_pages_that_prefill_frees_at_once_are_never_a_success(address):
@@ -256,7 +387,7 @@ def test_memory_can_be_released_and_resumed(address):
 @pytest.mark.parametrize(
     ("pools", "hidden", "cause"),
     [
-        ({"page_size": 8}, queues.HIDDEN, "LAYOUT_MISMATCH"),
+        ({"head_dim": 16}, queues.HIDDEN, "LAYOUT_MISMATCH"),
         ({"dtype": torch.float16}, queues.HIDDEN, "bfloat16.*float16"),
         ({}, 64, "same options for speculative decoding"),
     ],

@@ -7,6 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
@@ -17,7 +18,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import KVCacheLayout
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -148,8 +149,16 @@ class ThreadExecutor(Executor):
         places = (
             places if places.keys() <= ModelRunnerOutput.__dataclass_fields__.keys() else {}
         )  # Until 0.33.
+        # Each row has the sampled token, and then the three best.
+        sampled = np.array([history[-1] % 97 for _, history, *_ in work], int).reshape(-1, 1)
+        best = np.tile([1, 2, 3], (len(ids), 1))
+        logprobs = LogprobsLists(
+            np.hstack([sampled, 100 + best]), -1.0 * np.hstack([sampled, best]), sampled[:, 0]
+        )
         results = [
-            ModelRunnerOutput(ids, **places, sampled_token_ids=tokens, kv_connector_output=each)
+            ModelRunnerOutput(
+                ids, **places, sampled_token_ids=tokens, logprobs=logprobs, kv_connector_output=each
+            )
             for each in self.engine.on_workers(lambda worker: worker.execute_model(output, work))
         ]
         future = concurrent.futures.Future()
@@ -211,9 +220,9 @@ class Engine:
     def on_workers(self, function):
         return [each.result() for each in [worker.thread.submit(function, worker) for worker in self.workers]]
 
-    def add(self, request_id, prompt, params=None, max_tokens=1):
+    def add(self, request_id, prompt, params=None, max_tokens=1, logprobs=None):
         extra = params and {"kv_transfer_params": json.loads(json.dumps(params))}
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra)
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, logprobs=logprobs)
         hasher = self.core.request_block_hasher
         self.core.add_request(Request(request_id, list(prompt), sampling, None, block_hasher=hasher))
 

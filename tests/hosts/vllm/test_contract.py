@@ -7,9 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import pdfsm
+from pdfsm.engine.fingerprint import fingerprint
+from pdfsm.engine.handover import HandOver, Place, Ticket
 from tests.cluster import until
-from tests.engine import checkpoints
-from tests.hosts.vllm.engine import BLOCKS, Engine, Model
+from tests.engine import checkpoints, peers
+from tests.hosts.vllm.engine import BLOCKS, CONTENT, Engine, Model
 from tests.ops.probes import free_ports
 
 PROMPT = range(100, 119)
@@ -353,3 +356,62 @@ def test_the_request_s_priority_reaches_the_receiver(prefill, decode):
     decode.schedule(decode.add("r", PROMPT, prefill.prefill("r", PROMPT), priority=-5))
     settle(prefill, decode)
     assert decode.on_workers(lambda worker: worker.priorities) == [[5]] and decode.outcomes == {"r": "loaded"}
+
+
+def plain_cache():
+    """With pages of 8, and only the canonical names."""
+    pool = torch.rand(2, 2, 4, 8, 2, CONTENT // 2)
+    return pdfsm.KVCache.from_layers(pool[:, 0], pool[:, 1]), pool
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_another_engine_gets_keys_values_and_the_first_token(cluster, ranks):
+    prefill = Engine(cluster, "kv_producer", ranks=ranks, model_id=peers.MODEL_ID)
+    cache, pool = plain_cache()
+    source = HandOver.from_params(prefill.prefill("r", PROMPT, output_token_ids=[9]), peers.CONFIG, False)
+    with pdfsm.KVReceiver(cache, peers.CONFIG) as receiver:
+        mark = fingerprint(list(PROMPT))
+        receiver.register("r", source.source(Place(), mark), fingerprint=mark)
+        receiver.receive("r", [3, 0, 2], len(PROMPT))
+        assert peers.ending(receiver, prefill.poll).first_token == pdfsm.FirstToken(9)
+    shares = prefill.on_workers(lambda worker: [values for *_, values in worker.cells(PROMPT, [1] * 5)])
+    computed = torch.cat([torch.stack(each) for each in shares], 1).view(len(PROMPT), 2, 2, 2, -1)
+    assert torch.equal(
+        pool[:, :, [3, 0, 2]].flatten(2, 3)[:, :, : len(PROMPT)], computed.permute(1, 3, 0, 2, 4)
+    )
+
+
+def test_a_packed_backend_is_refused_by_name_before_any_write(cluster):
+    decode = Engine(cluster, "kv_consumer", CPU, model_id=peers.MODEL_ID)
+    with pdfsm.KVSender(plain_cache()[0], peers.CONFIG) as sender:
+        sender.register("r", 7)
+        sender.send("r", [0, 1, 2], len(PROMPT))
+        params = HandOver("127.0.0.1", sender.port, Ticket.of_rooms(7)).params(peers.CONFIG)
+        decode.schedule(decode.add("r", PROMPT, params))
+        assert (
+            "only the receiver holds vLLM's packed CPU_ATTN amx blocks"
+            in peers.ending(sender, decode.poll).detail
+        )
+    settle(decode)
+    assert decode.on_workers(lambda worker: any(each.any() for each in worker.tensors.values())) == [False]
+
+
+def test_a_request_that_ends_without_a_load_lets_a_prefill_at_work_finish(cluster):
+    decode = Engine(cluster, "kv_consumer", ranks=2, model_id=peers.MODEL_ID)
+    with pdfsm.KVSender(plain_cache()[0], peers.CONFIG) as sender:
+        sender.register("r", 7)
+        params = HandOver("127.0.0.1", sender.port, Ticket.of_rooms(7)).params(peers.CONFIG)
+        request = decode.add("r", range(17), params)
+        assert decode.schedule(request, cached_tokens=16) == 0
+        decode.finish(request, "length")
+        decode.poll()
+        assert decode.sending == {"r"}
+        sender.send("r", [0, 1, 2], 17)
+        assert peers.ending(sender, decode.poll) == pdfsm.Succeeded("r")
+        settle(decode)
+
+
+def test_a_decode_says_once_that_it_computes_a_prompt_itself(decode, caplog):
+    for name in "ab":
+        assert decode.schedule(decode.add(name, PROMPT, None)) == 0
+    assert caplog.text.count("names no prefill") == 1

@@ -7,19 +7,25 @@ import inspect
 import logging
 import re
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 pytest.importorskip("vllm.v1", reason="this runs in vLLM's environment: tools/run vllm releases")
 
+import vllm
 from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import AttentionSpec
 
+from pdfsm import FirstToken
 from pdfsm.engine import outcomes
-from pdfsm.hosts.vllm import PdfsmConnector
+from pdfsm.engine.hooks import wrap
+from pdfsm.hosts.vllm import PdfsmConnector, _buffers
 from tests.engine import checkpoints
 from tests.hosts.vllm.engine_core import PDFSM, Engine, until
 from tests.hosts.vllm.model_stand_in import Layer
@@ -90,6 +96,34 @@ def check_serving(prefill, decode):
 @pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (2, 1), (1, 2)])
 def test_kinds_of_cache(start, model, senders, receivers):
     check_serving(*start(MODELS[model], ranks(senders), ranks(receivers)))
+
+
+def test_a_window_arrives_wherever_its_edges_fall(start):
+    """With 17 tokens the last begins a block. With 39 the first that it reads ends one."""
+    prefill, decode = start(MODELS["window"])
+    for length in 2, 17, 24, 33, 38, 39, 40, 55, 65:
+        assert serve(prefill, decode, str(length), range(length * 7, length * 8)) == 1
+
+
+@pytest.mark.parametrize("model", ["dense", "window"])
+def test_prefill_sends_its_first_token_with_logprobs(start, model):
+    prefill, decode = start(MODELS[model])
+    loading, events = decode.workers[0].connector._worker.loading, []
+    wrap(loading, "hear", lambda hear, heard, **options: (events.extend(heard), hear(heard, **options)))
+    prefill.add("cached", range(33))
+    until(lambda: prefill.endings, prefill)
+    prefill.add("other", range(500, 503), logprobs=1)
+    prefill.add("r", range(40), PREFILL, logprobs=2)
+    until(lambda: "r" in prefill.endings, prefill)
+    decode.add("r", range(40), prefill.endings["r"][1])
+    until(lambda: decode.endings, prefill, decode)
+    [token], best = prefill.tokens["r"], [(101, -1.0), (102, -2.0)]
+    assert events[-1].first_token == FirstToken(token, logprob=-token, top_logprobs=best, cached_tokens=32)
+
+
+def test_mamba_state_is_refused_to_a_model_without_it_by_name(start, log):
+    text = refusal(*start(None, {"layers": MODELS["mamba2"]}, {"layers": DENSE}), log)
+    assert "only the sender holds vLLM's Mamba state" in text
 
 
 @pytest.mark.parametrize("model", ["mamba2", "window"])
@@ -333,3 +367,36 @@ def test_vllm_has_the_methods_through_which_its_weights_change():
     assert all(hasattr(Worker, name) for name in names)
     parameters = list(inspect.signature(GPUModelRunner.reload_weights).parameters)
     assert parameters == ["self", "weights_iterator", "weights_path", "is_checkpoint_format"]
+
+
+def test_vllm_has_the_method_in_which_a_room_without_the_middleware_is_refused():
+    source = Path(inspect.getfile(vllm)).with_name("entrypoints") / "generate/base/serving.py"
+    assert re.search(
+        r"class GenerateBaseServing.*def _with_kv_transfer_rejection_cleanup", source.read_text(), re.S
+    )
+
+
+@pytest.mark.skipif(not hasattr(torch.ops._C, "cpu_attn_reshape_and_cache"), reason="it has no CPU kernels")
+@pytest.mark.parametrize(
+    ("isa", "size", "dtype"),
+    [("vec", 64, torch.float32), ("vec16", 80, torch.bfloat16), ("vec", 64, torch.float8_e4m3fn)],
+)
+def test_the_views_show_what_the_cpu_s_kernel_has_written(isa, size, dtype):
+    from vllm import _custom_ops
+
+    name, slots = "fp8" if dtype.itemsize == 1 else "auto", torch.tensor([3, 31, 70])
+    if name == "fp8" and not torch.cpu._is_avx512_supported():
+        pytest.skip("its fp8 needs AVX-512")
+    given = torch.randn(2, 3, 2, size).to(dtype).to(torch.float32 if name == "fp8" else dtype)
+    tensor = torch.zeros(4, 2, 32, 2 * size, dtype=torch.uint8 if name == "fp8" else dtype)
+    halves = tensor.view(4, 2, 64, size).chunk(2, 2)
+    _custom_ops.cpu_attn_reshape_and_cache(*given, *halves, slots, isa, kv_cache_dtype=name)
+    spec = AttentionSpec(block_size=32, num_kv_heads=2, head_size=size, dtype=tensor.dtype)
+    module = SimpleNamespace(isa=isa, get_attn_backend=lambda: SimpleNamespace(get_name=lambda: "CPU_ATTN"))
+    config = SimpleNamespace(
+        cache_config=SimpleNamespace(cache_dtype=name),
+        parallel_config=SimpleNamespace(tensor_parallel_size=1),
+    )
+    views = _buffers.Layer("attn", tensor, spec, module, config).attention(0, True, False)
+    for view, wanted in zip(views, given, strict=True):
+        assert view.tensor.dtype == dtype and view.tensor.float().flatten(0, 1)[slots].equal(wanted.float())
