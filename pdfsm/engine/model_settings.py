@@ -34,6 +34,8 @@ def settings_parts(config: Mapping[str, Any], dtype: object, quantization: str |
     rope = {_rope_name(name): _rope_value(value) for name, value in found.items() if _ROPE.search(name)}
     if any(value in _DEPENDS_ON_LENGTH for value in rope.values()):
         rope |= {name: value for name, value in found.items() if name.endswith("max_position_embeddings")}
+    elif all(value == "default" for name, value in rope.items() if name.endswith("rope_type")):
+        rope.pop("original_max_position_embeddings", None)  # SGLang copies it in, though nothing is scaled.
     others = {name: value for name, value in found.items() if _OTHERS.search(name) and not _ROPE.search(name)}
     # A checkpoint that is stored quantized differs in its weights, and its method's name differs by GPU.
     online = None if config.get("quantization_config") else quantization

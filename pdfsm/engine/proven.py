@@ -19,8 +19,8 @@ MODEL_TYPES = frozenset({
 def bound_to_engine(kv_parts: Mapping[str, str], engine: str, model_type: object) -> dict[str, str]:
     """The parts of a model id, with the engine's name in those that are unproven."""
     parts = dict(kv_parts)
-    if parts.get("kv_scales", "1") != "1":  # Some attention backends apply them, and others do not.
-        parts["kv_scales"] += f" (as {engine} applies them)"
+    if "kv_scales" in parts:  # Attention backends differ in whether they apply them, and in how they round.
+        parts["kv_scales"] += f" (in {engine}; a quantized cache is unproven across engines)"
     if model_type not in MODEL_TYPES:
         parts["engine"] = f"{engine} ({shown(str(model_type))} is unproven across engines)"
     return parts

@@ -74,9 +74,9 @@ def mismatch(src: Layout, dst: Layout, in_stages: bool = False) -> str | None:
     """Why the sender's cache cannot be mapped onto the receiver's, if it cannot."""
     sent = {buffer.name: buffer for buffer in src.buffers}
     wanted = {buffer.name: buffer for buffer in dst.buffers}
-    for side, held, other in ("sender", src, wanted), ("receiver", dst, sent):
-        compared = [each for each in held.buffers if each.name in other or not in_stages]
-        if problem := unreadable(side, compared, other.values()):
+    for side, held, others in ("sender", src, wanted), ("receiver", dst, sent):
+        compared = [each for each in held.buffers if each.name in others or not in_stages]
+        if problem := unreadable(side, compared, others.values()):
             return problem
     if sent.keys() != wanted.keys() and not in_stages:
         name = min(sent.keys() ^ wanted.keys())

@@ -193,12 +193,24 @@ def test_an_update_that_is_not_seen_is_known_by_its_version_or_else_by_the_param
 
 
 @pytest.mark.parametrize(
-    ("model_type", "scale", "cause"),
-    [("llama", 1.0, None), ("llama", 0.5, "as a applies them"), ("novel", 1.0, "novel is unproven")],
+    ("model_type", "kv", "cause"),
+    [
+        ("llama", KVFormat("bfloat16"), None),
+        ("llama", KVFormat("float8_e4m3fn", [[1.0, 1.0]]), "a quantized cache is unproven"),
+        ("novel", KVFormat("bfloat16"), "novel is unproven"),
+    ],
 )
-def test_two_engines_have_one_id_only_for_what_is_proven(model_type, scale, cause):
-    kv = KVFormat("float8_e4m3fn", [[scale, scale]])
+def test_two_engines_have_one_id_only_for_what_is_proven(model_type, kv, cause):
     first, again, other = (
         ModelIdentity(None, {}, lambda: kv, engine=each, model_type=model_type).kv_id for each in "aab"
     )
     assert first == again and (first == other if cause is None else first != other and cause in first)
+
+
+def test_what_an_engine_writes_into_the_rotary_settings_does_not_count():
+    def rope(kind, **more):
+        return settings_parts({"rope_parameters": {"rope_type": kind, **more}}, "float32", None)["rope"]
+
+    original = {"original_max_position_embeddings": 4096}
+    assert rope("default", **original) == rope("default")
+    assert rope("deepseek_yarn", **original) == rope("yarn", **original) != rope("yarn")

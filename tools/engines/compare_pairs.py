@@ -26,7 +26,7 @@ _random = random.Random(1)
 
 
 def words(count):
-    return " ".join(f"w{_random.randrange(3, models.WORDS)}" for _ in range(count))
+    return " ".join(_random.choices(models.WORDS, k=count))
 
 
 def gap(ours, theirs):

@@ -51,7 +51,8 @@ SETTINGS = {
     "phi3": {"pad_token_id": 0},
 }
 """What a model type needs besides the shape in `with_random_weights`."""
-WORDS = 4096
+WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "for", "as", "at", "by", "we", "or", "an", "be")
+"""Each is one token to any tokenizer."""
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -88,14 +89,15 @@ def with_random_weights(folder, kind="llama", seed=0, **settings):
 
 
 def of_words(folder, is_large):
-    """Its tokens are `w0` to `w4095`, so it needs no download. A large one has Llama-3-8B's KV shape."""
+    """Its tokenizer has `WORDS`, and needs no download. A large one has Llama-3-8B's KV shape."""
     import tokenizers
     import torch
     import transformers
 
     torch.manual_seed(0)
+    words = ["w0", "w1", "w2", *WORDS, *(f"w{at}" for at in range(3 + len(WORDS), 4096))]
     config = transformers.LlamaConfig(
-        vocab_size=WORDS,
+        vocab_size=len(words),
         hidden_size=1024,
         intermediate_size=1024,
         num_hidden_layers=32 if is_large else 2,
@@ -107,7 +109,7 @@ def of_words(folder, is_large):
     with torch.device("cuda" if is_large else "cpu"):
         transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
     vocabulary = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"w{at}": at for at in range(WORDS)}, "w0")
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "w0")
     )
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w2").save_pretrained(folder)

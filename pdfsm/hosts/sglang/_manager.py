@@ -117,7 +117,8 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         if self._is_released:
             kind = KVSender if self._sends else KVReceiver
             self.endpoint: Any = kind(self.layout.cache, self.config, self.group)
-            self.handles, self._is_released = StatusHandles(self.endpoint), False
+            self.handles: StatusHandles = StatusHandles(self.endpoint)
+            self._is_released = False
 
     def _ensure_prefill_recompute_executor(self) -> Executor:
         return self.directory.executor

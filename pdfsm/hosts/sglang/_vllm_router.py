@@ -22,6 +22,7 @@ from pdfsm.hosts.sglang._bootstrap_server import prefill_info
 from pdfsm.hosts.sglang._rooms import RoutedCall, routed_call
 
 _PARAMS = "kv_transfer_params"
+_ROLES = {"do_remote_prefill": "decode", "do_remote_decode": "prefill"}
 
 
 @functools.cache
@@ -55,16 +56,7 @@ class VllmRouterMiddleware:
         # sglang-router passes on whatever its client sent, and its own fields overrule that.
         if not isinstance(params, dict) or call.get("bootstrap_room") is not None:
             return None
-        if not call.scope["path"].endswith(("/completions", "/generate", "/responses")):
-            return None
-        role = (
-            "decode"
-            if params.get("do_remote_prefill")
-            else "prefill"
-            if params.get("do_remote_decode")
-            else None
-        )
-        if role is None:
+        if (role := next((role for flag, role in _ROLES.items() if params.get(flag)), None)) is None:
             return None
         if role != options.disaggregation_mode:
             raise ValueError(

@@ -192,10 +192,10 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
 
 def _keeping_the_last_window(
-    remove: Callable[..., None], request_id: str, processed_computed_tokens: int, **others: Any
+    remove: Callable[..., None], request_id: str, processed_computed_tokens: int, *args: Any, **kwargs: Any
 ) -> None:
     """As a request ends, vLLM would keep only the window of the token after its last."""
-    remove(request_id, max(0, processed_computed_tokens - 1), **others)
+    remove(request_id, max(0, processed_computed_tokens - 1), *args, **kwargs)
 
 
 # MultiConnector finds the class of a child's stats by its name alone.

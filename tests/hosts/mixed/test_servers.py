@@ -167,7 +167,11 @@ class TestSmolLM2:
 
     @pytest.mark.parametrize(
         ("name", "kind"),
-        [*itertools.product(MIXED, ["sglang", "nixl", "mooncake"]), ("sglang-sglang", "nixl")],
+        [
+            *itertools.product(MIXED, ["sglang", "nixl", "mooncake"]),
+            ("sglang-sglang", "sglang"),
+            ("sglang-sglang", "nixl"),
+        ],
     )
     def test_every_sample_of_every_prompt_behind_each_router(self, pairs, name, kind):
         prompts = [text(next(_seeds), length) for length in (9, 20)]
@@ -305,22 +309,6 @@ def test_each_further_model_type_that_counts_as_proven(kind, tmp_path):
     """If one engine can read what the other wrote, both store the same, so one direction will do."""
     with small_fleet(tmp_path, {"kind": kind} | models.SETTINGS.get(kind, {}), decode={}) as pairs:
         pairs["vllm-sglang"].check_lengths(5, 47, 130)
-
-
-@slow
-def test_an_fp8_cache_without_scales(tmp_path):
-    """transformers has no such cache, so the reference is one server."""
-    option = "--kv-cache-dtype fp8_e4m3"
-    with small_fleet(tmp_path, {"num_attention_heads": 4}, option, decode={"options": option}) as pairs:
-        pair = pairs["vllm-sglang"]
-        for prompt in (text(next(_seeds), length) for length in (5, 47, 130)):
-            [answer], [alone] = (
-                complete(pair.router(), prompt),
-                complete(pair.prefill, prompt, cache_salt="alone"),
-            )
-            assert answer.tokens == alone.tokens
-            assert answer.logprobs == pytest.approx(alone.logprobs, abs=0.05)
-        assert pair.loaded_bytes() == (5 + 47 + 130) * 4 * 2 * 4 * 64
 
 
 def test_what_is_unproven_or_untranslated_is_refused_with_the_cure(tmp_path):

@@ -66,3 +66,11 @@ def test_versions(monkeypatch, caplog):
         load("0.31.0")
     with pytest.raises(ImportError, match=r"cannot work with vLLM 0\.40\.1: .*'gone'"):
         load("0.40.1", "gone")
+
+
+def test_only_a_layer_s_one_cache_gets_its_canonical_name():
+    ours = {"model.layers.0.self_attn.attn": 0, "transformer.h.1.attn.attn": 1}
+    drafts = ["draft_model.model.layers.0.self_attn.attn", "model.layers.4.self_attn.attn"]
+    several = ["model.layers.2.attn", "model.layers.2.other_attn", "model.layers.3.self_attn.0.attn"]
+    layers = [SimpleNamespace(name=name, has_rows=True) for name in (*ours, *drafts, *several)]
+    assert sys.modules["pdfsm.hosts.vllm._buffers"].layer_numbers(layers, 4) == ours
