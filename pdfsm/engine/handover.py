@@ -62,7 +62,12 @@ class Ticket(NamedTuple):
         """None if prefill holds nothing for this request. Only a computed ticket needs the fingerprint."""
         prompt, sample = place.prompt, place.sample or 0
         if self.scope == PAIRED:
-            return _room_of(self.name, prompt, sample)
+            name = self.name
+            while name.endswith(
+                suffix := f"-{prompt}"
+            ):  # Later releases of vLLM add it, in a list of prompts.
+                name = name.removesuffix(suffix)
+            return _room_of(name, prompt, sample)
         if self.scope == LISTED:
             rooms = self.name.split(",")
             room = int(rooms[prompt]) if prompt < len(rooms) else (int(rooms[0]) + prompt) % (MAX_ROOM + 1)

@@ -32,6 +32,11 @@ def test_a_first_sample_has_the_room_that_sglang_itself_would_use():
     assert [Ticket.of_rooms([30, 20]).room(Place(at, 0)) for at in range(2)] == [30, 20]
 
 
+@pytest.mark.parametrize("name", ["xfer-a", "xfer-1"])
+def test_a_transfer_id_names_one_room_whether_or_not_vllm_adds_the_prompt_s_number(name):
+    assert Ticket(PAIRED, f"{name}-1").room(Place(1)) == Ticket(PAIRED, name).room(Place(1))
+
+
 @pytest.mark.parametrize(("scope", "held"), [(ONE, [0]), (ALL_PROMPTS, [0, 3, 6])])
 def test_a_prefill_that_ran_fewer_requests_has_no_room_for_the_others(scope, held):
     rooms = [Ticket(scope, "a/1", "e", "c").room(place, b"mark") for place in PLACES]
