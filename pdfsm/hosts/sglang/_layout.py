@@ -29,9 +29,10 @@ class PoolLayout:
             if kind not in (_WINDOW, _STATE, _INDEX) or self._kinds.count(kind) > 1:
                 raise ValueError(f"pdfsm cannot move this model's {kind!r} state. Use another backend")
         model, draft = queue.scheduler.model_config, queue.draft_token_to_kv_pool
-        rotated = canonical.beside_interleaved_rotary(queue.scheduler.tp_worker.model_runner.model)
+        runner = queue.scheduler.tp_worker.model_runner
+        rotated = canonical.beside_interleaved_rotary(runner.model)
         interleaved = {each.layer_id for each in rotated if hasattr(each, "layer_id")}
-        pools = _Pools(self.page_size, ranks, interleaved)
+        pools = _Pools(self.page_size, ranks, interleaved, _padding(runner.model_config.hf_text_config))
         known = list(pools.buffers(queue.token_to_kv_pool, model))
         for each in pools.buffers(draft, None) if draft is not None else ():
             layer = model.num_hidden_layers + each.layer
@@ -96,11 +97,11 @@ def _as_registered(buffer: Buffer | None, kind: str, size_bytes: int, page_bytes
     return attrs.evolve(buffer, tensor=buffer.tensor[: size_bytes // page_bytes], group=group)
 
 
-def _padding(model: Any) -> str:
-    """On a CPU, SGLang adds empty heads until its ranks can share them equally."""
-    total = model.get_num_kv_heads(1)
-    real = getattr(model.hf_text_config, "original_total_num_kv_heads", total)
-    return "" if real == total else f"SGLang's {real} KV heads padded to {total} for its TP"
+def _padding(config: Any) -> str:
+    """On a CPU, SGLang adds empty heads until its ranks can share them. Only the runner's config says so."""
+    real = getattr(config, "original_total_num_kv_heads", None)
+    total = getattr(config, "num_key_value_heads", real)
+    return "" if real in (None, total) else f"SGLang's {real} KV heads padded to {total} for its TP"
 
 
 @attrs.frozen
@@ -108,37 +109,38 @@ class _Pools:
     page_size: int
     ranks: int
     interleaved_layers: set[int]
+    padding: str
 
     def buffers(self, pool: Any, model: Any) -> Iterator[Buffer]:
         """`model` is None for a draft's pool. Classes go by exact name: subclasses change the layout."""
-        heads, packing = model and model.get_num_kv_heads(1), model and _padding(model)
+        heads = model and model.get_num_kv_heads(1)
         match type(pool).__name__:
             case "SWAKVPool":
                 for is_window, part in enumerate((pool.full_kv_pool, pool.swa_kv_pool)):
                     layers = [layer for layer, (_, kind) in pool.layers_mapping.items() if kind == is_window]
                     total = model and model.get_swa_num_kv_heads(1) if is_window else heads
-                    yield from self._attention(part, layers, total, packing)
+                    yield from self._attention(part, layers, total)
             case "HybridLinearKVPool":
                 layers = [*pool.full_attention_layer_id_mapping]
-                yield from self._attention(pool.full_kv_pool, layers, heads, packing)
+                yield from self._attention(pool.full_kv_pool, layers, heads)
                 yield from self._state(pool.mamba_pool)
             case _:
                 layers = [*range(pool.start_layer, pool.start_layer + pool.layer_num)]
-                yield from self._attention(pool, layers, heads, packing)
+                yield from self._attention(pool, layers, heads)
 
-    def _attention(
-        self, pool: Any, layers: list[int], model_heads: int | None, packing: str | None
-    ) -> Iterator[Buffer]:
+    def _attention(self, pool: Any, layers: list[int], model_heads: int | None) -> Iterator[Buffer]:
         kind = type(pool).__name__
         if kind == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd":
             # Unless the model says that a lone head is a replica, it counts as a head of its own.
             is_replica = pool.head_num == 1 and model_heads and self.ranks % model_heads == 0
-            total = model_heads if model_heads and is_replica else pool.head_num * self.ranks
+            total = (
+                model_heads if model_heads and is_replica and not self.padding else pool.head_num * self.ranks
+            )
             for layer, *halves in zip(layers, pool.k_buffer, pool.v_buffer, strict=True):
                 keys, values = (self._paged(each.view(pool.dtype)) for each in halves)
                 is_interleaved = layer in self.interleaved_layers
                 yield from canonical.attention(
-                    layer, keys, values, total, is_interleaved=is_interleaved, packing=packing or ""
+                    layer, keys, values, total, is_interleaved=is_interleaved, packing=self.padding
                 )
         elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
             for layer, tensor in zip(layers, pool.kv_buffer, strict=True):

@@ -283,13 +283,12 @@ def parallel(option, more=""):
     return {"options": f"--{option}-size 2 {more}", "ranks": 2}
 
 
-LATENT = "--block-size 16 --max-num-batched-tokens 256"
 QWEN3 = {"kind": "qwen3", "head_dim": 32}
 # The CPU build makes the tensors that pass between stages only in a warm-up.
 STAGES = '--pipeline-parallel-size 2 --no-enforce-eager --compilation-config {"mode":2,"backend":"eager"}'
 # The model, vLLM's options, and the settings of SGLang's prefill and decode.
 SHAPES = [
-    pytest.param(models.LATENT, LATENT, {}, {}, id="mla"),
+    pytest.param(models.LATENT, "--block-size 16 --max-num-batched-tokens 256", {}, {}, id="mla"),
     pytest.param(QWEN3, "--tensor-parallel-size 2", parallel("pp"), {}, id="pp2-tp2-tp1"),
     pytest.param({}, "", parallel("tp"), parallel("pp"), id="tp2-tp1-pp2", marks=slow),
     pytest.param({}, STAGES, parallel("dp"), parallel("tp"), id="dp2-pp2-tp2", marks=slow),
@@ -314,19 +313,19 @@ def test_each_further_model_type_that_counts_as_proven(kind, tmp_path):
 
 @slow
 def test_engines_that_rotate_keys_differently_are_refused(tmp_path):
-    """SGLang heeds this key of DeepSeek's config, and vLLM does not."""
-    with small_fleet(tmp_path, models.LATENT | {"rope_interleave": False}, LATENT, decode={}) as pairs:
-        assert (
-            "only the sender holds keys whose rotary pairs are neighbours" in pairs["vllm-sglang"].refusal()
-        )
+    """SGLang heeds this key of a Llama's config, and vLLM does not."""
+    with small_fleet(tmp_path, {"rope_is_neox_style": False}, decode={}) as pairs:
+        assert "only the receiver holds keys whose rotary pairs" in pairs["vllm-sglang"].refusal()
         assert not pairs["vllm-sglang"].loaded_bytes()
 
 
 @slow
 def test_padded_heads_are_refused(tmp_path):
-    with small_fleet(tmp_path, {"num_key_value_heads": 1}, decode=parallel("tp")) as pairs:
-        assert "1 KV heads padded to 2" in pairs["vllm-sglang"].refusal()
-        assert not pairs["vllm-sglang"].loaded_bytes()
+    """Each rank has one head, as if it were a replica. The second rank's is empty."""
+    with small_fleet(tmp_path, {"num_key_value_heads": 1}, prefill=parallel("tp")) as pairs:
+        pair = pairs["sglang-vllm"]
+        pair.refusal()
+        assert "1 KV heads padded to 2" in pair.decode.log.read_text() and not pair.loaded_bytes()
 
 
 def test_what_is_unproven_or_untranslated_is_refused_with_the_cure(tmp_path):

@@ -103,7 +103,9 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
     )
     runner = SimpleNamespace(
         model=checkpoints.Model(),
-        model_config=SimpleNamespace(hf_config=SimpleNamespace(to_dict=dict), dtype=DTYPE, quantization=None),
+        model_config=SimpleNamespace(
+            hf_config=SimpleNamespace(to_dict=dict), hf_text_config=None, dtype=DTYPE, quantization=None
+        ),
         load_config=SimpleNamespace(load_format="dummy"),
         kv_cache_dtype=pool.dtype,
         kv_cache_dtype_str="auto",
