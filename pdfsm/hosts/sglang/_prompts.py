@@ -13,6 +13,7 @@ from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 
 from pdfsm.engine.fingerprint import adapter_in_memory, adapter_on_disk, digest, fingerprint
 from pdfsm.engine.hooks import wrap
+from pdfsm.hosts.sglang._plugin import ENGINE
 
 _MEDIA = "pdfsm_media"
 
@@ -50,7 +51,9 @@ class Prompts:
             media.append((overrides.positions, overrides.embeds))
         if req.bidir_prefix_len >= 0:
             media.append(req.bidir_prefix_len)
-        return fingerprint(ids, self._contents.get(req.lora_id, req.lora_id or ""), media)
+        adapter = self._contents.get(req.lora_id, req.lora_id or "")
+        # No other engine has been shown to apply an adapter as SGLang does.
+        return fingerprint(ids, adapter and f"{ENGINE} {adapter}", media)
 
     def adapter_name(self, lora_id: str | None) -> str | None:
         ref = self._adapters.lora_refs.get(lora_id) if self._adapters is not None else None

@@ -112,4 +112,10 @@ class RequestHandle:
         elif is_cancelled:
             self._conclude(_REQUESTED[event.reason])
         else:
-            self._conclude(f"{event.reason.name}: {event.detail}")
+            may_be_its_adapter = self.lora_id and event.reason is FailureReason.REQUEST_MISMATCH
+            hint = (
+                " Or the other side is not SGLang: LoRA is unproven across engines."
+                if may_be_its_adapter
+                else ""
+            )
+            self._conclude(f"{event.reason.name}: {event.detail}{hint}")

@@ -274,9 +274,9 @@ class OtherEngine(contextlib.ExitStack):
         receiver.send_metadata(np.int32(DESTINATION), 1, states, 0)
         return receiver
 
-    def serve(self, receiver, token, room=ROOM):
+    def serve(self, receiver, token, room=ROOM, adapter=""):
         """Returns why it failed, if it did."""
-        self.sender.register("r", room, fingerprint=fingerprint(list(range(80))))
+        self.sender.register("r", room, fingerprint=fingerprint(list(range(80)), adapter))
         self.sender.send("r", [2, 0, 3], 80, first_token=token)
         self.until(lambda: receiver.poll() in (KVPoll.Success, KVPoll.Failed))
         return receiver._problem
@@ -325,6 +325,12 @@ def test_a_first_token_without_what_was_asked_for_fails_the_request(token, cause
 def test_what_only_sglang_can_send_is_refused_by_name_before_any_write(pools, draft, states, cause):
     with OtherEngine(queues.queue("decode", pools(), draft and draft(layers=1)[0])) as other:
         assert cause in other.serve(other.claim(states), TOKEN)
+        assert not other.manager.endpoint.stats().bytes_moved
+
+
+def test_another_engine_s_kv_of_the_same_adapter_is_refused_by_name():
+    with OtherEngine(queues.queue("decode", queues.mha())) as other:
+        assert "LoRA is unproven" in other.serve(other.claim(lora_id="tuned"), TOKEN, adapter="tuned")
         assert not other.manager.endpoint.stats().bytes_moved
 
 
