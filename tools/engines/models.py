@@ -16,6 +16,43 @@ WINDOWED = {
     "attn_logit_softcapping": None,
     "tie_word_embeddings": True,
 }
+LATENT = {
+    "kind": "deepseek_v3",
+    "num_key_value_heads": 8,
+    "q_lora_rank": 64,
+    # The one size that vLLM's kernel for a CPU has.
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 2,
+    "moe_layer_freq": 1,
+    "initializer_range": 0.06,
+    # As DeepSeek's own. On a CPU, SGLang has no other, and vLLM's plain one does not agree with transformers.
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 512,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+_EXPERTS = {"num_experts_per_tok": 2, "num_hidden_layers": 2}
+SETTINGS = {
+    "deepseek_v2": LATENT | {"kind": "deepseek_v2"},
+    "gemma3_text": WINDOWED
+    | {"kind": "gemma3_text", "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mistral": {"sliding_window": None},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32},
+    "glm4": {"head_dim": 32, "pad_token_id": 0},
+    "phi3": {"pad_token_id": 0},
+}
+"""What a model type needs besides the shape in `with_random_weights`."""
+WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "for", "as", "at", "by", "we", "or", "an", "be")
+"""Each is one token to any tokenizer."""
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -48,6 +85,34 @@ def with_random_weights(folder, kind="llama", seed=0, **settings):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for name in _TOKENIZER_FILES:
         Path(folder, name).write_bytes((download() / name).read_bytes())
+    return folder
+
+
+def of_words(folder, is_large):
+    """Its tokenizer has `WORDS`, and needs no download. A large one has Llama-3-8B's KV shape."""
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    words = ["w0", "w1", "w2", *WORDS, *(f"w{at}" for at in range(3 + len(WORDS), 4096))]
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=1024,
+        intermediate_size=1024,
+        num_hidden_layers=32 if is_large else 2,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        initializer_range=0.03,
+    )
+    with torch.device("cuda" if is_large else "cpu"):
+        transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
+    vocabulary = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "w0")
+    )
+    vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w2").save_pretrained(folder)
     return folder
 
 
@@ -103,3 +168,27 @@ def prompt(seed, length):
     """Token ids of a text that differs by `seed` from its first page on, and whose sequel depends on it."""
     cycle = " ".join(map(str, random.Random(seed).sample(range(1000), 5)))
     return _tokenizer().encode(f"{seed}: " + f"{cycle}, " * length).ids[:length]
+
+
+def text(seed, length):
+    """The same as text, since `sglang-router` takes no token ids in OpenAI's API."""
+    return _tokenizer().decode(prompt(seed, length))
+
+
+@functools.cache
+def _in_transformers(folder):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def next_logprobs(folder, tokens, output):
+    """By transformers: for each token of `output`, the logprobs of all tokens that could stand there."""
+    import torch
+
+    with torch.inference_mode():
+        logits = _in_transformers(folder)(torch.tensor([tokens + output])).logits[0, len(tokens) - 1 : -1]
+    return logits.log_softmax(-1)

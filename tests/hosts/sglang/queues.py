@@ -21,7 +21,9 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 
 from tests.engine import checkpoints
 
-PAGES, WINDOW, HEADS, HIDDEN = 24, 40, 4, 32
+PAGES, HEADS, HIDDEN = 24, 4, 32
+WINDOW = 47
+"""As SGLang counts it. pdfsm moves one token more, which makes three whole pages."""
 DTYPE = torch.bfloat16
 ON_THE_CPU = {"device": "cpu", "enable_memory_saver": False}
 
@@ -101,7 +103,9 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
     )
     runner = SimpleNamespace(
         model=checkpoints.Model(),
-        model_config=SimpleNamespace(hf_config=SimpleNamespace(to_dict=dict), dtype=DTYPE, quantization=None),
+        model_config=SimpleNamespace(
+            hf_config=SimpleNamespace(to_dict=dict), hf_text_config=None, dtype=DTYPE, quantization=None
+        ),
         load_config=SimpleNamespace(load_format="dummy"),
         kv_cache_dtype=pool.dtype,
         kv_cache_dtype_str="auto",
@@ -111,7 +115,7 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         req_to_token_pool=requests,
         token_to_kv_pool_allocator=allocator,
         tp_worker=SimpleNamespace(model_runner=runner),
-        spec_algorithm=SimpleNamespace(is_dflash_family=lambda: False),
+        spec_algorithm=SimpleNamespace(is_dflash_family=lambda: False, is_none=lambda: draft is None),
         enable_hisparse=False,
         disaggregation_mode=DisaggregationMode(role),
         rust_server=None,
