@@ -42,9 +42,10 @@ class Account:
         self.steps[step] = (now, now, 1) if times is None else (times[0], now, times[2] + 1)
 
     def book(self, now: float) -> None:
-        key = self.stage, self.phase
-        self.spent_s[key] = self.spent_s.get(key, 0.0) + now - self.since_s
-        self.since_s = now
+        if now > self.since_s:  # What a single turn passes through is no stay.
+            key = self.stage, self.phase
+            self.spent_s[key] = self.spent_s.get(key, 0.0) + now - self.since_s
+            self.since_s = now
 
     def settle(self, request: Request, now: float) -> None:
         self.book(now)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -154,9 +155,10 @@ class Tracer:
 
     def begin(self, info: PeerInfo, specs: dict[str, Spec], spec_digest: str) -> None:
         place = f"{info.epoch:x}", self._dp_rank, info.rank, info.ranks, format_addr(info.address)
+        said = _without_defaults(msgspec.to_builtins(specs))
         self.file.begin(
             rows.Header(
-                0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place, info.pp_rank, spec_digest, specs
+                0.0, rows.TRACE_VERSION, self._unix_s, self._spec, *place, info.pp_rank, spec_digest, said
             )
         )
 
@@ -195,3 +197,11 @@ class Tracer:
 
     def _since_start(self, now: float) -> float:
         return max(0, int((now - self._start_s) * 1e6)) / 1e6
+
+
+def _without_defaults(table: Any) -> Any:
+    """Every file of a trace repeats the specs, and most of their fields are empty."""
+    if isinstance(table, dict):
+        given = (key for key, each in table.items() if each is not False and each not in (None, "", ()))
+        return {key: _without_defaults(table[key]) for key in given}
+    return list(map(_without_defaults, table)) if isinstance(table, list | tuple) else table

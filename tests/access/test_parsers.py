@@ -13,7 +13,7 @@ import pdfsm
 from pdfsm.hosts.tokenspeed._frames import EmbeddingArgsRegisterInfo, EmbeddingTransferInfo, Status
 from pdfsm.net import zmtp
 from pdfsm.net.bootstrap_client import BootstrapClient
-from pdfsm.wire import codec, version_1
+from pdfsm.wire import codec
 from pdfsm.wire.routes import Listing, NoRoute, Registration, RouteTable, SenderGroup
 from tests.access.loopback import http_raw, http_request
 from tests.access.manager_pair import SCENES, ManagerPair, closed
@@ -80,19 +80,6 @@ def a_layout():
 def test_envelopes(body):
     with contextlib.suppress(codec.Malformed):
         envelope = codec.decode([_HEADER + bytes(32) + body], None)
-        assert codec.decode([codec.encode(envelope, None)], None).link == envelope.link
-
-
-def as_version_1(message):
-    return version_1.encode(codec.decode(closed(message), None))
-
-
-@fuzz
-@given(spliced(messages.filter(lambda each: each[1]).map(as_version_1)))
-@example(b"\x95\x01\x01\xc2\x00\x91" + b"\x91" * 100_000)
-def test_envelopes_of_version_1(body):
-    with contextlib.suppress(codec.Malformed):
-        envelope = codec.decode([codec.MAGIC + b"\x01" + bytes(32) + body], None)
         assert codec.decode([codec.encode(envelope, None)], None).link == envelope.link
 
 

@@ -72,6 +72,10 @@ BREAKAGES = {
         ),
     },
     Property.CAN_FINISH: {
+        "a fenced transfer is not asked for again": (
+            "transfer", ('"free_slot", "release_pages", "requeue"', '"free_slot", "release_pages"'),
+            "batched-direct", "abort",
+        ),
         "no fence at all": ("transfer", does_nothing("overdue", '["fence"]'), "direct", "fail"),
         "no deadline for the fence": (
             "recv_buffer", (f'{OVERDUE}, to = "Unfenced", do = ["give_up_transfers"]', OVERDUE),
@@ -113,10 +117,6 @@ BREAKAGES = {
     },
     Property.NO_NEEDLESS_FAILURE: {
         "any rank delivered": ("send", any_rank("delivered"), "two-senders", ""),
-        "a fenced transfer is not asked for again": (
-            "transfer", ('"free_slot", "release_pages", "requeue"', '"free_slot", "release_pages"'),
-            "batched-direct", "abort",
-        ),
         "no fallback": ("transfer", never("can_fall_back"), "fallback", "fail"),
     },
     Property.TOLD_AT_ONCE: {

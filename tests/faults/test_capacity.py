@@ -104,7 +104,7 @@ def test_senders_come_and_go(cluster, transport):
         transfer(sender.start("KVSender", SHAPE, **transport), receiver, f"r{n}", n, 4)
         limit = limit or receiver.run(planted.footprint)
         sender.close()
-    until(lambda: receiver.run(lambda host: not planted.manager(host).routes.tables)[0])
+    until(lambda: receiver.run(lambda host: not planted.manager(host).routes.senders.tables)[0])
     until(lambda: receiver.stats()[0].peers == 0)
     planted.await_footprint(receiver, limit)
 

@@ -160,7 +160,7 @@ def test_a_healthy_transfer_survives_the_fence(cluster, path, same_sender):
     assert endings("a", receiver)[0].reason is Reason.TRANSPORT_ERROR
     succeed("healthy", other, receiver)
     assert receiver.run(planted.registrations) != fenced
-    assert sum(step.count for step in receiver.story("healthy")[0].steps if step.signal == "posted") == 2
+    assert sum(step.count for step in receiver.story("healthy")[0].steps if step.signal == "granted") == 2
 
 
 @pytest.mark.mooncake

@@ -134,7 +134,7 @@ def assert_fails_alone(sender, receiver):
 @pytest.mark.parametrize("short", [0, 1], ids=["sender", "receiver"])
 def test_a_plan_that_finds_no_memory_fails_alone(cluster, transport, short):
     sides = cluster.sender(SHAPE, **transport, **SMALL), cluster.receiver(SHAPE, **transport, **SMALL)
-    raise_once(sides[short], planner, "plan", error=MemoryError("the planted shortage"))
+    raise_once(sides[short], planner, "plan_all", error=MemoryError("the planted shortage"))
     assert_fails_alone(*sides)
     await_idle(*sides)
 

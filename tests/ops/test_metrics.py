@@ -126,7 +126,7 @@ def test_refused_messages_are_counted_and_health_stays_good(cluster):
     with zmq.Context() as context, context.socket(zmq.PUSH) as pusher:
         pusher.connect(f"tcp://127.0.0.1:{port}")
         pusher.send(b"pdfsm\xff")
-        pusher.send(b"pdfsm\x01" + bytes(33))
+        pusher.send(b"pdfsm\x02" + bytes(33))
     until(lambda: scrape(sender)("dropped_messages_total") == 2)
     metrics = scrape(sender)
     assert [metrics("dropped_messages_total", kind=kind) for kind in ("version", "malformed")] == [1, 1]

@@ -92,7 +92,7 @@ BAD = {
     "0.jsonl:42: this is no row": RECEIVED.replace('"close"', '"encore"'),
     "0.jsonl:2: this is no row of a pdfsm trace: Expected `float`": changed(RECEIVED, 2, time_s="soon"),
     "0.jsonl:36: this is no row": RECEIVED.encode("latin-1"),
-    "0.jsonl:1: the trace has version 3, and this release reads 1 and 2": '{"kind":"header","version":3}',
+    "0.jsonl:1: the trace has version 4, and this release reads 1 to 3": '{"kind":"header","version":4}',
     "0.jsonl:2: the header row is missing": changed(RECEIVED, 1),
     "0.jsonl:1: this is no row": gzip.compress(RECEIVED.encode(), mtime=0),
     "0.jsonl:1: a row has at most": "{" * (MAX_ROW_CHARACTERS + 1),

@@ -114,7 +114,7 @@ BUGS = {
     "a replaced sender is awaited until its link times out": Bug(
         Property.SERVED_AT_ONCE,
         replace(Peer, "report_silence", lambda self: None),
-        lambda scenario: any(each.kind in ("crash", "freeze") for each in scenario.faults),
+        lambda scenario: any(each.kind == "vanish" for each in scenario.faults),
     ),
     "a turn sleeps through its next deadline": Bug(
         Property.CAN_FINISH,
@@ -190,7 +190,7 @@ BUGS = {
         Property.NO_LEAK, replace(Ring, "give_back", lambda self, offset: None)
     ),
     "a failed request keeps its slot": Bug(
-        Property.NO_LEAK, edit("kv_receive", '"adopt_unsafe_pages", "free_slot", ', '"adopt_unsafe_pages", ')
+        Property.HOLDS, edit("kv_receive", '"adopt_unsafe_pages", "free_slot", ', '"adopt_unsafe_pages", ')
     ),
     "a path that does not connect has no fallback": Bug(
         Property.NO_NEEDLESS_FAILURE,

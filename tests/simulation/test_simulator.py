@@ -82,7 +82,8 @@ def test_200_requests_queue_behind_a_slow_encoder_and_a_small_ring():
 
 
 def test_work_per_request_does_not_grow_with_the_fleet():
-    small, large = fleet.measure(1, 200), fleet.measure(12, 200)
+    """Each link has the same load in both, since the requests of a busier one share transfers."""
+    small, large = fleet.measure(1, 200, fleet.REQUESTS_PER_S / 12), fleet.measure(12, 200)
     assert (small.links, large.links) == (1, 144)
     assert large.signals < 1.1 * small.signals
     assert large.messages < 1.1 * small.messages

@@ -215,8 +215,9 @@ def test_exactly_one_surplus_receiver_fails_however_the_claims_arrive(cluster, s
             held.setdefault(link, []).append(message)
             if len(held) == 3:
                 del manager._hear
-                for link, message in [(link, each) for link in reversed(held) for each in held[link]]:
-                    hear(link, message)
+                for source, messages in reversed(held.items()):
+                    for each in messages:
+                        hear(source, each)
 
         manager._hear = later
 

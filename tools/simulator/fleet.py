@@ -28,7 +28,7 @@ class Cost:
     cpu_ms: float
 
 
-def measure(instances: int, requests: int) -> Cost:
+def measure(instances: int, requests: int, requests_per_s: float = REQUESTS_PER_S) -> Cost:
     """Links every prefill instance to every decode instance, then sends requests between random pairs."""
     dice, scenario = random.Random(0), Scenario("kv", (Path("staged", "staged"),))
     config = Config(staging_bytes=1 << 20)
@@ -38,7 +38,7 @@ def measure(instances: int, requests: int) -> Cost:
     pairs = [(receiver, [sender]) for receiver in scenario.receivers for sender in scenario.senders]
     run = Run(scenario, 0)
     run.serve([scenario.add_request(dice, dice.random(), *pair) for pair in pairs])
-    duration_s = requests / instances / REQUESTS_PER_S
+    duration_s = requests / instances / requests_per_s
     routed = [
         scenario.add_request(dice, dice.uniform(0, duration_s), *dice.choice(pairs)) for _ in range(requests)
     ]

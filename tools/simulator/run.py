@@ -227,7 +227,7 @@ class Run:
             self.affected.add(*ends)
             self._network.disturb(fault.kind, hosts[0].processes, hosts[1].processes)
             return
-        host = clock.random.choice(hosts)
+        host = hosts[0] if fault.kind == "vanish" else clock.random.choice(hosts)
         if fault.kind == "pause":
             host.paused_until_s = clock.now + clock.random.choice((0.2, 1.5, 1.5, 5.5))
             clock.fault("pause", host.name, f"until {host.paused_until_s:.2f}")
@@ -243,8 +243,8 @@ class Run:
             if fault.kind == "refuse":
                 each.process.refuses_until_s = clock.now + duration_s / 50
                 continue
-            if fault.kind == "crash":
-                self._crash(each, vanished)
+            if fault.kind in ("crash", "vanish"):
+                self._crash(each, vanished or fault.kind == "vanish")
             host.close(each)
             host.wake()
             host.doom()

@@ -27,6 +27,8 @@ def draw(seed: int) -> Scenario:
     dice, large = random.Random(f"scenario {seed}"), seed % LARGE_EVERY == LARGE_EVERY - 1
     if seed % CROWDED_EVERY == CROWDED_EVERY // 2:
         return _draw_crowded(dice)
+    if seed % CROWDED_EVERY == 3:
+        return _draw_replaced(dice)
     if seed % BURST_EVERY == 1:
         return _draw_burst(dice)
     has_topology = seed % TOPOLOGY_EVERY == 2
@@ -187,6 +189,18 @@ def _draw_crowded(dice: random.Random) -> Scenario:
         scenario.add_request(dice, dice.uniform(0, 0.05), scenario.receivers[-1])
     for _ in range(2):
         scenario.add_request(dice, dice.uniform(0.1, 0.8), healthy)
+    return scenario
+
+
+def _draw_replaced(dice: random.Random) -> Scenario:
+    """A linked sender vanishes without a word, and is replaced long before its link times out."""
+    scenario = Scenario("kv", _draw_paths(dice, "kv"), 1, 1, max_size=4)
+    config = Config(staging_bytes=_SMALLEST_RING_BYTES, peer_timeout_s=8.0, drain_timeout_s=0.2)
+    ranks = dice.choice((1, 2))
+    scenario.senders.append(sender := Instance("S0", True, ranks, config, pages=8, server=("S0", 8998)))
+    scenario.receivers.append(receiver := Instance("R0", False, 1, config, pages=8))
+    scenario.add_request(dice, 0)
+    scenario.faults.append(Fault("vanish", dice.uniform(0.8, 1.5), sender, receiver))
     return scenario
 
 

@@ -191,7 +191,7 @@ class RecvRequest(SourceOwner):
     def leave_rooms(self) -> None:
         rooms = self.routes.senders.rooms
         for source in self.sources:
-            for session in source.sessions if self.counts["undrained"] else ():
+            for session in source.sessions if self.failure else ():
                 self.ctx.signal(session, "ended")
             if source in self.routes.pending:
                 self.ctx.signal(self.routes.pending[source], "ended")

@@ -336,7 +336,8 @@ class SendRequest(RoomRequest):
         return self.ctx.failure(
             FailureReason.REQUEST_MISMATCH,
             f"room {self.rooms[0]} has the fingerprint {self.fingerprint!r} here and "
-            f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired different requests.",
+            f"{session.claim.fingerprint!r} on {session.peer.name}. The router paired different requests, "
+            "or the two servers tokenize differently.",
         )
 
     @action

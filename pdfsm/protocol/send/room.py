@@ -152,6 +152,10 @@ class Room(Record):
         return request.receivers > 1
 
     @guard
+    def has_succeeded(self, failure: Failure | None) -> bool:
+        return failure is None
+
+    @guard
     def all_were_told(self) -> bool:
         return len(self.claimants) >= self.receivers and all(each.is_complete for each in self.claimants)
 
