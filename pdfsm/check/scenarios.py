@@ -164,7 +164,8 @@ _QUICK = {each.name: each for each in (
         receivers=2, independent=True, paths=(_READ_IN_PLACE,), instant=_SETUP,
     ),
     Scenario(
-        "surplus", "three claims on two places, at a sender of two stages or ranks", 0, sender_stages=(1, 1), layers=2, **_SURPLUS,
+        "surplus", "three claims on two places, at a sender of two stages or ranks", 0,
+        sender_stages=(1, 1), layers=2, **_SURPLUS,
     ),
     Scenario(
         "samples", "two requests of one receiver read one source", 1, "abort fail",

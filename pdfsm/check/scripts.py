@@ -76,6 +76,8 @@ class Scripts:
         """Returns what must be the same on every rank."""
         request, script = self.request(event.request_id), self.scripts[event.request_id].script
         sends = [each for each in self.scenario.sends if each.after == script.after]
+        if isinstance(event, Failed):  # Here no other model's request takes over a released source.
+            request.check_no_other_model()
         found = request.take(
             event, [[ord(each.id) for each in sends if room in each.rooms] for room in script.rooms]
         )

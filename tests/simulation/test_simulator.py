@@ -10,6 +10,7 @@ from pdfsm._config import Config
 from pdfsm._lifecycles import shipped_machines
 from pdfsm.check.fake.transport import Path
 from pdfsm.check.properties import Property, Violation
+from pdfsm.protocol.link.commands import Job
 from tests.simulation.planted import BUGS, coverage_with
 from tools.simulator import fleet
 from tools.simulator.coverage import Coverage
@@ -46,6 +47,14 @@ def test_a_fixed_set_of_schedules_keeps_every_promise():
         assert {state for (name, state, _), is_taken in edges.items() if name == spec and is_taken} == states
     assert counts["outcome", "model_mismatch"]
     assert counts["batches"] and counts["outcome", "done"] > counts["requests"] / 3
+
+
+@pytest.mark.parametrize("seed", [3053, 3713, 4325, 5853])
+def test_a_cancelled_read_that_moves_to_another_connection_stays_cancelled(seed, monkeypatch):
+    simulate(seed)
+    monkeypatch.setattr(Job, "is_cancelled", property(lambda job: False, lambda job, value: None))
+    with pytest.raises(Violation):
+        simulate(seed)
 
 
 @pytest.mark.parametrize("name", BUGS)

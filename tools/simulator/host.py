@@ -172,9 +172,12 @@ class Host:
         """A rank that registers too late, or never, is left out of the group's ending."""
 
         def is_common(scheduler: Scheduler, event: Event) -> bool:
-            is_apart = isinstance(event, Failed) and event.reason is FailureReason.GROUP_FAILED
             request = scheduler.live.get(event.request_id)
-            return not (is_apart and request is not None and request.may_lack_a_rank)
+            if request is None or not isinstance(event, Failed):
+                return True
+            if event.reason is FailureReason.FENCE_FAILED:  # It takes the place of any other reason.
+                return request.group.flaw != "absent_rank"
+            return not (event.reason is FailureReason.GROUP_FAILED and request.may_lack_a_rank)
 
         seen = [[e for e in each.process.driver.events if is_common(each, e)] for each in self.schedulers]
         if any(events != seen[0] for events in seen):

@@ -181,7 +181,8 @@ class HostRequest:
             self.is_bootstrapped |= isinstance(event, Bootstrapped)
             return []
         if isinstance(event, Failed):
-            self._check_no_other_model()
+            if event.reason is FailureReason.MODEL_MISMATCH:
+                self.check_no_other_model()
         elif not self.is_bootstrapped:
             raise Violation(Property.ONE_ENDING, f"{self._where} gets {name} without Bootstrapped")
         elif not self.rank.manager.IS_SENDER:
@@ -218,7 +219,7 @@ class HostRequest:
         # A request that is all prefix is known only by its token.
         return next((each for each in matches if first_token(each) == self.token), matches[0])
 
-    def _check_no_other_model(self) -> None:
+    def check_no_other_model(self) -> None:
         for address, _ in self._cells():
             if (
                 isinstance(found := self.rank.memory.values.get(address), Value)

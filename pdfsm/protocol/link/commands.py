@@ -136,6 +136,8 @@ class Job:
     connection: Record | None = None
     may_move: bool = True
     """To a new connection, if its own turns out to have ended."""
+    is_cancelled: bool = False
+    """Its owner has asked. A connection that it moves to has not heard that."""
     planned: tuple[Record | None, Sequence[Range], Plan] | None = None
     """The connection and the ranges for which `PlanAhead` made a plan."""
 

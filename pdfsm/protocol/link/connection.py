@@ -6,6 +6,8 @@ from pdfsm.fsm.record import Record, action, guard
 from pdfsm.protocol.link.commands import CancelJob, Connect, Disconnect, Job, PlanAhead, Read
 from pdfsm.protocol.link.context import Context
 
+_CANCELLED = "it was cancelled"
+
 
 class Connections:
     """Those of one link. After a fallback or a failure, an earlier one still ends the jobs that it has."""
@@ -15,6 +17,9 @@ class Connections:
         self.live: list[Connection] = []
 
     def submit(self, job: Job, signal: str = "submitted") -> None:
+        if job.is_cancelled:
+            self.fail(job, _CANCELLED)
+            return
         job.connection = None
         for each in self.live:
             if each.path == job.path and each.descriptor != job.descriptor:
@@ -26,6 +31,10 @@ class Connections:
             job.connection = connection
             self.ctx.start(connection, "wanted")
         self.ctx.signal(job.connection, signal, job)
+
+    def fail(self, job: Job, why: str) -> None:
+        job.error = why
+        self.ctx.signal(job.owner, "copied", job)
 
     def give_up(self, why: str) -> None:
         for each in self.live[:]:
@@ -129,14 +138,12 @@ class Connection(Record):
     @action
     def fail_cancelled(self, job: Job) -> None:
         self.waiting.remove(job)
-        job.error = "it was cancelled"
-        self.ctx.signal(job.owner, "copied", job)
+        self.others.fail(job, _CANCELLED)
 
     @action
     def fail_waiting(self, why: str) -> None:
         for job in self._take_waiting():
-            job.error = why
-            self.ctx.signal(job.owner, "copied", job)
+            self.others.fail(job, why)
 
     @action
     def fail_unusable(self, why: str) -> None:

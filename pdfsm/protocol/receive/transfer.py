@@ -200,6 +200,7 @@ class Transfer(Record):
     @action
     def cancel_read(self) -> None:
         assert self.job is not None and self.job.connection is not None
+        self.job.is_cancelled = True
         self.ctx.signal(self.job.connection, "cancelled", self.job)
 
     @action
