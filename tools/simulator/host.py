@@ -24,6 +24,9 @@ class LiveRequest(Protocol):
     live: HostRequest
 
     @property
+    def lacks_a_rank(self) -> bool: ...
+
+    @property
     def may_lack_a_rank(self) -> bool: ...
 
     def on_event(self, event: Event) -> None: ...
@@ -176,7 +179,7 @@ class Host:
             if request is None or not isinstance(event, Failed):
                 return True
             if event.reason is FailureReason.FENCE_FAILED:  # It takes the place of any other reason.
-                return request.group.flaw != "absent_rank"
+                return not request.lacks_a_rank
             return not (event.reason is FailureReason.GROUP_FAILED and request.may_lack_a_rank)
 
         seen = [[e for e in each.process.driver.events if is_common(each, e)] for each in self.schedulers]

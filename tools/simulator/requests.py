@@ -50,6 +50,10 @@ class RankRequest:
         return self.live.request if hasattr(self, "live") else None
 
     @property
+    def lacks_a_rank(self) -> bool:
+        return self.group.flaw == "absent_rank"
+
+    @property
     def may_lack_a_rank(self) -> bool:
         return bool(self.group.flaw) or self.process.instance in self.group.router.affected.instances
 
