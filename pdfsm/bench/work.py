@@ -64,7 +64,9 @@ class Setup(msgspec.Struct, frozen=True):
     """How many plain ones."""
     staging_bytes: int | None = None
     expandable: bool = False
-    """Whether a pool on a GPU lies in expandable segments, which have no CUDA IPC handle."""
+    """Whether a pool on a GPU lies in expandable segments, which are virtual memory."""
+    is_exportable: bool = True
+    """Whether those can be mapped by another process."""
     stages_twice: bool = False
     """Whether a local sender gathers into a ring of its own, as on RDMA. The write is then one plain copy."""
 

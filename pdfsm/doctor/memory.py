@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,31 +13,30 @@ import torch
 from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.kernels.device_copy import triton_error
 from pdfsm.transports.base import TransportError
-from pdfsm.transports.ipc_handles import IpcUnavailable, export_memory
-from pdfsm.transports.memory import SharedFile, machine, map_shared
+from pdfsm.transports.ipc_handles import ExportedMemory, IpcUnavailable
+from pdfsm.transports.memory import SharedFile
+from pdfsm.transports.sharing import reach
 
 _CHILD_TIMEOUT_S = 120.0
 _PROBE_BYTES = 4096
-_OPEN_SHARED = "import sys; open(sys.stdin.read(), 'r+b').close()"
+_OPEN_SHARED = "import sys; from pdfsm.transports.sharing import fetch; next(fetch(sys.stdin.read(), 1, 10))"
 _IMPORT_CUDA = (
     "import sys, torch; from pdfsm.transports.ipc_handles import ImportedMemory;"
-    "ImportedMemory(sys.stdin.buffer.read(), torch.device('cuda', 0)).close()"
+    "ImportedMemory(sys.stdin.buffer.read(), torch.device('cuda', 0), 10).close()"
 )
 
 
 def check_shared_memory() -> Iterator[Finding]:
     try:
-        file = SharedFile(_PROBE_BYTES)
-        map_shared(file.name, _PROBE_BYTES).close()
-        process, descriptor, _ = file.name.split("/")
-        obstacle = _try_in_child(_OPEN_SHARED, f"/proc/{process}/fd/{descriptor}".encode())
+        with contextlib.closing(SharedFile(_PROBE_BYTES)) as file:
+            obstacle = _try_in_child(_OPEN_SHARED, file.name.encode())
     except (OSError, TransportError) as error:
         obstacle = str(error)
     if obstacle:
-        cure = "mount /proc and allow memfd_create, or set transport='tcp'"
+        cure = "mount /proc and allow memfd_create and Unix sockets, or set transport='tcp'"
         yield problem("shared memory", f"it cannot be shared with a second process: {obstacle}", cure)
     else:
-        yield ok("shared memory", f"works between processes that report the same machine: {machine()}")
+        yield ok("shared memory", f"works between processes that report the same machine: {reach()}")
 
 
 def check_cuda() -> Iterator[Finding]:
@@ -54,11 +54,12 @@ def check_cuda() -> Iterator[Finding]:
     )
     try:
         probe = torch.zeros(_PROBE_BYTES, dtype=torch.uint8, device="cuda:0")
-        obstacle = _try_in_child(_IMPORT_CUDA, export_memory(probe.device, [probe.data_ptr()]))
+        with contextlib.closing(ExportedMemory(probe.device, [(probe.data_ptr(), probe.nbytes)])) as exported:
+            obstacle = _try_in_child(_IMPORT_CUDA, exported.handles)
     except (IpcUnavailable, RuntimeError) as error:
         obstacle = str(error)
     if obstacle:
-        cure = "turn off expandable_segments in PYTORCH_CUDA_ALLOC_CONF, and give containers --ipc=host"
+        cure = "use torch's own allocator, and give containers --ipc=host"
         yield warning("cuda ipc", f"transfers within this machine go through host memory: {obstacle}", cure)
     else:
         yield ok("cuda ipc", "a second process mapped memory of card 0")

@@ -10,12 +10,12 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from pdfsm._config import Config, is_loopback, secret_key
+from pdfsm._config import Config, secret_key
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.bootstrap_server import BootstrapServer, HostRoute
 from pdfsm.net.channel import own_address, resolve
 from pdfsm.net.http_server import Reply
-from pdfsm.transports.memory import machine
+from pdfsm.transports.sharing import machine
 from pdfsm.wire.messages import format_addr
 
 _INFO_PATH, _DP_RANK_PATH = "/prefill", "/prefill/dp_rank"
@@ -133,10 +133,6 @@ def tell_dp_rank(config: Config, server: tuple[str, int], room: int) -> None:
 def on_this_machine(host: str, port: int) -> tuple[str, int]:
     """Where a rank reaches a server that its own machine has bound to `host`."""
     return own_address(host), port
-
-
-def stays_on_loopback(config: Config) -> bool:
-    return is_loopback(resolve(config.host))
 
 
 def url_of(host: str, port: int) -> str:

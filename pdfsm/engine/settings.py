@@ -12,8 +12,17 @@ from pdfsm._environment import CONNECTOR_OPTIONS, variable_of
 from pdfsm._events import integer
 from pdfsm.transports import rdma_cards
 
-__all__ = ["connector_options", "integer", "read_config", "trusts_transfer_id", "variables", "with_cards"]
+__all__ = [
+    "connector_options",
+    "integer",
+    "layer_interval",
+    "read_config",
+    "trusts_transfer_id",
+    "variables",
+    "with_cards",
+]
 
+_LAYER_GROUPS = 8
 _PLACE = ("port", "bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size")
 
 
@@ -23,6 +32,11 @@ def read_config(*, has_own_port: bool = False, **defaults: Any) -> Config:
         if name in variables() and not (name == "port" and has_own_port):
             raise ValueError(f"{variable_of(name)} has no effect in an engine, which sets {name}: unset it")
     return Config.from_env(**defaults)
+
+
+def layer_interval(num_layers: int) -> int:
+    """Each group of layers takes the GIL from the forward pass. The last one's time is not hidden."""
+    return max(1, num_layers // _LAYER_GROUPS)
 
 
 def connector_options() -> dict[str, Any]:

@@ -31,6 +31,15 @@ class CudaError(RuntimeError):
         self.code = code
 
 
+def check_vendor(device: torch.device) -> None:
+    """torch calls AMD's GPUs "cuda" too."""
+    if device.type == "cuda" and torch.version.hip:
+        raise ValueError(
+            f"this is a ROCm build of torch (HIP {torch.version.hip}), and pdfsm copies on a GPU through "
+            "NVIDIA's driver. Use the engine's own transfer layer, or keep the cache in host memory"
+        )
+
+
 @functools.cache
 def _library(kind: type[ctypes.CDLL]) -> ctypes.CDLL:
     if not torch.cuda.is_available():

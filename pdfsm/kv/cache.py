@@ -30,7 +30,7 @@ class Buffer:
     several separately sharded stretches of the head axis. One given as `(size, parts)` is dealt to the
     ranks in that many whole parts, so that with one part every rank holds all of it.
     With `opaque`, pages move whole. `packing` names a way of storing values that the shape does not show.
-    Both sides must give the same.
+    Both sides must give the same. An `optional` buffer is left as it is if the other side has none like it.
     """
 
     name: str
@@ -42,6 +42,7 @@ class Buffer:
     segments: Sequence[int | tuple[int, int]] = attrs.field(default=(), kw_only=True)
     opaque: bool = attrs.field(default=False, kw_only=True)
     packing: str = attrs.field(default="", kw_only=True)
+    optional: bool = attrs.field(default=False, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.name, str) or not 0 < len(self.name) <= 200:
@@ -285,6 +286,7 @@ def _buffer_layout(buffer: Buffer, group: int, layer: int, ranks: int) -> Buffer
         head_stride_bytes=head.stride_bytes if head else 0,
         inner=tuple(axes[name] for name in sorted(axes)),
         packing=buffer.packing,
+        optional=bool(buffer.optional),
     )
 
 

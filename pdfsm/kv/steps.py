@@ -14,6 +14,7 @@ import attrs
 import torch
 
 from pdfsm.kernels import ready_event
+from pdfsm.kernels.cuda_driver import check_vendor
 from pdfsm.kernels.raw_memory import tensor_at
 
 # The cache count is the sum of two words: records that Python queued, and records that a graph replayed.
@@ -38,6 +39,7 @@ class StepCounter:
         device = torch.device(device)
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"a StepCounter runs on cpu or cuda, not on {device}")
+        check_vendor(device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", gpu_id)
         self.device = device

@@ -84,6 +84,7 @@ class BufferLayout(_Record, frozen=True):
     packing: Name = ""
     twin_offset_bytes: Stride = 0
     """`head_bytes` if the next buffer has this geometry and begins so much further on, as V beside K."""
+    optional: bool = False
 
     @property
     def head_bytes(self) -> int:

@@ -75,11 +75,14 @@ def mismatch(src: Layout, dst: Layout, in_stages: bool = False) -> str | None:
     sent = {buffer.name: buffer for buffer in src.buffers}
     wanted = {buffer.name: buffer for buffer in dst.buffers}
     for side, held, others in ("sender", src, wanted), ("receiver", dst, sent):
-        compared = [each for each in held.buffers if each.name in others or not in_stages]
+        compared = [each for each in held.buffers if each.name in others or not (in_stages or each.optional)]
         if problem := unreadable(side, compared, others.values()):
             return problem
-    if sent.keys() != wanted.keys() and not in_stages:
-        name = min(sent.keys() ^ wanted.keys())
+    lone, both = sent.keys() ^ wanted.keys(), sent | wanted
+    # Optional buffers alone would make a success of a transfer that moves nothing.
+    lacking = [name for name in lone if not both[name].optional or len(lone) == len(both)]
+    if lacking and not in_stages:
+        name = min(lacking)
         return (
             f"the sender has {len(sent)} buffers in {src.num_layers} layers and the receiver {len(wanted)} "
             f"in {dst.num_layers}; only the {'sender' if name in sent else 'receiver'} has {name!r}"
@@ -127,7 +130,7 @@ def shape_only(layout: Layout) -> list[object]:
     return [
         groups,
         *(
-            [each.name, each.group, each.layer, each.twin_offset_bytes, *_facts(layout, each)]
+            [each.name, each.group, each.layer, each.twin_offset_bytes, each.optional, *_facts(layout, each)]
             for each in layout.buffers
         ),
     ]

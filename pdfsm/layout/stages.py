@@ -22,7 +22,7 @@ def overlap(side: str, stages: Sequence[Layout]) -> str | None:
 def gap(side: str, stages: Sequence[Layout], other: Layout) -> str | None:
     """What `other` holds, and none of the side's stages."""
     held = {each.name: each for layout in stages for each in layout.buffers}
-    if not (missing := [each for each in other.buffers if each.name not in held]):
+    if not (missing := [each for each in other.buffers if each.name not in held and not each.optional]):
         return None
     is_all_missing = len(missing) == len(other.buffers)
     return (

@@ -14,7 +14,8 @@ from pdfsm.fsm.agreement import Vote
 from pdfsm.net.doorbell import BYTES_PER_RANK, Doorbell, SharedDoorbell, SocketDoorbell
 from pdfsm.net.group import Group, GroupError
 from pdfsm.transports.base import TransportError
-from pdfsm.transports.memory import SharedFile, machine, map_shared
+from pdfsm.transports.memory import SharedFile, map_shared
+from pdfsm.transports.sharing import machine
 from pdfsm.wire.messages import Address, Failure, Receipt, Served
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -123,7 +124,7 @@ class GroupSync:
         memory = None
         if all(member.machine == members[0].machine for member in members):
             with contextlib.suppress(TransportError):
-                memory = map_shared(members[0].doorbell, BYTES_PER_RANK * len(members))
+                memory = map_shared(members[0].doorbell, BYTES_PER_RANK * len(members), timeout_s)
         if all(self.group.gather(b"" if memory is None else b"mapped")) and memory is not None:
             for link in self.group.doorbell_links.values():
                 link.close()

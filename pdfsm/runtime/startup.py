@@ -83,6 +83,7 @@ def start(
     try:
         local, ip = describe(group.rank, group.size), resolve(config.host)
         check_exposure(config, ip)
+        cuda_driver.check_vendor(local.device)
         host = config.advertise_host or ip
         lifecycles = load_lifecycles(config.spec_dir)
         monitor = Monitor(config, ip, spec, group.rank, group.size)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import time
 import weakref
 
+import msgspec
 import numpy as np
 import torch
 
 from pdfsm.kernels.cuda_driver import CudaError
 from pdfsm.layout.plan import Plan
 from pdfsm.transports.base import Connection, Handle, Registration, Transport, TransportError
-from pdfsm.transports.ipc_handles import ImportedMemory, export_memory
+from pdfsm.transports.ipc_handles import ExportedMemory, ImportedMemory
 from pdfsm.transports.memory import Block, SharedFile, map_shared
-from pdfsm.transports.setup import NO_POOL, Setup, unavailable
-from pdfsm.transports.shm import RingConnection, local_caps, why_not_local
+from pdfsm.transports.setup import NO_POOL, Setup, ring_bytes, unavailable
+from pdfsm.transports.shm import RingConnection, local_caps, patience_s, why_not_local
 from pdfsm.wire.messages import Caps, Descriptor
 
 _MAX_TRANSFER_BYTES = 512 << 20
+LOCAL_GBPS = 400
+"""What the ring between two GPUs is sized for."""
 _WORD_BYTES = 8
 _UNMAP_TIMEOUT_S = 5.0
 # The driver counts other processes' mappings of a ring, but a sender in this one has none.
@@ -40,7 +43,7 @@ class CudaIpcTransport(Transport):
         self.caps, self._setup = local_caps("cuda_ipc", "read", _MAX_TRANSFER_BYTES, 4), setup
 
     def register(self) -> Registration:
-        return _ExportedCache(export_memory(self._setup.device, [each.address for each in self._setup.cache]))
+        return _ExportedCache(ExportedMemory(self._setup.device, self._setup.cache))
 
     def connect(self, descriptor: Descriptor) -> Connection:
         return _ImportedCache(self._setup, descriptor)
@@ -49,10 +52,10 @@ class CudaIpcTransport(Transport):
 class _ExportedCache(Registration):
     """Beside the cache, a shared file counts the stopped requests. Whoever maps the cache maps that too."""
 
-    def __init__(self, handles: bytes) -> None:
-        self._file = SharedFile(_WORD_BYTES)
-        self._stops = memoryview(map_shared(self._file.name, _WORD_BYTES)).cast("Q")
-        self.descriptor = Descriptor(self._file.name, data=handles)
+    def __init__(self, memory: ExportedMemory) -> None:
+        self._memory, self._file = memory, SharedFile(_WORD_BYTES)
+        self._stops = memoryview(self._file.map()).cast("Q")
+        self.descriptor = Descriptor(self._file.name, data=memory.handles)
 
     def publish_stops(self, count: int) -> None:
         self._stops[0] = count
@@ -60,6 +63,7 @@ class _ExportedCache(Registration):
     def fence(self) -> None:
         """Waits until the receivers have unmapped the cache, so that the host may free it."""
         self._stops[0] = 1 << 62
+        self._memory.close()
         deadline = time.monotonic() + _UNMAP_TIMEOUT_S
         while not self._file.shut_out_users():
             if time.monotonic() > deadline:
@@ -70,7 +74,8 @@ class _ExportedCache(Registration):
 
 class _Imported(Connection):
     def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
-        self._copier, self._memory = setup.copier, ImportedMemory(descriptor.data, setup.device)
+        self._copier = setup.copier
+        self._memory = ImportedMemory(descriptor.data, setup.device, patience_s(setup))
         self.addresses = np.array(self._memory.addresses, np.int64)
         self.sizes = np.array(self._memory.room_bytes, np.int64)
 
@@ -83,7 +88,8 @@ class _Imported(Connection):
 
 class _ImportedCache(_Imported):
     def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
-        self._stops = memoryview(map_shared(descriptor.name, _WORD_BYTES, is_user=True)).cast("Q")
+        word = map_shared(descriptor.name, _WORD_BYTES, patience_s(setup), is_user=True)
+        self._stops = memoryview(word).cast("Q")
         super().__init__(setup, descriptor)
 
     def stops(self) -> int:
@@ -95,15 +101,17 @@ class _ImportedCache(_Imported):
 
 
 class DeviceRingTransport(Transport):
-    """For a cache without an IPC handle, and for embeddings. The ring has one, whatever torch's allocator."""
+    """For a cache that cannot be exported, and for embeddings. The ring can, whatever torch's allocator."""
 
     is_optional, descriptors_per_peer = True, 1
 
     def __init__(self, setup: Setup) -> None:
-        self.caps, self._setup = local_caps("device_ring", "staged", _MAX_TRANSFER_BYTES, 2), setup
+        caps, self._setup = local_caps("device_ring", "staged", _MAX_TRANSFER_BYTES, 2), setup
+        size_bytes = ring_bytes(setup.config, setup.device, LOCAL_GBPS)
+        self.caps = msgspec.structs.replace(caps, ring_bytes=size_bytes)
 
     def register(self) -> Registration:
-        size_bytes, device = self._setup.config.staging_bytes, self._setup.device
+        size_bytes, device = self.caps.ring_bytes, self._setup.device
         try:
             return _DeviceRing(Block.private(size_bytes, device, on_device=True), device)
         except CudaError as error:
@@ -119,10 +127,10 @@ class _ImportedRing(_Imported):
     """The handle of a freed ring can open its successor. A file that the fence closes tells them apart."""
 
     def __init__(self, setup: Setup, descriptor: Descriptor) -> None:
-        map_shared(descriptor.name, _WORD_BYTES).close()
+        map_shared(descriptor.name, _WORD_BYTES, patience_s(setup)).close()
         super().__init__(setup, descriptor)
         try:  # This process may have been frozen in between.
-            map_shared(descriptor.name, _WORD_BYTES).close()
+            map_shared(descriptor.name, _WORD_BYTES, patience_s(setup)).close()
         except TransportError:
             self.close()
             raise
@@ -131,7 +139,8 @@ class _ImportedRing(_Imported):
 class _DeviceRing(Registration):
     def __init__(self, ring: Block, device: torch.device) -> None:
         self.address, self._ring, self._file = ring.address, ring, SharedFile(_WORD_BYTES)
-        self.descriptor = Descriptor(self._file.name, data=export_memory(device, [ring.address]))
+        handles = ExportedMemory(device, [(ring.address, ring.size_bytes)]).handles
+        self.descriptor = Descriptor(self._file.name, data=handles)
         _own_rings[self.descriptor.name] = ring
 
     def fence(self) -> None:

@@ -17,30 +17,26 @@ import torch
 
 from pdfsm.kernels import cuda_driver
 from pdfsm.transports.base import TransportError
-
-MACHINE = "machine (with one user and process namespace)"
-_SHARED_PREFIX = "pdfsm-"
-
-
-def machine() -> str:
-    """Equal for two processes if each can open the other's descriptors under /proc."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.readlink('/proc/self/ns/user')} {os.geteuid()}"
-    except OSError:
-        return secrets.token_hex(16)
+from pdfsm.transports.sharing import Share, fetch
 
 
 class SharedFile:
     """Anonymous shared memory. It has no name in any directory, so it dies with its last process."""
 
     def __init__(self, size_bytes: int) -> None:
-        token = _SHARED_PREFIX + secrets.token_hex(16)
-        self._descriptor = os.memfd_create(token)
-        self.close = weakref.finalize(self, os.close, self._descriptor)
-        os.fchmod(self._descriptor, 0o600)
-        os.ftruncate(self._descriptor, size_bytes)
-        self.name = f"{os.getpid()}/{self._descriptor}/{token}"
+        with contextlib.ExitStack() as resources:
+            self._descriptor = descriptor = os.memfd_create(f"pdfsm-{secrets.token_hex(16)}")
+            resources.callback(os.close, descriptor)
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, size_bytes)
+            # Opened anew for each, since a lock belongs to an open file.
+            share = Share(lambda _: os.open(f"/proc/self/fd/{descriptor}", os.O_RDWR))
+            resources.callback(share.close)
+            self.name, self.close = share.name, weakref.finalize(self, resources.pop_all().close)
+            self.close.atexit = False
+
+    def map(self) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, 0)
 
     def shut_out_users(self) -> bool:
         """Whether no `is_user` maps it any more. Then none can again."""
@@ -50,24 +46,16 @@ class SharedFile:
         return False
 
 
-def map_shared(name: str, size_bytes: int, is_user: bool = False) -> mmap.mmap:
-    """Maps the `SharedFile` of that name, and never whatever else its descriptor number has become."""
+def map_shared(name: str, size_bytes: int, timeout_s: float, is_user: bool = False) -> mmap.mmap:
+    """Maps the `SharedFile` of that name, which its process must hand over."""
     try:
-        process, number, token = name.split("/")
-        link, expected = f"/proc/{int(process)}/fd/{int(number)}", f"/memfd:{token} (deleted)"
-        if not token.startswith(_SHARED_PREFIX) or os.readlink(link) != expected:
-            raise ValueError("it has been closed")
-        descriptor = os.open(link, os.O_RDWR | os.O_NONBLOCK)
-        try:
-            if os.readlink(f"/proc/self/fd/{descriptor}") != expected:
-                raise ValueError("it has been closed")
+        with contextlib.closing(fetch(name, 1, timeout_s)) as files:
+            descriptor = next(files)
             if is_user:
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return mmap.mmap(descriptor, size_bytes)
-        finally:
-            os.close(descriptor)
-    except (OSError, ValueError, OverflowError) as error:
-        raise TransportError(f"the shared memory {name} cannot be mapped: {error}") from None
+    except (OSError, ValueError, OverflowError, TransportError) as error:
+        raise TransportError(f"the shared memory cannot be mapped: {error}") from None
 
 
 class Block:

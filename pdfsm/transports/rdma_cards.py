@@ -86,6 +86,10 @@ def choose(rdma_device: str, device: torch.device, among: Sequence[Card] | None 
     return names
 
 
+def rate_gbps(names: Sequence[str]) -> float:
+    return sum(card.rate_gbps for card in cards() if card.name in names)
+
+
 @functools.cache
 def warn_if_unused() -> None:
     """Once in a process."""

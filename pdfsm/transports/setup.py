@@ -17,6 +17,9 @@ from pdfsm.transports.staging import StagedTransport
 from pdfsm.wire.messages import Caps, printable
 
 NO_POOL = "embeddings have no pool to share"
+# Beside a busy host a slot is back after about two of its steps, and not all of a ring is in flight.
+_RING_S = 0.01
+_MOST_SHARE_OF_GPU = 1 / 128
 
 
 class Region(NamedTuple):
@@ -53,6 +56,15 @@ Factory: TypeAlias = Callable[[Setup], Sequence[Transport | Caps]]
 
 def unavailable(caps: Caps, reason: str) -> Caps:
     return msgspec.structs.replace(caps, unavailable_reason=printable(reason))
+
+
+def ring_bytes(config: Config, device: torch.device, link_gbps: float) -> int:
+    """The default grows to keep a quick link full."""
+    if config.staging_bytes != attrs.fields(Config).staging_bytes.default or device.type != "cuda":
+        return config.staging_bytes
+    most_bytes = torch.cuda.get_device_properties(device).total_memory * _MOST_SHARE_OF_GPU
+    wanted_bytes = int(min(link_gbps * 1e9 / 8 * _RING_S, most_bytes))
+    return max(config.staging_bytes, wanted_bytes >> 21 << 21)
 
 
 def staged(

@@ -7,8 +7,9 @@ import torch
 
 from pdfsm.layout.plan import Plan
 from pdfsm.transports.base import Connection, Copier, Handle, Registration, Transport
-from pdfsm.transports.memory import MACHINE, Block, SharedFile, machine, map_shared
+from pdfsm.transports.memory import Block, SharedFile, map_shared
 from pdfsm.transports.setup import Setup, unavailable
+from pdfsm.transports.sharing import REACH, reach
 from pdfsm.wire.messages import Caps, Descriptor
 
 
@@ -22,8 +23,13 @@ def why_not_local(setup: Setup) -> str:
     return "" if chosen in ("auto", "local") else f"transport is {chosen!r}"
 
 
+def patience_s(setup: Setup) -> float:
+    """For a peer to hand over its files. A frozen one loses its link first, and not just this path."""
+    return 2 * setup.config.peer_timeout_s
+
+
 def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int) -> Caps:
-    return Caps("local", path, mode, max_transfer_bytes, max_in_flight, machine(), MACHINE)
+    return Caps("local", path, mode, max_transfer_bytes, max_in_flight, reach(), REACH)
 
 
 class SharedMemoryTransport(Transport):
@@ -36,14 +42,14 @@ class SharedMemoryTransport(Transport):
         return _SharedRing(self._setup.config.staging_bytes, self._setup.device)
 
     def connect(self, descriptor: Descriptor) -> Connection:
-        ring = Block(map_shared(descriptor.name, int.from_bytes(descriptor.data)), self._setup.device)
-        return RingConnection(self._setup.copier, ring)
+        memory = map_shared(descriptor.name, int.from_bytes(descriptor.data), patience_s(self._setup))
+        return RingConnection(self._setup.copier, Block(memory, self._setup.device))
 
 
 class _SharedRing(Registration):
     def __init__(self, size_bytes: int, device: torch.device) -> None:
         self._file = SharedFile(size_bytes)
-        self._ring = Block(map_shared(self._file.name, size_bytes), device)
+        self._ring = Block(self._file.map(), device)
         self.address = self._ring.copy_address
         self.descriptor = Descriptor(self._file.name, data=size_bytes.to_bytes(8))
 

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -17,6 +18,7 @@ from pdfsm.transports.mooncake import ports as mooncake_ports
 from tests.cluster import PATIENCE_S
 
 NEAR, NEAR_TOO, FAR = "10.77.0.1", "10.77.0.3", "10.77.0.2"
+_PR_SET_PDEATHSIG = 1
 NOBODY = 65534
 MOUNTS, IPC, USERS, PID, NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
@@ -63,6 +65,23 @@ def join(side, other):
     return side
 
 
+def in_a_container(side, kind=PID):
+    """With processes of its own, as in a pod."""
+
+    def move(_):
+        unshare(kind)
+        if kind == PID:  # Only a child enters it. It takes this process's place, and dies with it.
+            if child := os.fork():
+                os._exit(os.waitpid(child, 0)[1])
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    try:
+        side.run(move)
+    except OSError as error:
+        pytest.skip(str(error))
+    return side
+
+
 def two_machines(cluster):
     """A process on each, with a cable between them. The near one has two addresses."""
     near, far = cluster.side(), cluster.side()
@@ -80,7 +99,7 @@ def two_machines(cluster):
 def as_another_machine(_host):
     """So that no local path is taken."""
     name = secrets.token_hex(8)
-    shm.machine = lambda: name
+    shm.reach = lambda: name
 
 
 def as_another_user(_host):

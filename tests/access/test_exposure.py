@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from pdfsm.transports.base import TransportError
 from pdfsm.transports.memory import SharedFile, map_shared
 from pdfsm.transports.mooncake import engine as mooncake_engine
+from tests.access import machines
 from tests.cluster import transfer, until
 from tests.conftest import PATHS
 from tests.faults import planted
@@ -57,38 +59,43 @@ def test_shared_memory_is_private_and_has_no_name_to_outlive_its_processes(clust
     until(lambda: theirs.isdisjoint(shared_mappings(sender) | set(open_files(sender).values())))
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_another_user_cannot_map_the_ring(cluster):
-    sender, receiver = cluster.sender(SHAPE, transport="local"), cluster.receiver(SHAPE, transport="local")
+def test_two_containers_of_a_pod_share_memory(cluster):
+    sender, receiver = (
+        cluster.sender(SHAPE),
+        machines.in_a_container(cluster.side()).start("KVReceiver", SHAPE),
+    )
+    assert receiver.run(lambda _: os.getpid()) == [1]
     transfer(sender, receiver)
+    assert [each.path for each in receiver.transports()[0].values()] == ["shared_memory"]
+
+
+def test_only_whoever_has_the_whole_name_maps_a_ring():
+    ring = SharedFile(4096)
+    address, password, proof = ring.name.split("/")
+    assert "has not answered" in _refusal(f"{address}/{password[::-1]}/{proof}", 4096)
+    assert "in its place" in _refusal(f"{address}/{password}/{proof[::-1]}", 4096)
+    assert all(_refusal(name, 4096) for name in ("", f"{address}/{password}/", "/etc/passwd"))
+    assert _refusal(ring.name, 8192) and not _refusal(ring.name, 4096)
+    ring.close()
+    assert "has been closed" in _refusal(ring.name, 4096)
+
+
+def test_a_frozen_owner_is_waited_for_only_as_long_as_it_lives(cluster):
+    receiver = cluster.receiver(SHAPE, transport="local")
+    transfer(cluster.sender(SHAPE, transport="local"), receiver)
     ((ring,),) = receiver.run(planted.registrations)
-    other = cluster.side()
-    assert other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes)) == [""]
-    other.run(lambda host: os.setuid(65534))
-    assert "Permission denied" in other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes))[0]
+    receiver.freeze()
+    threading.Timer(0.3, receiver.kill).start()
+    with pytest.raises(TransportError, match="has been closed"):
+        map_shared(ring.descriptor.name, ring.size_bytes, 3600)
 
 
 def _refusal(name, size_bytes):
     try:
-        map_shared(name, size_bytes)
+        map_shared(name, size_bytes, 0.3)
     except TransportError as error:
         return str(error)
     return ""
-
-
-def test_a_ring_s_name_opens_no_other_file(tmp_path):
-    ring = SharedFile(4096)
-    process, _, token = ring.name.split("/")
-    with (tmp_path / "victim").open("w+b") as victim:
-        victim.truncate(4096)
-        for name in (
-            f"{process}/{victim.fileno()}/{token}",
-            f"{process}/{victim.fileno()}/",
-            victim.name,
-            "",
-        ):
-            assert _refusal(name, 4096)
-    assert _refusal(ring.name, 8192) and not _refusal(ring.name, 4096)
 
 
 @pytest.mark.parametrize("kind", ["KVSender", "KVReceiver"])

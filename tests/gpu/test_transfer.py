@@ -15,6 +15,7 @@ from pdfsm.transports import cuda_ipc
 from pdfsm.transports.base import Handle, TransportError
 from pdfsm.transports.mooncake import engine as mooncake_engine
 from pdfsm.transports.setup import Setup
+from tests.access import machines
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
 from tests.conftest import path_params, skip_or_fail
 from tests.embedding import test_transfer as embeddings
@@ -35,6 +36,13 @@ def path(request):
 @pytest.fixture(params=path_params("local", "staged", "tcp_staged"))
 def transport(request):
     return request.param
+
+
+def virtual_memory(is_exportable=True):
+    return {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": str(int(is_exportable)),
+    }
 
 
 def on_gpu(shape):
@@ -67,16 +75,25 @@ def test_dcp_and_recurrent_state_through_ipc(cluster):
     succeed("r", sender, receiver)
 
 
-@pytest.mark.parametrize("expandable", ["sender", "receiver"])
-def test_expandable_segments(cluster, expandable):
+@pytest.mark.parametrize(
+    ("side", "is_exportable", "path"),
+    [("sender", 1, "cuda_ipc"), ("receiver", 0, "cuda_ipc"), ("sender", 0, "device_ring")],
+)
+def test_expandable_segments(cluster, side, is_exportable, path):
     sides = {"sender": cluster.side(), "receiver": cluster.side()}
-    sides[expandable].run(lambda host: os.environ.update(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True"))
+    sides[side].run(lambda host: os.environ.update(virtual_memory(is_exportable)))
     transfer(sides["sender"].start("KVSender", SHAPE), sides["receiver"].start("KVReceiver", SHAPE))
     [choice] = sides["receiver"].transports()[0].values()
-    if expandable == "sender":
-        assert choice.path == "device_ring" and "expandable" in choice.why
-    else:
-        assert choice.path == "cuda_ipc"
+    assert choice.path == path and ("file descriptor" in choice.why) == (path == "device_ring")
+
+
+@pytest.mark.parametrize("is_virtual", [False, True])
+def test_two_containers_of_a_pod_need_no_network(cluster, is_virtual):
+    sender, receiver = cluster.side(), machines.in_a_container(cluster.side())
+    sender.run(lambda host: os.environ.update(virtual_memory() if is_virtual else {}))
+    transfer(sender.start("KVSender", SHAPE), receiver.start("KVReceiver", SHAPE))
+    # Whether an IPC handle opens across process namespaces is up to the driver.
+    assert paths(receiver) <= ({"cuda_ipc"} if is_virtual else {"cuda_ipc", "shared_memory"})
 
 
 def test_a_mapping_that_fails_falls_back_and_says_why(cluster):
@@ -342,7 +359,7 @@ def test_graphs_are_captured_while_bytes_move(cluster, transport, expandable):
         return host.value.item()
 
     sender, receiver = cluster.side(), cluster.receiver(SHAPE, **transport)
-    sender.run(lambda host: os.environ.update(PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}"))
+    sender.run(lambda host: os.environ.update(virtual_memory(is_exportable=False) if expandable else {}))
     sender.start("KVSender", SHAPE, **transport)
     source, destination = shuffled_pair(1)
     sender.fill(source, 200, 1)

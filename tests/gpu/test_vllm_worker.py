@@ -39,7 +39,7 @@ def end_capture(worker):
     ("order", "senders", "is_virtual", "transport", "path"),
     [
         ("LBNHC", 2, False, "auto", "cuda_ipc"),
-        ("BLHNC", 1, True, "auto", "device_ring"),
+        ("BLHNC", 1, True, "auto", "cuda_ipc"),
         pytest.param("LBHNC", 1, False, "mooncake", "staged", marks=pytest.mark.mooncake),
     ],
 )
@@ -52,7 +52,7 @@ def test_a_prompt_moves_while_graphs_run_and_are_captured(
     decode = Engine(cluster, "kv_consumer", Model(device="cuda"), transport=transport)
     source = prefill.add("r", PROMPT, {"do_remote_decode": True})
     prefill.schedule(source)
-    prefill.poll()
+    prefill.poll({"r": len(PROMPT)})
     decode.on_workers(begin_capture)
     prefill.on_workers(lambda worker: compute_by_graph(worker, source.blocks))
     source.num_computed_tokens = len(PROMPT)
@@ -63,3 +63,24 @@ def test_a_prompt_moves_while_graphs_run_and_are_captured(
     assert decode.outcomes == {"r": "loaded"} and not decode.wrong_positions(request)
     [choices] = decode.on_workers(lambda worker: worker.connector._worker.loading.receiver.transports())
     assert {choice.path for choice in choices.values()} == {path}
+
+
+def test_neither_side_waits_for_a_pass_of_other_requests(cluster):
+    def begin_long_pass(worker):
+        torch.cuda._sleep(20 * HALF_A_SECOND)
+        worker.pass_end = torch.cuda.current_stream().record_event()
+
+    prefill, decode = (Engine(cluster, role, Model(device="cuda")) for role in ("kv_producer", "kv_consumer"))
+    for name in "warm", "r":  # Mapping a peer's cache waits for the GPU.
+        source = prefill.add(name, PROMPT, {"do_remote_decode": True})
+        prefill.schedule(source)
+        prefill.poll({name: len(PROMPT)})
+        prefill.on_workers(lambda worker, blocks=source.blocks: worker.compute(PROMPT, blocks))
+        for engine in (prefill, decode) if name == "r" else ():
+            engine.poll({"other": 1})
+            engine.on_workers(begin_long_pass)
+        source.num_computed_tokens = len(PROMPT)
+        decode.schedule(request := decode.add(name, PROMPT, prefill.finish(source, "length")))
+        settle(prefill, decode)
+    assert not any(each.on_workers(lambda worker: worker.pass_end.query())[0] for each in (prefill, decode))
+    assert decode.outcomes["r"] == "loaded" and not decode.wrong_positions(request)

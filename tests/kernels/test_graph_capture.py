@@ -8,9 +8,9 @@ import torch
 
 from pdfsm.kernels import cuda_driver, ready_event
 from pdfsm.layout.plan import contiguous
-from pdfsm.transports.ipc_handles import ImportedMemory, IpcUnavailable, export_memory
+from pdfsm.transports.ipc_handles import ImportedMemory, IpcUnavailable
 from tests.kernels.devices import gpu
-from tests.kernels.test_cuda_ipc import CARD, DRIVER_EXPORTER, exporter, next_export
+from tests.kernels.test_cuda_ipc import CARD, DRIVER_EXPORTER, export_memory, exporter, next_export
 from tests.kernels.test_device_copy import copier_for, noise, with_both
 
 on_either_thread = pytest.mark.parametrize("same_thread", [True, False], ids=["capturing", "other"])
@@ -90,7 +90,7 @@ def test_imports():
     with exporter(DRIVER_EXPORTER) as process:
         exported = next_export(process)
         for same_thread in (False, True):
-            memory = during_a_capture(lambda: ImportedMemory(exported, CARD), same_thread)
+            memory = during_a_capture(lambda: ImportedMemory(exported, CARD, 10), same_thread)
             during_a_capture(memory.close, same_thread)
 
 

@@ -1,6 +1,5 @@
 """NIXL between real processes. pdfsm keeps UCX on the interface of `host`, which is loopback here."""
 
-import ctypes
 import importlib.util
 import logging
 import os
@@ -23,7 +22,6 @@ from tests.pools import Pool, attention
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPE = attention()
 TCP = {"shared_memory": False}
-PR_SET_PDEATHSIG = 1
 
 
 def config(**options):
@@ -186,18 +184,11 @@ def test_ucx_listens_only_on_the_interface_of_the_host_and_leaves_logging_alone(
 
 @pytest.mark.parametrize("namespace", [None, "pid", "ipc"])
 def test_the_carrier_is_what_carries_the_bytes_between_containers(cluster, namespace):
-    def move(_):
-        machines.unshare({"pid": machines.PID, "ipc": machines.IPC}[namespace])
-        if namespace == "pid":  # Only a child enters it. It takes this process's place, and dies with it.
-            if child := os.fork():
-                os._exit(os.waitpid(child, 0)[1])
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
     sender, shape = cluster.side(), long_runs()
     machines.need_namespaces(sender)  # So that loopback counts nothing else.
     receiver = machines.join(cluster.side(), sender)
     if namespace:
-        receiver.run(move)
+        machines.in_a_container(receiver, {"pid": machines.PID, "ipc": machines.IPC}[namespace])
     sender.start("KVSender", shape, **config(mode="staged"))
     receiver.start("KVReceiver", shape, **config(mode="staged"))
     transfer(sender, receiver, num_tokens=256, pages=16)

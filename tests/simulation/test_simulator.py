@@ -57,6 +57,10 @@ def test_a_cancelled_read_that_moves_to_another_connection_stays_cancelled(seed,
         simulate(seed)
 
 
+def test_a_request_does_not_wait_behind_a_hung_connect_that_was_made_for_an_earlier_one():
+    assert simulate(76198).clock.counts["outcome", "done"]
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name, tmp_path, monkeypatch):
     bug = BUGS[name]

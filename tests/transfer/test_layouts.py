@@ -169,6 +169,30 @@ def test_what_cannot_be_mapped_fails_both_sides_before_a_write(cluster, transpor
     assert receiver.is_intact()
 
 
+@pytest.mark.parametrize("holder", ["sender", "receiver"])
+@pytest.mark.parametrize("optional", [True, False])
+def test_only_an_optional_buffer_may_be_missing_on_the_other_side(holder, optional):
+    def cache(side):
+        tensors[side] = torch.randn(2, 4, 2, 1, 4)
+        draft = [pdfsm.Buffer("draft", tensors[side][1], layer=1, packing="a draft's", optional=optional)]
+        return pdfsm.KVCache([pdfsm.Buffer("model", tensors[side][0]), *draft * (side == holder)])
+
+    tensors, config = {}, pdfsm.Config(port=0)
+    with (
+        pdfsm.KVSender(cache("sender"), config) as sender,
+        pdfsm.KVReceiver(cache("receiver"), config) as receiver,
+    ):
+        expected = tensors["receiver"].clone()
+        if optional:
+            expected[0, [3, 1]] = tensors["sender"][0, [0, 2]]
+        sender.register("r", 1)
+        receiver.register("r", pdfsm.BootstrapInfo("127.0.0.1", sender.port, 1))
+        receiver.receive("r", [3, 1], 4)
+        sender.send("r", [0, 2], 4)
+        assert isinstance(receiver.drain(30)[-1], pdfsm.RemotePrefillDone if optional else pdfsm.Failed)
+    assert tensors["receiver"].equal(expected)
+
+
 def test_opaque_pages_need_equal_sizes(cluster):
     shapes = [
         Shape((Buf("k", axes="page head dim"),), groups={"kv": BufferGroup(page_size=n)}) for n in (4, 8)

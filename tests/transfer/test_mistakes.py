@@ -172,7 +172,7 @@ def test_without_mooncake_asking_names_what_is_missing_and_auto_goes_local(clust
 def test_auto_takes_tcp_between_machines_and_says_why(cluster):
     def elsewhere(config):
         side = cluster.side()
-        side.run(lambda host: setattr(sys.modules["pdfsm.transports.shm"], "machine", lambda: "another"))
+        side.run(lambda host: setattr(sys.modules["pdfsm.transports.shm"], "reach", lambda: "another"))
         return side.start("KVReceiver", SHAPE, **config)
 
     sender, receiver = cluster.sender(SHAPE), elsewhere({})

@@ -101,6 +101,7 @@ def start(fleet, arguments):
     engines = {}
     if is_installed(arguments.vllm_python, "vllm"):
         settings, options = {"python": arguments.vllm_python, "gpu": arguments.gpu}, arguments.vllm_options
+        options += f" --kv-cache-memory-bytes {6 << 30}" * arguments.gpu
         decode = fleet.vllm("kv_consumer", f"{MIDDLEWARE} --no-enable-prefix-caching {options}", **settings)
         engines["vLLM"] = fleet.vllm("kv_producer", f"{MIDDLEWARE} {options}", **settings), decode, decode
     if is_installed(arguments.sglang_python, "sglang"):

@@ -90,14 +90,12 @@ def with_random_weights(folder, kind="llama", seed=0, **settings):
 
 def of_words(folder, is_large):
     """Its tokenizer has `WORDS`, and needs no download. A large one has Llama-3-8B's KV shape."""
-    import tokenizers
     import torch
     import transformers
 
     torch.manual_seed(0)
-    words = ["w0", "w1", "w2", *WORDS, *(f"w{at}" for at in range(3 + len(WORDS), 4096))]
     config = transformers.LlamaConfig(
-        vocab_size=len(words),
+        vocab_size=4096,
         hidden_size=1024,
         intermediate_size=1024,
         num_hidden_layers=32 if is_large else 2,
@@ -108,6 +106,14 @@ def of_words(folder, is_large):
     )
     with torch.device("cuda" if is_large else "cpu"):
         transformers.LlamaForCausalLM(config).half().save_pretrained(folder)
+    return save_words(folder, config.vocab_size)
+
+
+def save_words(folder, count):
+    import tokenizers
+    import transformers
+
+    words = ["w0", "w1", "w2", *WORDS, *(f"w{at}" for at in range(3 + len(WORDS), count))]
     vocabulary = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "w0")
     )

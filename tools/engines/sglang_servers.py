@@ -1,4 +1,4 @@
-"""Real SGLang servers on the CPU, and the real `sglang-router` in front of them."""
+"""Real SGLang servers on the CPU or a GPU, and the real `sglang-router` in front of them."""
 
 import contextlib
 import json
@@ -38,10 +38,12 @@ class _Generates(HttpProcess):
             raise RuntimeError(f"status {status}: {body}")
         return body
 
-    def tokens(self, prompt, new_tokens=8, patience_s=PATIENCE_S):
+    def tokens(self, prompt, new_tokens=8, patience_s=PATIENCE_S, **fields):
         """Yields each token id as it is streamed."""
         seen = 0
-        with contextlib.closing(self.stream("generate", _body(prompt, new_tokens), patience_s)) as events:
+        with contextlib.closing(
+            self.stream("generate", _body(prompt, new_tokens) | fields, patience_s)
+        ) as events:
             for event in events:
                 reason = event.get("error") or event["meta_info"]["finish_reason"]
                 if reason and reason["type"] != "length":

@@ -1,4 +1,4 @@
-"""Real vLLM servers on the CPU, and the real `vllm-router` in front of them."""
+"""Real vLLM servers on the CPU or a GPU, and the real `vllm-router` in front of them."""
 
 import contextlib
 import json
@@ -24,8 +24,7 @@ _ON_THE_CPU = (
 )
 _ON_A_GPU = (
     "--served-model-name model --dtype float16 --attention-backend TRITON_ATTN --max-model-len 8192 "
-    f"--max-num-seqs 32 --max-num-batched-tokens 8192 --kv-cache-memory-bytes {6 << 30} "
-    "--gpu-memory-utilization 0.1"
+    "--max-num-seqs 32 --max-num-batched-tokens 4096 --gpu-memory-utilization 0.05"
 )
 
 
@@ -53,10 +52,10 @@ class _Completes(HttpProcess):
     def generate(self, prompt, new_tokens=12, **fields):
         return self.choices(prompt, new_tokens, **fields)[0]
 
-    def tokens(self, prompt, new_tokens=12, patience_s=PATIENCE_S):
+    def tokens(self, prompt, new_tokens=12, patience_s=PATIENCE_S, **fields):
         """Yields each token id as it is streamed."""
         with contextlib.closing(
-            self.stream("v1/completions", _body(prompt, new_tokens), patience_s)
+            self.stream("v1/completions", _body(prompt, new_tokens) | fields, patience_s)
         ) as events:
             for event in events:
                 if "error" in event:

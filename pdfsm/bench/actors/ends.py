@@ -12,7 +12,9 @@ import torch
 import pdfsm
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, BenchError, Job, Place, Setup
+from pdfsm.transports.cuda_ipc import LOCAL_GBPS
 from pdfsm.transports.memory import Block
+from pdfsm.transports.setup import ring_bytes
 from pdfsm.transports.staging import StagedTransport
 
 
@@ -59,7 +61,7 @@ class KVEnd(End):
         self._pool, self._is_sender = pool, is_sender
         self.endpoint: Any = self._open(config, group)
         if setup.stages_twice and is_sender:
-            self._stage_local_paths(config.staging_bytes)
+            self._stage_local_paths(ring_bytes(config, torch.device(pool.device), LOCAL_GBPS))
         self.port, self.bare_poll = self.endpoint.port if is_sender else 0, self.endpoint.poll
         self._arrived: dict[str, torch.Tensor] = {}
 

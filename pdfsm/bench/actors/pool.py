@@ -25,6 +25,7 @@ class Pool:
         expandable = setup.expandable and self.device.type == "cuda"
         if expandable:
             _use_expandable_segments()
+            os.environ["TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC"] = str(int(setup.is_exportable))
         sizes = (shape.buffers, 1, shape.page_tokens, shape.heads, shape.head_dim // 2)
         places = np.arange(np.prod(sizes), dtype=np.uint32).reshape(sizes) * _WORD_STEP
         heads = held_heads(shape.heads, rank, ranks)

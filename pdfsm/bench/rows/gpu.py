@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pdfsm import Config
 from pdfsm.bench import display
 from pdfsm.bench.link import GIB, Load
 from pdfsm.bench.results import Contender, Result, Target, compare
@@ -51,7 +50,8 @@ def gpu_hand_over(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
         return
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     link, ring = (
-        bench.pdfsm(load, transport="local", device=device, expandable=each) for each in (False, True)
+        bench.pdfsm(load, transport="local", device=device, expandable=each, is_exportable=False)
+        for each in (False, True)
     )
     floor = bench.link(
         "one message, one launch and its wait", load, kind="floor", device=device, shape=bench.shape.folded()
@@ -102,26 +102,27 @@ def gpu_burst(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
 
 
 def gpu_no_ipc(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
-    """The standard request without an IPC handle, and an embedding as large, against CUDA IPC."""
+    """The standard request from virtual memory, and an embedding as large, against an IPC handle."""
     if not bench.is_one_host("gpu-no-ipc"):
         return
     load, size_bytes = Load([bench.pages]), bench.pages * bench.shape.page_bytes
     rows = Load([-(-size_bytes // EMBEDDING.page_bytes)])
-    plain, expandable = (
-        bench.pdfsm(load, transport="local", device=device, expandable=each) for each in (False, True)
+    plain, mapped, staged = (
+        bench.pdfsm(
+            load, transport="local", device=device, expandable=is_virtual, is_exportable=is_exportable
+        )
+        for is_virtual, is_exportable in ((False, True), (True, True), (True, False))
     )
     encoder = bench.pdfsm(rows, (1, 1), kind="embedding", shape=EMBEDDING, transport="local", device=device)
-    baseline, request, embedding = plain.under(load), expandable.under(load), encoder.under(rows)
-    bench.interleave(baseline, request, embedding, rounds=31)
-    baseline.label, target = (
-        f"the standard request from a cache with a handle ({plain.path()})",
-        Target("cost", 2),
-    )
-    name = f"standard request, expandable segments ({expandable.path()})"
-    yield compare(name, request, baseline, target, size_bytes=size_bytes)
+    baseline, *requests = (each.under(load) for each in (plain, mapped, staged))
+    bench.interleave(baseline, *requests, embedding := encoder.under(rows), rounds=31)
+    baseline.label = f"the standard request from a cache with a handle ({plain.path()})"
+    for link, request, bound in zip((mapped, staged), requests, (1.5, 2), strict=True):
+        name = f"standard request, expandable segments{' not exported' * (link is staged)} ({link.path()})"
+        yield compare(name, request, baseline, Target("cost", bound), size_bytes=size_bytes)
     size_bytes = rows.pages[0] * EMBEDDING.page_bytes
     name = f"embedding of {display.amount(size_bytes, 'bytes')} on the GPU ({encoder.path()})"
-    yield compare(name, embedding, baseline, target, size_bytes=size_bytes)
+    yield compare(name, embedding, baseline, Target("cost", 2), size_bytes=size_bytes)
 
 
 def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
@@ -130,19 +131,20 @@ def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
         return
     load = Load([bench.pages] * _STAGED_REQUESTS)
     size_bytes = sum(load.pages) * bench.shape.page_bytes
-    sizes = (bench.sized(GIB, 1 << 20), Target("rate", 100e9)), (Config().staging_bytes, None)
+    sizes = (bench.sized(GIB, 1 << 20), Target("rate", 100e9)), (None, Target("rate", 50e9))
     for staging_bytes, target in sizes:
         link = bench.pdfsm(
             load,
             transport="local",
             device=device,
             expandable=True,
+            is_exportable=False,
             stages_twice=True,
             staging_bytes=staging_bytes,
         )
         hosts = {"idle": link.under(load), "busy": link.under(load._replace(holds_gil=True))}
         bench.interleave(*hosts.values())
-        staging = display.amount(staging_bytes, "bytes")
+        staging = display.amount(staging_bytes, "bytes") if staging_bytes else "the default"
         for state, ours in hosts.items():
             name = f"{len(load.pages)} requests, {staging} of staging, {state} hosts ({link.path()})"
             yield compare(name, ours, None, target, size_bytes=size_bytes)
@@ -150,7 +152,7 @@ def gpu_staged(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
 
 
 def gpu_busy_host(bench: Session, device: str = _DEVICE) -> Iterator[Result]:
-    """As busy-host, through CUDA IPC, between caches without an IPC handle, over tcp and Mooncake."""
+    """As busy-host, through CUDA IPC, from virtual memory, over tcp and Mooncake."""
     if bench.is_one_host("gpu-busy-host's local transport"):
         yield from busy.against_idle(bench, "GPU, local", transport="local", device=device)
         yield from busy.against_idle(

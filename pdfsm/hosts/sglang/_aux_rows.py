@@ -10,8 +10,10 @@ import torch
 from pdfsm import FirstToken
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[bytes]).decode
-_FRAMING_BYTES = 1024
+_decode = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+_FRAMING_BYTES = 2048
+_DRAFT_SEED = "output_hidden_states"
+"""A prefill without a draft model has only a placeholder for it."""
 
 
 class AuxRows:
@@ -21,20 +23,21 @@ class AuxRows:
     """
 
     def __init__(self, buffers: Any, kv_args: Any) -> None:
-        tensors = {each.data_ptr(): each for each in vars(buffers).values() if isinstance(each, torch.Tensor)}
-        listed = [tensors[address] for address in kv_args.aux_data_ptrs]
-        if listed[0].device.type != "cpu":
+        tensors = {name: each for name, each in vars(buffers).items() if isinstance(each, torch.Tensor)}
+        listed = {name: each for name, each in tensors.items() if each.data_ptr() in kv_args.aux_data_ptrs}
+        if buffers.output_ids.device.type != "cpu":
             raise ValueError(
                 "pdfsm needs SGLang's aux buffers on the CPU: unset SGLANG_MOONCAKE_CUSTOM_MEM_POOL"
             )
-        self._buffers, self._rows = buffers, [each.view(torch.uint8).numpy() for each in listed]
-        self._sizes = [each[0].nbytes for each in self._rows]
+        self._buffers = buffers
+        self._rows = {name: each.view(torch.uint8).numpy() for name, each in listed.items()}
+        self._sizes = {name: each[0].nbytes for name, each in self._rows.items()}
         self._ids, self._cached = buffers.output_ids.numpy(), buffers.cached_tokens.numpy()
         self._logprobs = buffers.output_token_logprobs_val.numpy()
         self._top_ids = buffers.output_top_logprobs_idx.numpy()
         self._top_logprobs = buffers.output_top_logprobs_val.numpy()
         try:
-            FirstToken(0, extra=bytes(sum(self._sizes) + _FRAMING_BYTES))
+            FirstToken(0, extra=bytes(sum(self._sizes.values()) + _FRAMING_BYTES))
         except ValueError as error:
             cure = "lower the size of sampling masks or of customized info"
             raise ValueError(f"an aux row is too large for pdfsm, as {error}: {cure}") from None
@@ -47,7 +50,7 @@ class AuxRows:
             logprob=None if top_logprobs is None else self._logprobs[row, 0],
             top_logprobs=zip(self._top_ids[row, top].clip(0), self._top_logprobs[row, top], strict=True),
             cached_tokens=max(0, self._cached[row, 0]),
-            extra=_encode([each[row].data for each in self._rows]),
+            extra=_encode({name: each[row].data for name, each in self._rows.items()}),
         )
 
     def write(self, row: int, token: FirstToken | None, room: int, top_logprobs: int | None) -> None:
@@ -58,13 +61,16 @@ class AuxRows:
             self._make_row(row, token, room, top_logprobs)
             return
         parts = _decode(token.extra)
-        if (sizes := [len(each) for each in parts]) != self._sizes:
-            raise ValueError(
-                f"prefill's aux buffers have rows of {sizes} bytes, and decode's of {self._sizes}. "
-                "Give both the same options for speculative decoding, sampling masks and checksums"
-            )
-        for rows, part in zip(self._rows, parts, strict=True):
-            rows[row].data[:] = part
+        if len(parts.get(_DRAFT_SEED, b"")) != self._sizes[_DRAFT_SEED]:
+            parts[_DRAFT_SEED] = bytes(self._sizes[_DRAFT_SEED])  # The model checks whatever a draft guesses.
+        for name in parts.keys() | self._sizes.keys():
+            if (theirs := len(parts.get(name, b""))) != (ours := self._sizes.get(name, 0)):
+                raise ValueError(
+                    f"prefill's aux buffers have rows of {theirs} bytes in {name}, and decode's of {ours}. "
+                    "Give both the same options for sampling masks and checksums"
+                )
+        for name, part in parts.items():
+            self._rows[name][row].data[:] = part
 
     def _make_row(self, row: int, token: FirstToken, room: int, top_logprobs: int | None) -> None:
         top = token.top_logprobs[: min(top_logprobs or 0, self._top_ids.shape[1])]
@@ -73,7 +79,7 @@ class AuxRows:
                 f"prefill did not send the first token's logprob and the {top_logprobs} best. "
                 "Ask both servers for the same logprobs, and for no more than max_top_logprobs"
             )
-        for rows in self._rows:
+        for rows in self._rows.values():
             rows[row] = 0
         self._ids[row, 0] = self._buffers.output_token_logprobs_idx[row, 0] = token.id
         self._cached[row, :2] = token.cached_tokens  # In all, and on the device.

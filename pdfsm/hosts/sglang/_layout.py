@@ -36,9 +36,8 @@ class PoolLayout:
         known = list(pools.buffers(queue.token_to_kv_pool, model))
         for each in pools.buffers(draft, None) if draft is not None else ():
             layer = model.num_hidden_layers + each.layer
-            known.append(
-                attrs.evolve(each, name=f"draft.{each.name}", layer=layer, packing="SGLang's draft KV")
-            )
+            name, packing = f"draft.{each.name}", "SGLang's draft KV"
+            known.append(attrs.evolve(each, name=name, layer=layer, packing=packing, optional=True))
         by_address = {each.tensor.data_ptr(): each for each in reversed(known)}
         entries = [(_FULL, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)]
         entries += zip(
@@ -62,10 +61,12 @@ class PoolLayout:
         }
         self._groups = {each.group: groups[each.group] for each in kept}
         self.cache = KVCache(kept, self._groups)
+        self.num_layers = 1 + max(each.layer for each in kept)
+        self.has_chunks, self.has_only_pages = _FULL in self._groups, not self._kinds
 
     def chunk(self, pages: Indices) -> dict[str, Indices]:
         """The tables of a chunk that is not the last."""
-        return {_FULL: pages} if _FULL in self._groups else {}
+        return {_FULL: pages} if self.has_chunks else {}
 
     def whole(
         self, pages: Indices, states: Sequence[Any] | None, num_tokens: int, prefix_pages: int = 0

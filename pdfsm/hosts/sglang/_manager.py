@@ -22,13 +22,15 @@ from sglang.srt.utils.network import get_local_ip_auto
 
 from pdfsm import Config, Event, Failed, FailureReason, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import on_this_machine
+from pdfsm.engine.gpu_memory import needed_bytes
 from pdfsm.engine.outcomes import Metrics, Tally
-from pdfsm.engine.settings import read_config, variables, with_cards
+from pdfsm.engine.settings import layer_interval, read_config, variables, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
 from pdfsm.hosts.sglang._directory import Directory, parse_address
 from pdfsm.hosts.sglang._identity import identity_of
 from pdfsm.hosts.sglang._layout import PoolLayout
+from pdfsm.hosts.sglang._passes import Passes
 from pdfsm.hosts.sglang._prompts import Prompts
 from pdfsm.hosts.status import StatusHandles
 
@@ -41,10 +43,13 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     """SGLang polls requests at irregular times, so the group polls once an iteration, in its own hook."""
 
     deferred_bootstrap = None
+    kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
 
     def __init__(self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False):
         self.kv_args, self._sends = args, disaggregation_mode.value == "prefill"
         self.live: set[str] = set()
+        self.awaiting_pages: dict[Any, None] = {}
+        """The senders whose page tables are still on their way from the GPU."""
         self.from_threads: collections.deque[Callable[[], None]] = collections.deque()
         try:
             self._set_up(_plugin.building[-1])
@@ -62,7 +67,14 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             self._identity.set_version(str(get_serving().weight_version))
         return self._weight_updates
 
+    def hand_over(self) -> bool:
+        """Returns whether a sender still waits for a page table."""
+        if self.awaiting_pages:
+            self.awaiting_pages = {each: None for each in self.awaiting_pages if each.hand_over()}
+        return bool(self.awaiting_pages)
+
     def poll(self) -> None:
+        self.hand_over()
         self.follow_weights()
         while self.from_threads:
             self.from_threads.popleft()()
@@ -128,7 +140,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     def _set_up(self, queue: Any) -> None:
         scheduler, parallel = queue.scheduler, get_parallel()
         _check_supported(scheduler)
-        self.config = _read_config(self.kv_args, self._sends)
+        self.config = _read_config(self.kv_args, self._sends, scheduler.model_config.num_hidden_layers)
         runner, self._weight_updates = scheduler.tp_worker.model_runner, 0
         self.prompts = Prompts(getattr(runner, "lora_manager", None))
         self._identity = identity_of(runner) if self.config.model_id is None else None
@@ -151,6 +163,8 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             self.stage_endings = PPConsensusStore(parallel.pp_size, parallel.pp_rank, parallel.pp_group)
         self._is_released = True
         self.register_buffer_to_engine()
+        if self._sends:
+            Passes(scheduler, self)
         ingest_requests = scheduler.ingest_requests
 
         @functools.wraps(ingest_requests)
@@ -167,6 +181,14 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self._weight_updates += is_stale
         self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
         self.endpoint.set_model_id(self.config.model_id)
+
+
+def ring_bytes(gpu_id: int) -> int:
+    """What the endpoint will take of that GPU."""
+    options = get_disagg()
+    config = with_cards(read_config(host=_host()), _cards(options.disaggregation_ib_device, gpu_id))
+    sends = options.disaggregation_mode == "prefill"
+    return needed_bytes(config, sends=sends, receives=not sends)
 
 
 @functools.cache
@@ -199,10 +221,11 @@ def _check_supported(scheduler: Any) -> None:
         raise ValueError(f"pdfsm does not support {' or '.join(used)}. Turn it off, or use another backend")
 
 
-def _read_config(kv_args: Any, sends: bool) -> Config:
+def _read_config(kv_args: Any, sends: bool, num_layers: int) -> Config:
     parallel, options = get_parallel(), get_disagg()
     defaults = {
         "host": _host(),
+        "layer_interval": layer_interval(num_layers),
         "bootstrap_timeout_s": _BOOTSTRAP_TIMEOUT_S,
         "claim_timeout_s": envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get(),
         "verify": bool(options.disaggregation_enable_kv_checksum),
@@ -214,7 +237,7 @@ def _read_config(kv_args: Any, sends: bool) -> Config:
     if sends:  # The first node's HTTP process runs the server.
         host = parse_address(parallel.dist_init_addr)[0] if parallel.nnodes > 1 else get_serving().host
         defaults["bootstrap"] = on_this_machine(host, options.disaggregation_bootstrap_port)
-    return with_cards(read_config(**defaults), _cards(kv_args))
+    return with_cards(read_config(**defaults), _cards(kv_args.ib_device, kv_args.gpu_id))
 
 
 def _host() -> str:
@@ -228,11 +251,11 @@ def _host() -> str:
     )
 
 
-def _cards(kv_args: Any) -> str | None:
+def _cards(ib_device: str | None, gpu_id: int) -> str | None:
     """`--disaggregation-ib-device` is a list, or a map by GPU, or a file with one."""
-    if not kv_args.ib_device:
+    if not ib_device:
         return None
     from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import get_ib_devices_for_gpu
 
-    names: str | None = get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id)
+    names: str | None = get_ib_devices_for_gpu(ib_device, gpu_id)
     return names

@@ -21,6 +21,7 @@ _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater:Wei
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _TOKENIZE = f"{_TOKENIZER}._create_tokenized_object"
 _RETAIN = "sglang.srt.mem_cache.static_kv_storage.StaticKVStorage.bind_window_retention"
+_BUDGET = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
 _NEEDED = (
     *(f"{queue}._init_kv_manager" for queue in _QUEUES),
     *(f"{_PACKAGE}.base.conn:BaseKV{kind}" for kind in ("Manager", "Sender", "Receiver", "BootstrapServer")),
@@ -39,6 +40,7 @@ _NEEDED = (
     *(f"{_UPDATER}.{edge}_weight_update" for edge in ("begin", "end")),
     _TOKENIZE,
     _RETAIN,
+    _BUDGET,
     f"{_PACKAGE}.mode:FAKE_BOOTSTRAP_HOST",
     f"{_PACKAGE}.utils:pre_alloc_fill_len",
     "sglang.srt.managers.io_struct:GenerateReqInput.normalize_batch_and_arguments",
@@ -65,6 +67,7 @@ def register() -> None:
     HookRegistry.register(_TOKENIZE, _tokenize, HookType.AROUND)
     HookRegistry.register(f"{_TOKENIZER}.__init__", _make_tokenizer, HookType.AROUND)
     HookRegistry.register(_RETAIN, _retain, HookType.AROUND)
+    HookRegistry.register(_BUDGET, _leave_room, HookType.AROUND)
     others = TransferBackend._missing_
     TransferBackend._missing_ = staticmethod(
         lambda value: _select(TransferBackend) if value == NAME else others(value)
@@ -113,6 +116,14 @@ def _retain(bind: Callable[..., None], storage: Any, sliding_window: int | None,
     if sliding_window is not None and _is_selected():
         kept = storage.retained_window_lengths()
         bind(storage, sliding_window, {name: length + 1 for name, length in kept.items()})
+
+
+def _leave_room(profile: Callable[..., int], configurator: Any, *args: Any, **kwargs: Any) -> int:
+    """The pools are sized before the endpoint allocates its rings."""
+    available = profile(configurator, *args, **kwargs)
+    if _is_selected():
+        available -= importlib.import_module(f"{__package__}._manager").ring_bytes(configurator.gpu_id)
+    return available
 
 
 @functools.cache

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+import collections
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import numpy as np
-import torch
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVPoll, KVTransferMetric
 from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST
 from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
+from pdfsm import FirstToken, ForwardStep
 from pdfsm.engine.outcomes import CANCELLED
 from pdfsm.hosts.sglang._manager import PdfsmManager
 from pdfsm.hosts.sglang._request import RequestHandle
@@ -23,10 +23,26 @@ _CANCELLED_STAGE = -1
 """In `stage_endings`, beside `KVPoll.Success` and `KVPoll.Failed`."""
 
 
+@attrs.frozen
+class _Chunk:
+    start: int
+    pages: Any
+    """From page `start` on. They and `states` may be read once `copied` has fired."""
+    num_tokens: int
+    copied: Any
+    ready: Any
+    is_last: bool = False
+    states: Sequence[Any] | None = None
+    token: FirstToken | None = None
+
+
 class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
     """It reports no prefix, and so is given every page. Decode asks only for those that it lacks."""
 
+    supports_host_tensor_indices = True
+    """Or else SGLang would wait for the running pass, to read each chunk's page table."""
     _next_send_wait_event: Any = None
+    _step: ForwardStep | None = None
     _is_cleared = False
 
     def __init__(
@@ -38,6 +54,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
     ) -> None:
         super().__init__(mgr, bootstrap_room)
         self._pages, self._filled, self._row, self._num_tokens = np.empty(0, np.int64), 0, 0, 0
+        self._chunks = collections.deque[_Chunk]()
         if self.conclude_state is None:
             self._register(bootstrap_room)
         if self.conclude_state is None and mgr.config.dp_size > 1 and not req_has_disagg_prefill_dp_rank:
@@ -47,31 +64,63 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         self._pages, self._filled, self._row = np.empty(num_kv_indices, np.int64), 0, aux_index or 0
         self._num_tokens = 0
 
+    def send_ahead(self, pages: Any, num_tokens: int, copied: Any, step: ForwardStep) -> None:
+        """All of the prompt, as its last pass begins."""
+        if self._step is not None:
+            self._stop("SGLang has retracted it after its pages were sent")
+        self._step = step
+        self._queue(_Chunk(0, pages, num_tokens, copied, step))
+
     def send(
-        self, kv_indices: Any, state_indices: Sequence[Any] | None = None, num_kv_tokens: int | None = None
+        self,
+        kv_indices: Any,
+        state_indices: Sequence[Any] | None = None,
+        num_kv_tokens: int | None = None,
+        indices_event: Any = None,
+        send_aux: bool = True,
     ) -> None:
-        if self.conclude_state is not None:
-            return
         manager, start, self._filled = self.kv_mgr, self._filled, self._filled + len(kv_indices)
         is_last, self._since_s = self._filled >= len(self._pages), time.monotonic()
         self._num_tokens += (
             len(kv_indices) * manager.layout.page_size if num_kv_tokens is None else num_kv_tokens
         )
+        ready, self._next_send_wait_event = self._next_send_wait_event or indices_event, None
+        if self._step is not None:  # Its pages are known, and on their way.
+            if not is_last:
+                return
+            if manager.layout.has_only_pages:
+                kv_indices, indices_event, ready = (), None, self._step
+        has_token = is_last and send_aux and manager.is_first_rank and manager.is_last_stage
         try:
-            self._check_weights()
-            self._pages[start : self._filled] = kv_indices
-            pages, layout = self._pages[: self._filled], manager.layout
-            tables = (
-                layout.whole(pages, state_indices, self._num_tokens)[0] if is_last else layout.chunk(pages)
-            )
-            has_token = is_last and manager.is_first_rank and manager.is_last_stage
             token = manager.aux.read(self._row, self._top_logprobs) if has_token else None
-            with self._after_the_forward_pass():
-                manager.endpoint.send(self._id, tables, self._num_tokens, last=is_last, first_token=token)
         except ValueError as error:
             self._stop(str(error))
+            return
+        self._queue(
+            _Chunk(start, kv_indices, self._num_tokens, indices_event, ready, is_last, state_indices, token)
+        )
+
+    def hand_over(self) -> bool:
+        """Sends the chunks whose tables have come from the GPU. Returns whether any are left."""
+        while self._chunks and self.conclude_state is None:
+            if (copied := self._chunks[0].copied) is not None and not copied.query():
+                return True
+            try:
+                self._send(self._chunks.popleft())
+            except ValueError as error:
+                self._stop(str(error))
+        self._chunks.clear()
+        return False
+
+    def fail(self, problem: str) -> None:
+        self._stop(problem)
+
+    @property
+    def is_sent_ahead(self) -> bool:
+        return self._step is not None
 
     def poll(self) -> int:
+        self.hand_over()
         self._refresh()
         if self.conclude_state is not None:
             return self.conclude_state
@@ -137,18 +186,19 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
                 f"{room % config.dp_size}. Set SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK=1 on both"
             )
 
-    def _after_the_forward_pass(self) -> contextlib.AbstractContextManager[Any]:
-        """pdfsm reads the pages after all that is queued on the current stream."""
-        event, self._next_send_wait_event = self._next_send_wait_event, None
-        device = self.kv_mgr.layout.cache.device
-        if event is None or device.type != "cuda":
-            return contextlib.nullcontext()
-        stream = _waiting_stream(device)
-        stream.wait_event(event)
-        return torch.cuda.stream(stream)
+    def _queue(self, chunk: _Chunk) -> None:
+        self._chunks.append(chunk)
+        if self.hand_over():
+            self.kv_mgr.awaiting_pages[self] = None
 
-
-@functools.cache
-def _waiting_stream(device: torch.device) -> torch.cuda.Stream:
-    """It does the waiting, so that the scheduler's own stream does not."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    def _send(self, chunk: _Chunk) -> None:
+        layout, stop = self.kv_mgr.layout, chunk.start + len(chunk.pages)
+        self._check_weights()
+        self._pages[chunk.start : stop] = np.asarray(chunk.pages)
+        if chunk.is_last:
+            tables = layout.whole(self._pages, chunk.states, chunk.num_tokens)[0]
+        else:
+            tables = layout.chunk(self._pages[:stop])
+        self.kv_mgr.endpoint.send(
+            self._id, tables, chunk.num_tokens, last=chunk.is_last, first_token=chunk.token, ready=chunk.ready
+        )

@@ -23,6 +23,7 @@ _TOKEN_ORDERED_BACKENDS = frozenset({
 # These kernels of CPU_ATTN keep a head's K as dim by token, and then its V as token by dim.
 _TRANSPOSING_KERNELS = ("vec", "vec16")
 _LAYER_NAME = re.compile(r"(?!.*draft)\D*\.(\d+)\.\D*")
+_DRAFT_PREFIXES = ("draft", "mtp.")
 _INNER_AXES = ("a", "b", "c", "d")
 
 
@@ -157,8 +158,14 @@ class Layer:
         return int(held * min(self.ranks, shards or self.ranks))
 
 
+def is_draft(name: str, num_layers: int) -> bool:
+    """A draft's layers have their own prefix, or numbers after the model's."""
+    match = _LAYER_NAME.fullmatch(f".{name}")
+    return name.startswith(_DRAFT_PREFIXES) or (match is not None and int(match[1]) >= num_layers)
+
+
 def layer_numbers(layers: Iterable[Layer], num_layers: int) -> dict[str, int]:
-    """By name. A draft's layers have their own prefix, or numbers after the model's."""
+    """By name, without the drafts'."""
     matches = {each.name: _LAYER_NAME.fullmatch(f".{each.name}") for each in layers if each.has_rows}
     numbers = {name: int(match[1]) for name, match in matches.items() if match}
     counts = collections.Counter(numbers.values())

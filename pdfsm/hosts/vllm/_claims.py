@@ -10,6 +10,7 @@ from pdfsm import BootstrapInfo
 from pdfsm.engine.handover import HandOver
 from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
+from pdfsm.hosts.vllm._prompts import MEDIA, take_media
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 from pdfsm.hosts.vllm._versions import log
 
@@ -37,6 +38,7 @@ class Claims:
         """Claims on arrival, so that the sender waits for as long as the request queues, and no longer."""
         engine, params, length = self._engine, request.kv_transfer_params, request.num_prompt_tokens
         if asks_for(request, "do_remote_prefill", engine.is_consumer, "kv_consumer"):
+            take_media(request, params.get(MEDIA))
             # vLLM computes the last token in any case, to sample from it.
             least = 1 if engine.unkept_tokens else 2
             self._claim(request, length - engine.withheld_tokens, length - engine.unkept_tokens, least)
@@ -77,6 +79,7 @@ class Claims:
                 kept - tokens,
                 kept,
                 priority,
+                self._engine.loads_at_once and self._is_whole_blocks(kept - tokens),
             )
             self.orders.append(pending.load)
 
@@ -92,6 +95,10 @@ class Claims:
             return True
         self._withdraw(request, why_it_ended(request))
         return False
+
+    def _is_whole_blocks(self, cached_tokens: int) -> bool:
+        """vLLM copies a block that is cached in part, within this step."""
+        return all(cached_tokens % each.block_size == 0 for each in self._engine.groups)
 
     def _withdraw(self, request: Any, why: str) -> None:
         """vLLM itself holds the blocks of a request that ends while loading, until the load is reported."""

@@ -18,15 +18,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from pdfsm.engine.bootstrap import stays_on_loopback
 from pdfsm.engine.hooks import wrap
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._claims import Claims
 from pdfsm.hosts.vllm._engine import Engine
 from pdfsm.hosts.vllm._layout import Blocks
+from pdfsm.hosts.vllm._memory import cache_access
 from pdfsm.hosts.vllm._offers import Answer, Offers
 from pdfsm.hosts.vllm._orders import Orders
-from pdfsm.hosts.vllm._settings import read_settings
 from pdfsm.hosts.vllm._stats import PdfsmPromMetrics, PdfsmStats
 from pdfsm.hosts.vllm._worker import Worker
 
@@ -55,14 +54,15 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
                 raise ValueError(f"sleep mode with transport={engine.config.transport!r} needs vLLM 0.33")
             # A card would keep the memory that the cache had before it slept.
             engine.config = attrs.evolve(engine.config, mooncake_path="staged")
+        if vllm_config.speculative_config and not _versions.holds_blocks_for_drafts(KVConnectorBase_V1):
+            engine.loads_at_once = False
         self._offers, self._claims, self._without_blocks = Offers(engine), Claims(engine), set[str]()
         self._worker: Worker | None = None
+        self._step = 0
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        config, _ = read_settings(kv_transfer_config.kv_connector_extra_config)
-        is_loopback = stays_on_loopback(config) and config.transport == "auto"
-        return _versions.cache_access(is_loopback or config.transport == "local")
+        return cache_access(kv_transfer_config)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> PdfsmStats:
@@ -121,8 +121,10 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         offers, claims, scheduled = self._offers, self._claims, scheduler_output.num_scheduled_tokens
-        offers.stream(scheduled, lambda request_id: self._kv_cache_manager.get_block_ids(request_id))
-        orders = Orders(offers.orders, claims.orders, bool(self._without_blocks) and not scheduled)
+        self._step += 1
+        offers.schedule(self._step, scheduled, lambda each: self._kv_cache_manager.get_block_ids(each))
+        lease_s = offers.longest_lease_s(is_starved=bool(self._without_blocks) and not scheduled)
+        orders = Orders(offers.orders, claims.orders, self._step, bool(scheduled), lease_s)
         offers.orders, claims.orders = [], []
         return _Step(orders)
 

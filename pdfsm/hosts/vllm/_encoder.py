@@ -71,7 +71,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         super().__init__(vllm_config=vllm_config, role=role)
         logging.getLogger("pdfsm").parent = logging.getLogger("vllm")
         transfer, dp_index = vllm_config.ec_transfer_config, vllm_config.parallel_config.data_parallel_index
-        self._config, _ = read_settings(transfer.ec_connector_extra_config, dp_index, transfer.ec_port)
+        self._config, _ = read_settings(transfer.ec_connector_extra_config, dp_index, port=transfer.ec_port)
         self._dtype = vllm_config.model_config.dtype
         self._step, self._rooms = _Step(), dict[str, dict[str, int]]()
         self._fetches, self._asked = dict[str, _Fetch](), dict[str, list[str]]()
@@ -102,7 +102,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         if self.is_producer and request.request_id not in self._rooms:
             rooms = {each.identifier: secrets.randbits(62) for each in request.mm_features}
             self._rooms[request.request_id] = rooms
-            digests = {each.identifier: media_digest(each).hex() for each in request.mm_features}
+            digests = {each.identifier: media_digest(request, each).hex() for each in request.mm_features}
             self._step.rooms += [(room, name, digests[name]) for name, room in rooms.items()]
         if self._receiver is None:
             return True
@@ -138,7 +138,11 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         for index, feature in enumerate(request.mm_features if rooms else ()):
             name, host = feature.identifier, self._config.advertise_host or self._config.host
             source = _Source(
-                host, self._config.port, rooms[name], widths[feature.modality], media_digest(feature).hex()
+                host,
+                self._config.port,
+                rooms[name],
+                widths[feature.modality],
+                media_digest(request, feature).hex(),
             )
             signature = signed(self._config, *source.signed_parts())
             # Without metadata a proxy leaves the media in the request, so a failed load can be encoded again.
@@ -156,7 +160,7 @@ class PdfsmEncoderConnector(ECConnectorBase):  # type: ignore[misc]
         if not isinstance(params, dict):
             return False
         digest, items = (
-            media_digest(feature).hex(),
+            media_digest(request, feature).hex(),
             [each for each in params.values() if isinstance(each, dict)],
         )
         if (entry := next((each for each in items if each.get("digest") == digest), None)) is None:

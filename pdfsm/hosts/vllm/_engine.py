@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from pdfsm.engine.outcomes import CANCELLED
+from pdfsm.engine.settings import layer_interval
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._identity import engine_core, follow_in_core
 from pdfsm.hosts.vllm._prompts import Prompts
@@ -20,7 +21,9 @@ class Engine:
         transfer, parallel = vllm_config.kv_transfer_config, vllm_config.parallel_config
         self.vllm_config, self.id = vllm_config, str(transfer.engine_id)
         self.config, self.options = read_settings(
-            transfer.kv_connector_extra_config, parallel.data_parallel_index
+            transfer.kv_connector_extra_config,
+            parallel.data_parallel_index,
+            layer_interval=layer_interval(vllm_config.model_config.get_total_num_hidden_layers()),
         )
         self.groups = _versions.cache_groups(kv_cache_config)
         self.is_producer, self.is_consumer = transfer.is_kv_producer, transfer.is_kv_consumer
@@ -34,6 +37,8 @@ class Engine:
         """Decode counts these as not loaded, or it would drop the start of the last one's window."""
         # A stage without state has the same blocks, and vLLM tells it too to zero them.
         self.zeroes_blocks = bool(kv_cache_config.needs_kv_cache_zeroing) or "state" in kinds
+        self.loads_at_once = self.is_consumer and not self.zeroes_blocks
+        """On a consumer, vLLM hands out no block that a queued pass may touch."""
         self.has_priorities = vllm_config.scheduler_config.policy == "priority"
         is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
         self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb

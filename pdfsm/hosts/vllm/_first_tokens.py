@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from pdfsm import FirstToken
-from pdfsm.engine.hooks import caller_with, wrap
+from pdfsm.engine.hooks import wrap
 
 
 class FirstTokens:
     """A request that ends has its tokens but not their logprobs, which only the step's output holds."""
 
-    def __init__(self, max_top_logprobs: int) -> None:
+    def __init__(self, scheduler: Any, max_top_logprobs: int) -> None:
         self._max_top_logprobs = max_top_logprobs
         self._output: Any = None
-        if (scheduler := caller_with("update_from_output")) is not None:
+        if scheduler is not None:
             wrap(scheduler, "update_from_output", self._holding_output)
 
     def of(self, request: Any, cached_tokens: int) -> FirstToken | None:

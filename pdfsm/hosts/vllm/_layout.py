@@ -12,7 +12,7 @@ import torch
 
 from pdfsm import Buffer, BufferGroup, KVCache, OwnedPages
 from pdfsm.engine.buffers import beside_interleaved_rotary
-from pdfsm.hosts.vllm._buffers import Layer, layer_numbers
+from pdfsm.hosts.vllm._buffers import Layer, is_draft, layer_numbers
 from pdfsm.hosts.vllm._versions import CacheGroup
 
 Blocks = Sequence[Sequence[int]]
@@ -42,8 +42,12 @@ class CacheLayout:
         model: torch.nn.Module | None,
     ) -> None:
         modules = vllm_config.compilation_config.static_forward_context
-        shapes = {spec for each in groups if each.kind in ("full", "window") for spec in _shapes(each)}
-        has_one_shape = len(shapes) == 1 and vllm_config.speculative_config is None
+        num_layers = vllm_config.model_config.get_total_num_hidden_layers()
+        names = [name for group in groups for name in group.specs] if vllm_config.speculative_config else []
+        drafts = {name for name in names if is_draft(name, num_layers)}
+        shapes = {
+            spec for each in groups if each.kind in ("full", "window") for spec in _shapes(each, drafts)
+        }
         self._rank, self._groups = rank, dict[str, _Group]()
         held = {
             group.index: [
@@ -54,16 +58,17 @@ class CacheLayout:
             for group in groups
         }
         paged = [each for group in groups if group.kind in ("full", "window") for each in held[group.index]]
-        numbers = layer_numbers(paged, vllm_config.model_config.get_total_num_hidden_layers())
+        numbers = layer_numbers(paged, num_layers)
         interleaved = set(map(id, beside_interleaved_rotary(model)))
         found: dict[str, list[Buffer]] = {}
         for group in groups:
             name, layers = f"kv{group.index or ''}", held[group.index]
             # A layer may share an earlier one's cache. Layers of different groups share memory by design.
             for layer in {each.tensor.data_ptr(): each for each in reversed(layers)}.values():
+                has_one_shape = len(shapes) == 1 and layer.name not in drafts
                 about = numbers.get(layer.name), has_one_shape, id(layer.module) in interleaved
                 buffers = [*layer.states()] if group.kind == "state" else layer.attention(*about)
-                found[layer.name] = [_in_group(each, name, group) for each in buffers]
+                found[layer.name] = [_in_group(each, name, group, layer.name in drafts) for each in buffers]
             if layers:
                 split = len(layers[0].tensor) // num_blocks
                 described = _describe(group, split, vllm_config.parallel_config)
@@ -153,10 +158,9 @@ def _only(table: Any, wanted: range, length: int) -> OwnedPages:
     return OwnedPages(mask, pages[is_wanted])
 
 
-def _shapes(group: CacheGroup) -> list[tuple[int, int]]:
-    return [
-        (getattr(spec, "num_kv_heads", 0), getattr(spec, "head_size", 0)) for spec in group.specs.values()
-    ]
+def _shapes(group: CacheGroup, drafts: set[str]) -> list[tuple[int, int]]:
+    specs = [spec for name, spec in group.specs.items() if name not in drafts]
+    return [(getattr(spec, "num_kv_heads", 0), getattr(spec, "head_size", 0)) for spec in specs]
 
 
 def _checked(name: str, tensor: object, num_blocks: int) -> torch.Tensor:
@@ -168,9 +172,10 @@ def _checked(name: str, tensor: object, num_blocks: int) -> torch.Tensor:
     return tensor
 
 
-def _in_group(buffer: Buffer, name: str, group: CacheGroup) -> Buffer:
+def _in_group(buffer: Buffer, name: str, group: CacheGroup, is_draft: bool) -> Buffer:
+    """Without its KV a draft guesses worse, and the model corrects it."""
     axes = buffer.axes.replace(" token ", " row ") if group.kind == "ring" else buffer.axes
-    return attrs.evolve(buffer, group=name, axes=axes)
+    return attrs.evolve(buffer, group=name, axes=axes, optional=is_draft)
 
 
 def _describe(group: CacheGroup, split: int, parallel: Any) -> _Group:

@@ -14,6 +14,7 @@ from pdfsm.engine.outcomes import ABSENT_AFTER_S, GONE, Tally, is_final, was_abo
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._request_ids import request_of
+from pdfsm.hosts.vllm._steps import StepEnds
 
 
 @attrs.define
@@ -27,8 +28,11 @@ class _Transfer:
 
 
 class Loading:
-    def __init__(self, receiver: KVReceiver, layout: CacheLayout, tally: Tally, zeroes_blocks: bool) -> None:
+    def __init__(
+        self, receiver: KVReceiver, layout: CacheLayout, tally: Tally, steps: StepEnds, zeroes_blocks: bool
+    ) -> None:
         self.receiver, self._layout, self._tally, self._zeroes_blocks = receiver, layout, tally, zeroes_blocks
+        self._past = steps.past
         self._live: dict[str, _Transfer] = {}
         self._unanswered: dict[str, float] = {}
         """Claims that the sender should know at once, and when to give up on each."""
@@ -114,14 +118,20 @@ class Loading:
         layout, total = self._layout, load.num_tokens
         try:
             if load.blocks is None:
-                self.receiver.receive(load.transfer_id, layout.no_tables(total), total, prefix_tokens=total)
+                tables = layout.no_tables(total)
+                self.receiver.receive(load.transfer_id, tables, total, prefix_tokens=total, ready=self._past)
             else:
                 if self._zeroes_blocks:
                     layout.zero_unfilled(load.blocks, load.prefix_tokens, load.kept_tokens)
                 tables = layout.destination(load.blocks, load.kept_tokens, total)
-                prefixes = layout.prefixes(load.prefix_tokens)
+                prefixes, ready = layout.prefixes(load.prefix_tokens), self._past if load.is_idle else None
                 self.receiver.receive(
-                    load.transfer_id, tables, total, prefix_tokens=prefixes, priority=load.priority
+                    load.transfer_id,
+                    tables,
+                    total,
+                    prefix_tokens=prefixes,
+                    priority=load.priority,
+                    ready=ready,
                 )
         except ValueError as error:
             self.receiver.abort(load.transfer_id, f"its blocks cannot be filled: {error}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +19,18 @@ from pdfsm.engine.handover import (
     Ticket,
     next_room,
 )
+from pdfsm.engine.hooks import caller_with
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._first_tokens import FirstTokens
 from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
+from pdfsm.hosts.vllm._prompts import MEDIA, media_of
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 
+_STARVED_LEASE_SHARE = 1 / 6
+# Enough for a proxy's call that is already on its way to decode.
+_PAUSED_LEASE_S = 0.25
 Answer = tuple[bool, dict[str, Any] | None]
 """Whether vLLM must hold the blocks, and the response's `kv_transfer_params`."""
 
@@ -36,6 +42,7 @@ class _Pending:
     ticket: Ticket
     num_tokens: int
     cached_tokens: int = 0
+    step: int = 0
 
 
 class Offers:
@@ -45,7 +52,8 @@ class Offers:
         self.orders: list[Offer | Stream | Send | Abort] = []
         self._engine, self._pending = engine, dict[str, _Pending]()
         self._streaming: dict[str, _Pending] = {}
-        self._first_tokens = FirstTokens(engine.config.max_top_logprobs)
+        self._scheduler, self._step = caller_with("update_from_output"), 0
+        self._first_tokens = FirstTokens(self._scheduler, engine.config.max_top_logprobs)
 
     def add(self, request: Any) -> None:
         """Opens the room now, so that it exists before any response names it."""
@@ -74,8 +82,15 @@ class Offers:
         if (pending := self._pending.get(request.request_id)) is not None:
             pending.cached_tokens = cached_tokens
 
-    def stream(self, scheduled: dict[str, int], blocks_of: Callable[[str], Blocks]) -> None:
+    def longest_lease_s(self, is_starved: bool) -> float:
+        """`is_starved`: requests wait for blocks, and none is running. A pause waits for held blocks too."""
+        if self._scheduler is not None and self._scheduler.pause_state.name != "UNPAUSED":
+            return _PAUSED_LEASE_S
+        return _STARVED_LEASE_SHARE * self._engine.config.claim_timeout_s if is_starved else math.inf
+
+    def schedule(self, step: int, scheduled: dict[str, int], blocks_of: Callable[[str], Blocks]) -> None:
         """In a room that the router named, decode may be waiting, so each layer leaves once computed."""
+        self._step = step
         for request_id, pending in list(self._streaming.items()):
             if pending.request.num_preemptions:
                 del self._streaming[request_id]
@@ -84,7 +99,7 @@ class Offers:
                 self.orders += [Abort(lost.transfer_id, PREEMPTED), pending.offer]
         for request_id in scheduled.keys() & self._pending.keys():
             pending = self._pending[request_id]
-            computed = pending.request.num_computed_tokens
+            computed, pending.step = pending.request.num_computed_tokens, step
             if (
                 not pending.ticket.is_computed
                 and not pending.request.num_preemptions
@@ -105,8 +120,13 @@ class Offers:
         engine, transfer_id = self._engine, pending.offer.transfer_id
         token = None if engine.withheld_tokens else self._first_tokens.of(request, pending.cached_tokens)
         lease_s = engine.config.claim_timeout_s
-        self.orders.append(Send(transfer_id, request.request_id, blocks, pending.num_tokens, lease_s, token))
-        return True, self._params(pending.ticket, blocks) if pending.ticket.is_computed else None
+        self.orders.append(
+            Send(transfer_id, request.request_id, blocks, pending.num_tokens, lease_s, pending.step, token)
+        )
+        if not pending.ticket.is_computed:
+            return True, None
+        media = media_of(request, pending.num_tokens)
+        return True, self._params(pending.ticket, blocks) | ({MEDIA: media} if media else {})
 
     def _ticket(self, request: Any, transfer_id: str) -> tuple[Ticket, Place]:
         engine, (call, place) = self._engine, call_and_place(request.request_id)
@@ -139,7 +159,7 @@ class Offers:
         mark, lease_s = engine.fingerprint(request, num_tokens), engine.options.decoder_kv_blocks_ttl
         self.orders += [
             Offer(ticket.name, room, mark),
-            Send(ticket.name, request.request_id, blocks, num_tokens, lease_s),
+            Send(ticket.name, request.request_id, blocks, num_tokens, lease_s, self._step),
         ]
         held = {"remote_num_tokens": num_tokens, "remote_fingerprint": mark.hex()}
         return True, self._params(ticket, blocks) | {

@@ -6,6 +6,8 @@ while an earlier transfer is still ending.
 
 from __future__ import annotations
 
+import math
+
 import attrs
 
 from pdfsm import BootstrapInfo, FirstToken
@@ -37,6 +39,8 @@ class Send:
     blocks: Blocks
     num_tokens: int
     lease_s: float
+    step: int
+    """The last whose forward pass wrote the blocks."""
     first_token: FirstToken | None = None
 
 
@@ -61,6 +65,8 @@ class Load:
     kept_tokens: int
     """Those that vLLM will count as computed."""
     priority: int
+    is_idle: bool = False
+    """No queued work on the GPU touches the blocks."""
 
 
 @attrs.frozen
@@ -81,5 +87,7 @@ class Abort:
 class Orders:
     sender: list[Offer | Stream | Send | Abort] = attrs.Factory(list)
     receiver: list[Claim | Load | Linger | Abort] = attrs.Factory(list)
-    is_starved: bool = False
-    """Requests wait for blocks, and none is running."""
+    step: int = 0
+    has_pass: bool = False
+    longest_lease_s: float = math.inf
+    """Of blocks that no decode has asked for."""

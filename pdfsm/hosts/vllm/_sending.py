@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -9,29 +10,30 @@ from pdfsm import Event, KVSender
 from pdfsm.engine.identity import STALE
 from pdfsm.engine.outcomes import EXPIRED, Tally, is_final
 from pdfsm.hosts.vllm._layout import CacheLayout
-from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
+from pdfsm.hosts.vllm._orders import Abort, Offer, Orders, Send, Stream
 from pdfsm.hosts.vllm._request_ids import request_of
+from pdfsm.hosts.vllm._steps import StepEnds
 
 _LEASE_CHECK_INTERVAL_S = 0.1
 
 
 class Sending:
-    def __init__(self, sender: KVSender, layout: CacheLayout, tally: Tally, starved_lease_s: float) -> None:
-        self.sender, self._layout, self._tally, self._starved_lease_s = sender, layout, tally, starved_lease_s
+    def __init__(self, sender: KVSender, layout: CacheLayout, tally: Tally, steps: StepEnds) -> None:
+        self.sender, self._layout, self._tally, self._steps = sender, layout, tally, steps
         self._live: set[str] = set()
         self._held: dict[str, tuple[Send, float]] = {}
         """By transfer: the order, and when it came."""
         self._freed: set[str] = set()
-        self._is_starved, self._checked_s = False, 0.0
+        self._longest_lease_s, self._checked_s = math.inf, 0.0
         self._unrecorded: list[str | None] = []
         """The layers that this step's forward pass has yet to compute, last first."""
         self._computed: set[str] = set()
 
-    def obey(self, orders: Sequence[Offer | Stream | Send | Abort], is_starved: bool) -> None:
-        self._is_starved = is_starved
+    def obey(self, orders: Orders) -> None:
+        self._longest_lease_s, step = orders.longest_lease_s, None
         self.end_forward()
-        step = None
-        for order in orders:
+        self._steps.begin(orders.step, orders.has_pass)
+        for order in orders.sender:
             match order:
                 case Offer(transfer_id, room, fingerprint):
                     self._live.add(transfer_id)
@@ -42,7 +44,7 @@ class Sending:
                     self._freed.add(order.request_id)
                 case Send():
                     self._held[order.transfer_id] = order, time.monotonic()
-                    self._send(order, first_token=order.first_token)
+                    self._send(order, first_token=order.first_token, ready=self._steps.of(order.step))
                 case Stream():
                     if step is None:
                         self._unrecorded = [None, *reversed(self._layout.hooked_layers)]
@@ -99,6 +101,6 @@ class Sending:
         """Blocks that decode has asked for stay for as long as it lives."""
         self._checked_s = now = time.monotonic()
         for transfer_id, (order, since_s) in self._held.items():
-            lease_s = min(order.lease_s, self._starved_lease_s) if self._is_starved else order.lease_s
+            lease_s = min(order.lease_s, self._longest_lease_s)
             if now - since_s > lease_s and self.sender.is_unclaimed(transfer_id):
                 self.sender.abort(transfer_id, EXPIRED)

@@ -14,8 +14,8 @@ from pdfsm.engine.settings import connector_options, read_config, trusts_transfe
 
 # Each DP engine serves its own bootstrap, and its responses say where.
 _CONFIG_FIELDS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size"}
-# A claim is only a proxy's hop away.
-_CLAIM_TIMEOUT_S = 60.0
+# A claim is only a proxy's hop away. This is `NixlConnector`'s lease.
+_CLAIM_TIMEOUT_S = 30.0
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -27,14 +27,15 @@ class Options(msgspec.Struct, frozen=True):
     decoder_kv_blocks_ttl: float = 480.0
 
 
-def read_settings(given: Mapping[str, Any], dp_index: int = 0, port: int = 0) -> tuple[Config, Options]:
+def read_settings(given: Mapping[str, Any], dp_index: int = 0, **defaults: Any) -> tuple[Config, Options]:
     known = _CONFIG_FIELDS | set(Options.__struct_fields__)
     if unknown := given.keys() - known:
         raise ValueError(f"pdfsm has no setting {min(unknown)!r}; it has {', '.join(sorted(known))}")
-    defaults: dict[str, Any] = {
+    defaults = {
         "host": os.environ.get("VLLM_HOST_IP") or "127.0.0.1",
-        "port": port,
+        "port": 0,
         "claim_timeout_s": _CLAIM_TIMEOUT_S,
+        **defaults,
     }
     fields = {name: value for name, value in given.items() if name in _CONFIG_FIELDS}
     config = attrs.evolve(read_config(has_own_port=True, **(defaults | fields)), **fields)

@@ -103,7 +103,6 @@ def tells_of_sleep(connector_base: type) -> bool:
     return hasattr(connector_base, "unregister_kv_caches")
 
 
-def cache_access(is_one_machine: bool) -> Any:
-    """From 0.34, the cache is virtual memory unless a connector asks otherwise. That has no IPC handle."""
-    access = importlib.import_module("vllm.config.kv_transfer").KVCacheAccess
-    return access.LEGACY_IPC if is_one_machine else access.REGISTERS
+def holds_blocks_for_drafts(connector_base: type) -> bool:
+    """Whether a freed block is reused only after the draft's pass too, and not just the model's."""
+    return hasattr(connector_base, "has_unordered_loads")

@@ -20,9 +20,9 @@ from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._loading import Loading
 from pdfsm.hosts.vllm._orders import Linger, Orders, Send
 from pdfsm.hosts.vllm._sending import Sending
+from pdfsm.hosts.vllm._steps import StepEnds
 
 _NEVER_S = 1e9
-_STARVED_LEASE_SHARE = 1 / 6
 
 
 class Worker:
@@ -37,6 +37,7 @@ class Worker:
             tensors, engine.groups, engine.vllm_config, num_blocks, ranks.rank_in_group, weights.model
         )
         self._config = attrs.evolve(engine.config, pp_rank=stages.rank_in_group, pp_size=stages.world_size)
+        self._steps = StepEnds(self._layout.cache.device)
         self._workers = ranks.world_size * stages.world_size
         # Under prefill context parallelism, the first ranks hold all of the cache.
         is_parallel = engine.vllm_config.parallel_config.prefill_context_parallel_size > 1
@@ -71,11 +72,12 @@ class Worker:
         if self.address is not None and self.sending is None:
             # A room is open from the request's arrival. Its lease starts when the blocks are ready.
             config = attrs.evolve(self._place(0), bootstrap=self._server, claim_timeout_s=_NEVER_S)
-            lease_s = _STARVED_LEASE_SHARE * engine.config.claim_timeout_s
-            self.sending = Sending(KVSender(cache, config, self._group), self._layout, self.tally, lease_s)
+            self.sending = Sending(
+                KVSender(cache, config, self._group), self._layout, self.tally, self._steps
+            )
         if engine.receives and self.loading is None:
             receiver = KVReceiver(cache, self._place(engine.sends), self._group)
-            self.loading = Loading(receiver, self._layout, self.tally, engine.zeroes_blocks)
+            self.loading = Loading(receiver, self._layout, self.tally, self._steps, engine.zeroes_blocks)
 
     def stop(self) -> None:
         """Afterwards nothing touches the cache. What this ends is reported with the next step."""
@@ -95,7 +97,7 @@ class Worker:
         if self._identity is not None:
             self._identity.refresh()
         if self.sending is not None:
-            self.sending.obey(orders.sender, orders.is_starved)
+            self.sending.obey(orders)
         else:
             self._freed.update(each.request_id for each in orders.sender if isinstance(each, Send))
         if self.loading is not None:

@@ -27,6 +27,8 @@ class Connections:
             elif each.path == job.path and "usable" in each.sets:
                 job.connection = each
         if job.connection is None:
+            if signal == "foreseen":  # A connect may hang, and only a job that waits for it would give it up.
+                return
             self.live.append(connection := Connection(self, job))
             job.connection = connection
             self.ctx.start(connection, "wanted")

@@ -102,13 +102,13 @@ class TransferQueue:
         return min(self.ctx.config.staging_bytes, peer.info.staging_bytes)
 
     def _limit_bytes(self, peer: SenderPeer, buffer: RecvBuffer | None) -> int:
-        caps, staging_bytes = peer.terms.paths[0], self._staging_bytes(peer)
+        caps = peer.terms.paths[0]
         limits = [caps.max_transfer_bytes]
         if peer.terms.verify:
-            limits.append(staging_bytes // _VERIFIED_SHARE_OF_RING)
+            limits.append(self._staging_bytes(peer) // _VERIFIED_SHARE_OF_RING)
         if buffer is not None and (ring := buffer.ring) is not None:
             share_bytes = ring.share_bytes(_held_bytes(peer))
-            limits += share_bytes // caps.max_in_flight, ring.largest_free_bytes, staging_bytes
+            limits += share_bytes // caps.max_in_flight, ring.largest_free_bytes
         return min(limits)
 
     def _give_up(self, peer: SenderPeer, buffer: RecvBuffer) -> None:

@@ -21,7 +21,7 @@ from pdfsm.transports.memory import Block
 from pdfsm.transports.mooncake import engine as mooncake_engine
 from pdfsm.transports.mooncake.engine import NO_BATCH, Engine, Site
 from pdfsm.transports.mooncake.rdma import RdmaWriter
-from pdfsm.transports.setup import NO_POOL, Setup, unavailable
+from pdfsm.transports.setup import NO_POOL, Setup, ring_bytes, unavailable
 from pdfsm.transports.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor
 
@@ -139,7 +139,8 @@ def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
     no_direct = no_gpu_direct if setup.cache else NO_POOL
     if config.mooncake_path == "staged":
         no_direct = "mooncake_path is 'staged'"
-    ring = Block.private(config.staging_bytes, setup.device, on_device=not no_gpu_direct)
+    link_gbps = 0 if no_gpu_direct else rdma_cards.rate_gbps(cards.split(","))
+    ring = Block.private(ring_bytes(config, setup.device, link_gbps), setup.device, not no_gpu_direct)
     regions = [(ring.address, ring.size_bytes)]
     writer = RdmaWriter(_site(setup), cards, ring) if setup.is_sender else None
     direct = MooncakeTransport(_site(setup), cards, setup.cache, writer)
@@ -155,6 +156,7 @@ def _rdma_paths(setup: Setup, cards: str) -> list[Transport | Caps]:
             raise
     inner = MooncakeTransport(_site(setup), cards, regions, writer)
     staged = StagedTransport(inner, ring, setup.copier, time.monotonic)
+    staged.caps = msgspec.structs.replace(staged.caps, ring_bytes=ring.size_bytes)
     direct.descriptors_per_peer = staged.descriptors_per_peer = _RELAY_DESCRIPTORS
     return [unavailable(direct.caps, no_direct) if no_direct else direct, staged]
 

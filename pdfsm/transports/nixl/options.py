@@ -15,9 +15,9 @@ import msgspec
 from pdfsm._config import is_loopback
 from pdfsm.access.policy import INSECURE_CURE
 from pdfsm.transports import rdma_cards
-from pdfsm.transports.memory import machine
 from pdfsm.transports.nixl.agent import Backend
 from pdfsm.transports.setup import Setup
+from pdfsm.transports.sharing import machine
 
 _GET_INTERFACE_ADDRESS = 0x8915
 _CARDS = Path("/sys/class/infiniband")

@@ -19,13 +19,14 @@ import numpy as np
 
 from pdfsm.layout.plan import Plan, contiguous
 from pdfsm.transports.base import Connection, Handle, Registration, Transport, TransportError
-from pdfsm.transports.memory import MACHINE, Block, machine
+from pdfsm.transports.memory import Block
 from pdfsm.transports.nixl import agent as nixl_agent
 from pdfsm.transports.nixl.agent import Agent, Memory
 from pdfsm.transports.nixl.initiator import Initiator, Request, Target
 from pdfsm.transports.nixl.lanes import LanedTransport
 from pdfsm.transports.nixl.options import Settings, neighbourhood
 from pdfsm.transports.setup import NO_POOL, Region, Setup, unavailable
+from pdfsm.transports.sharing import machine
 from pdfsm.transports.staging import StagedTransport, staged_caps
 from pdfsm.wire.messages import Caps, Descriptor, Positive
 
@@ -34,6 +35,7 @@ _MAX_TRANSFER_BYTES, _MAX_IN_FLIGHT, _SOCKETS_PER_LANE = 64 << 20, 4, 3
 _MAX_LANES, _MAX_LANE_BYTES = {"read": 8, "write": 4, "staged": 4}, 32 << 20
 # From this length on, a run costs less as a descriptor of its own than as part of a gather and a scatter.
 _MIN_READ_RUN_BYTES = {"CMA": 16 << 10, "CUDA IPC": 1 << 20, "RDMA": 16 << 10}
+_MACHINE = "machine (with one user and process namespace)"
 _PROBE_BYTES = 4096
 _MAX_TCP_RUNS = 8192  # Each takes about 10 us.
 # A cancelled request that ends by itself this soon saves replacing the agent.
@@ -85,7 +87,7 @@ def _caps(settings: Settings, mode: str, ring_bytes: int) -> Caps:
         caps = msgspec.structs.replace(caps, max_transfer_bytes=_MAX_LANE_BYTES, max_in_flight=2 * lanes)
     if mode == "read" and settings.network == "TCP":
         run_bytes = _MIN_READ_RUN_BYTES.get(settings.local, 0)
-        return msgspec.structs.replace(caps, scope=machine(), scope_name=MACHINE, min_run_bytes=run_bytes)
+        return msgspec.structs.replace(caps, scope=machine(), scope_name=_MACHINE, min_run_bytes=run_bytes)
     if mode == "read":
         return msgspec.structs.replace(caps, min_run_bytes=_MIN_READ_RUN_BYTES["RDMA"])
     return staged_caps(caps, ring_bytes) if mode == "staged" else caps

@@ -82,7 +82,7 @@ def mamba(ranks=1, conv_shard_groups=(16, 16, 32)):
     return pool, requests
 
 
-def queue(role, pools, draft=None, hidden=HIDDEN):
+def queue(role, pools, draft=None, hidden=HIDDEN, **aux):
     """Call its `_init_kv_manager()`, as its constructor would."""
     pool, requests = pools
     requests = requests or memory_pool.ReqToTokenPool(4, 512, "cpu", False)
@@ -109,6 +109,7 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         load_config=SimpleNamespace(load_format="dummy"),
         kv_cache_dtype=pool.dtype,
         kv_cache_dtype_str="auto",
+        attn_backend=SimpleNamespace(forward=lambda q, k, v, layer: None),
     )
     scheduler = SimpleNamespace(
         model_config=model,
@@ -121,6 +122,12 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         rust_server=None,
         server_args=None,
         ingest_requests=list,
+        model_worker=SimpleNamespace(forward_batch_generation=lambda batch: batch.run(runner.attn_backend)),
+        process_batch_result=lambda batch, result: None,
+        tree_cache=SimpleNamespace(supports_prefix_sharing=lambda: False),
+        dllm_config=None,
+        is_generation=True,
+        enable_unified_memory=False,
     )
     built = object.__new__(PrefillBootstrapQueue if role == "prefill" else DecodePreallocQueue)
     vars(built).update(
@@ -129,7 +136,7 @@ def queue(role, pools, draft=None, hidden=HIDDEN):
         token_to_kv_pool_allocator=allocator,
         req_to_token_pool=requests,
         draft_token_to_kv_pool=draft,
-        metadata_buffers=MetadataBuffers(4, hidden, DTYPE, 0),
+        metadata_buffers=MetadataBuffers(4, hidden, DTYPE, 0, **aux),
         transfer_backend=TransferBackend("pdfsm"),
         is_mla_backend=isinstance(pool, memory_pool.MLATokenToKVPool),
         tp_rank=0,

@@ -185,6 +185,111 @@ class TestPools:
             check_transfer(pair, prefix_pages=prefix_pages)
 
 
+@pytest.mark.parametrize("drafting", ["prefill", "decode"])
+def test_one_side_alone_runs_a_draft_model(address, drafting):
+    sides = [
+        queues.queue(role, queues.mha(), *([queues.mha(layers=1)[0]] if role == drafting else [None, 16]))
+        for role in ("prefill", "decode")
+    ]
+    with Pair(address, *sides) as pair:
+        ours, theirs = (each.token_to_kv_pool for each in sides)
+        assert {each.poll() for each in pair.transfer()} == {KVPoll.Success}
+        check_pages(ours, theirs)
+        rows = [each.metadata_buffers for each in sides]
+        assert (
+            rows[0].output_ids[3].equal(rows[1].output_ids[1]) and not rows[1].output_hidden_states[1].any()
+        )
+
+
+def check_pages(ours, theirs, layers=range(3)):
+    for layer in layers:
+        for sent, got in (
+            (ours.k_buffer[layer], theirs.k_buffer[layer]),
+            (ours.v_buffer[layer], theirs.v_buffer[layer]),
+        ):
+            sent, got = (each.view(torch.int16).unflatten(0, (-1, 16)) for each in (sent, got))
+            assert got[DESTINATION].equal(sent[SOURCE])
+
+
+class Event:
+    """In place of CUDA's."""
+
+    has_fired = False
+
+    def query(self):
+        return self.has_fired
+
+
+def test_a_page_table_is_read_only_once_it_has_come_from_the_gpu(address, monkeypatch):
+    monkeypatch.setattr("pdfsm.kernels.ready_event.of", lambda *_: None)
+    with pair_of(address, queues.mha) as pair:
+        (sender, receiver), table, copied = pair.open(), torch.zeros(len(SOURCE), dtype=torch.int32), Event()
+        receiver.send_metadata(np.int32(DESTINATION), 1, [], 0)
+        pair.until(lambda: sender.poll() != KVPoll.Bootstrapping)
+        sender.init(len(SOURCE), 3)
+        sender.send(table, [], 80, indices_event=copied)
+        assert sender.poll() == KVPoll.Transferring
+        table[:], copied.has_fired = torch.tensor(SOURCE), True
+        pair.queues[0].scheduler.process_batch_result(None, SimpleNamespace(copy_done=Event()))
+        while receiver.poll() == KVPoll.Transferring:  # Prefill is asleep through a pass.
+            time.sleep(0.001)
+        check_pages(*(each.token_to_kv_pool for each in pair.queues))
+
+
+class TestLayerByLayer:
+    @staticmethod
+    def forward(pair, room, layers, before_layer=lambda layer: None):
+        """Each layer's pages hold something else until it has run."""
+        requests = [queues.request(pair.address, room) for _ in range(2)]
+        (sender, receiver), req, prefill = pair.open(room, requests), requests[0], pair.queues[0]
+        receiver.send_metadata(np.int32(DESTINATION), 1, [], 0)
+        pair.until(lambda: sender.poll() != KVPoll.Bootstrapping)
+        sender.init(len(SOURCE), 3)
+        req.kv.req_pool_idx, req.pending_bootstrap, req.extend_end = 1, False, 80
+        prefill.req_to_token_pool.req_to_token[1, :80] = (
+            torch.tensor(SOURCE)[:, None] * 16 + torch.arange(16)
+        ).flatten()
+
+        def run(attention):
+            for layer in layers:
+                attention.forward(None, None, None, SimpleNamespace(layer_id=layer))
+                before_layer(layer)
+                prefill.token_to_kv_pool.k_buffer[layer].uniform_()
+
+        extend = SimpleNamespace(is_extend=lambda: True)
+        batch = SimpleNamespace(
+            reqs=[req], chunked_req=None, hicache_consumer_index=-1, forward_mode=extend, run=run
+        )
+        prefill.scheduler.model_worker.forward_batch_generation(batch)
+        sender.send(np.int32(SOURCE), [], 80)
+        pair.until(lambda: {sender.poll(), receiver.poll()} <= {KVPoll.Success, KVPoll.Failed})
+        return receiver.poll()
+
+    def test_each_layer_arrives_while_the_next_is_computed(self, address):
+        def await_earlier_layers(layer):
+            stats = pair.managers[1].endpoint.stats
+            pair.until(lambda: stats().bytes_moved == (3 + layer) * 80 * 2 * queues.HEADS * 8 * 2)
+            check_pages(*pools, range(layer))
+
+        with pair_of(address, queues.mha) as pair:
+            pools = [each.token_to_kv_pool for each in pair.queues]
+            assert self.forward(pair, 1, range(3)) == KVPoll.Success
+            assert self.forward(pair, 2, range(3), await_earlier_layers) == KVPoll.Success
+            check_pages(*pools)
+
+    def test_a_model_that_loops_over_its_layers_is_sent_after_its_pass(self, address):
+        with pair_of(address, queues.mha) as pair:
+            for room in 1, 2:
+                assert self.forward(pair, room, [0, 1, 2] * 2, lambda _: time.sleep(0.01)) == KVPoll.Success
+                check_pages(*(each.token_to_kv_pool for each in pair.queues))
+
+    def test_a_loop_that_comes_as_a_surprise_fails_its_request(self, address):
+        with pair_of(address, queues.mha) as pair:
+            orders = range(3), [0, 1, 0, 2], [0, 1, 0, 2]
+            endings = [self.forward(pair, 1 + room, each) for room, each in enumerate(orders)]
+            assert endings == [KVPoll.Success, KVPoll.Failed, KVPoll.Success]
+
+
 def test_mamba_state_moves_between_unequal_tp():
     def rank(number, store):
         group = torch.distributed.ProcessGroupGloo(store, number, 2)
@@ -391,15 +496,15 @@ def test_memory_can_be_released_and_resumed(address):
 
 
 @pytest.mark.parametrize(
-    ("pools", "hidden", "cause"),
+    ("pools", "aux", "cause"),
     [
-        ({"head_dim": 16}, queues.HIDDEN, "LAYOUT_MISMATCH"),
-        ({"dtype": torch.float16}, queues.HIDDEN, "bfloat16.*float16"),
-        ({}, 64, "same options for speculative decoding"),
+        ({"head_dim": 16}, {}, "LAYOUT_MISMATCH"),
+        ({"dtype": torch.float16}, {}, "bfloat16.*float16"),
+        ({}, {"kv_checksum_enabled": True}, "same options for sampling masks and checksums"),
     ],
 )
-def test_sides_that_differ_fail_the_request(address, pools, hidden, cause):
-    decode = queues.queue("decode", queues.mha(**pools), hidden=hidden)
+def test_sides_that_differ_fail_the_request(address, pools, aux, cause):
+    decode = queues.queue("decode", queues.mha(**pools), **aux)
     with Pair(address, queues.queue("prefill", queues.mha()), decode) as pair:
         _, receiver = pair.transfer()
         assert receiver.poll() == KVPoll.Failed

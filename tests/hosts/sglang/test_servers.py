@@ -127,6 +127,14 @@ class TestSmolLM2:
         assert len({tuple(each["output_ids"]) for each in answers}) == len(batch)
         await_full_pools(pair.prefill, pair.decode)
 
+    def test_equal_prompts_in_one_pass_keep_their_pages_until_they_are_sent(self, servers):
+        """The prefix cache keeps one copy, and frees the others while they leave layer by layer."""
+        (pair, alone), batch = servers, [prompt(25, 40)] * 3 + [prompt(26 + each, 40) for each in range(5)]
+        for answer, tokens in zip(pair.router.generate(batch, **LOGPROBS), batch, strict=True):
+            check_equal(answer, alone.generate(tokens, **LOGPROBS))
+        await_full_pools(pair.prefill, pair.decode)
+        assert "sends each chunk after" not in pair.prefill.log.read_text()
+
     def test_cancelled_clients_leave_nothing_behind(self, servers):
         pair, _ = servers
         with concurrent.futures.ThreadPoolExecutor(1) as pool:

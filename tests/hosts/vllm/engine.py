@@ -166,9 +166,9 @@ class Engine:
     def on_workers(self, function):
         return self.side.run(lambda host: function(host.worker))
 
-    def poll(self):
+    def poll(self, scheduled=()):
         """One engine step."""
-        metadata = self.connector.build_connector_meta(SimpleNamespace(num_scheduled_tokens={}))
+        metadata = self.connector.build_connector_meta(SimpleNamespace(num_scheduled_tokens=dict(scheduled)))
         results, *others = self.on_workers(lambda worker: worker.step(metadata))
         assert all(each == results for each in others)
         assert results.failed_recving <= results.finished_recving <= self.loading

@@ -14,6 +14,7 @@ from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
@@ -34,6 +35,10 @@ _worker.get_pcp_group = lambda: _own.worker.contexts
 # What the CPU's kernels cannot do is no concern here.
 type(current_platform).check_and_update_config = classmethod(lambda *_: None)
 runner_hooks.get_kv_transfer_group = lambda: _own.worker.connector
+
+
+class _Encoded(Request):
+    has_encoder_inputs = False
 
 
 class Ranks:
@@ -112,7 +117,7 @@ class Worker:
         for name, (_, layer) in self.layers.items() if work else ():
             group, shard = self.shards[name]
             for request_id, history, tables, start, stop in work:
-                if not shard.forward(history, tables[group], start, stop):
+                if not shard.forward(history, tables[group], start, stop) and not layer.is_draft:
                     self.engine.wrong.add((request_id, name, self.rank))
             if not layer.is_state:
                 self.connector.save_kv_layer(name, shard.tensor, None)
@@ -139,10 +144,11 @@ class ThreadExecutor(Executor):
         scheduler, work = self.engine.core.scheduler, []
         for request_id, count in output.num_scheduled_tokens.items():
             request = scheduler.requests[request_id]
-            span = request.num_computed_tokens - count, request.num_computed_tokens
+            # Every draft token is rejected.
+            span = request.num_computed_tokens - count, min(request.num_computed_tokens, request.num_tokens)
             tables = scheduler.kv_cache_manager.get_block_ids(request_id)
             work.append((request_id, histories(request.all_token_ids), tables, *span))
-            self.engine.computed[request_id] = self.engine.computed.get(request_id, 0) + count
+            self.engine.computed[request_id] = self.engine.computed.get(request_id, 0) + span[1] - span[0]
         ids = [each[0] for each in work]
         tokens = [[history[-1] % 97] if stop == len(history) else [] for _, history, _, _, stop in work]
         places = {"req_id_to_index": {each: at for at, each in enumerate(ids)}}
@@ -220,11 +226,15 @@ class Engine:
     def on_workers(self, function):
         return [each.result() for each in [worker.thread.submit(function, worker) for worker in self.workers]]
 
-    def add(self, request_id, prompt, params=None, max_tokens=1, logprobs=None):
+    def add(self, request_id, prompt, params=None, max_tokens=1, logprobs=None, image=None):
         extra = params and {"kv_transfer_params": json.loads(json.dumps(params))}
         sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, logprobs=logprobs)
         hasher = self.core.request_block_hasher
-        self.core.add_request(Request(request_id, list(prompt), sampling, None, block_hasher=hasher))
+        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher)
+        if image is not None:  # As if its encoder had run.
+            request.mm_features = [MultiModalFeatureSpec(None, "image", image, PlaceholderRange(2, 4), image)]
+            request.__class__ = _Encoded
+        self.core.add_request(request)
 
     def step(self):
         for outputs in (self.core.step()[0] or {}).values():

@@ -22,6 +22,7 @@ class Layer:
     dtype: torch.dtype = torch.float32
     tokens_per_state: int = 1
     scale: float = 1.0
+    is_draft: bool = False
 
     @property
     def is_state(self):

@@ -20,12 +20,13 @@ from prometheus_client import REGISTRY
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorLogging, KVConnectorProm
 from vllm.platforms import current_platform
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from pdfsm import FirstToken
 from pdfsm.engine import outcomes
 from pdfsm.engine.hooks import wrap
-from pdfsm.hosts.vllm import PdfsmConnector, _buffers
+from pdfsm.hosts.vllm import PdfsmConnector, _buffers, _memory
 from tests.engine import checkpoints
 from tests.hosts.vllm.engine_core import PDFSM, Engine, until
 from tests.hosts.vllm.model_stand_in import Layer
@@ -234,14 +235,48 @@ def test_sleep_and_wake(start):
 
 
 @pytest.mark.skipif(not hasattr(KVConnectorBase_V1, "kv_cache_access"), reason="it has no virtual memory")
-@pytest.mark.parametrize(
-    ("settings", "access"), [({}, "LEGACY_IPC"), ({"transport": "mooncake"}, "REGISTERS")]
-)
-def test_it_declares_how_it_reaches_the_cache(settings, access):
-    from vllm.config import KVTransferConfig
+def test_a_virtual_cache_is_made_exportable_and_leaves_room_for_the_rings(start, monkeypatch):
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker import extensible_kv_cache as cache
 
-    config = KVTransferConfig(**PDFSM, kv_role="kv_both", kv_connector_extra_config=settings)
-    assert PdfsmConnector.kv_cache_access(config).name == access
+    monkeypatch.setattr(_memory, "needed_bytes", lambda config, sends, receives: 100 * receives)
+    monkeypatch.setattr(_memory, "_ring_bytes", {})
+    for engine, handle_types, left in zip(start(DENSE), (1, 0), (1000, 900), strict=True):
+        assert PdfsmConnector.kv_cache_access(engine.config.kv_transfer_config).name == "REGISTERS"
+        engine.config.cache_config.enable_extensible_kv_cache = True
+        with set_current_vllm_config(engine.config):
+            assert cache.kv_cache_export_handle_types(engine.config) == handle_types
+        assert cache.reserve_mm_ipc_gpu_memory(1000, None) == left
+    assert "reserve_mm_ipc_gpu_memory" in cache.measure_kv_cache_blocks.__code__.co_names
+
+
+def test_a_pause_does_not_wait_for_blocks_that_nobody_asks_for(start):
+    prefill, _ = start(DENSE)
+    prefill.add("r", range(40), PREFILL)
+    until(lambda: prefill.endings, prefill)
+    assert prefill.core.scheduler.has_requests()
+    prefill.core.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    until(lambda: not prefill.core.scheduler.has_requests(), prefill)  # Its lease is an hour.
+
+
+def test_a_decode_that_gets_no_images_loads_them_and_keeps_them_apart(start):
+    prefill, decode = start(DENSE)
+    stats = decode.workers[0].connector._worker.loading.receiver.stats
+    for name, image, loaded_tokens in ("a", "red", 40), ("b", "blue", 40), ("c", "red", 8):
+        before = stats().bytes_moved
+        prefill.add(name, range(40), PREFILL, image=image)
+        until(lambda name=name: name in prefill.endings, prefill)
+        decode.add(name, range(40), prefill.endings[name][1])
+        until(lambda name=name: name in decode.endings, prefill, decode)
+        assert decode.endings[name][0] == "length"
+        assert stats().bytes_moved - before == loaded_tokens * 4 * 4 * 32 * 4
+
+
+@pytest.mark.parametrize("drafting", [0, 1], ids=["prefill", "decode"])
+def test_one_side_alone_has_a_draft_s_layer(start, drafting):
+    ngram = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
+    own = {"layers": [*DENSE, Layer(is_draft=True)], "speculative_config": ngram, "async_scheduling": False}
+    check_serving(*start(DENSE, *[own, None][:: -1 if drafting else 1]))
 
 
 def test_inside_a_multi_connector_it_serves_and_reports(start):
