@@ -85,6 +85,8 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
             len(kv_indices) * manager.layout.page_size if num_kv_tokens is None else num_kv_tokens
         )
         ready, self._next_send_wait_event = self._next_send_wait_event or indices_event, None
+        if manager.layout.cache.device.type != "cuda":
+            ready = None
         if self._step is not None:  # Its pages are known, and on their way.
             if not is_last:
                 return

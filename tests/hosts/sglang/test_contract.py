@@ -220,8 +220,7 @@ class Event:
         return self.has_fired
 
 
-def test_a_page_table_is_read_only_once_it_has_come_from_the_gpu(address, monkeypatch):
-    monkeypatch.setattr("pdfsm.kernels.ready_event.of", lambda *_: None)
+def test_a_page_table_is_read_only_once_it_has_come_from_the_gpu(address):
     with pair_of(address, queues.mha) as pair:
         (sender, receiver), table, copied = pair.open(), torch.zeros(len(SOURCE), dtype=torch.int32), Event()
         receiver.send_metadata(np.int32(DESTINATION), 1, [], 0)

@@ -67,13 +67,14 @@ class Run(contextlib.ExitStack):
             outcome = work(*arguments)
         except Exception as error:
             self.failures.append(name)
-            outcome = None
-            print(
-                f"[{time.monotonic() - self._began:4.0f} s] {name} FAILED: {type(error).__name__}: {error!s:.3000}"
-            )
+            self._say(f"{name} FAILED: {type(error).__name__}: {error!s:.3000}")
+            return None
         if isinstance(outcome, str):
-            print(f"[{time.monotonic() - self._began:4.0f} s] {name}: {outcome}")
+            self._say(f"{name}: {outcome}")
         return outcome
+
+    def _say(self, text):
+        print(f"[{time.monotonic() - self._began:4.0f} s] {text}\n", end="")
 
     def start(self, name, layer, model, prefill="", decode=""):
         self.reference(model)
@@ -107,6 +108,8 @@ class Run(contextlib.ExitStack):
         return self.attempt(f"{pair.name} starts", lambda: pair.await_start() or "it is up")
 
     def check_answers(self, pair):
+        if "answers" not in self.arguments.parts:
+            return
         checks = self.checks(pair)
         is_right = self.attempt(f"{pair.name} under load", checks.load)
         if is_right and pair.name in _OURS:
@@ -143,10 +146,12 @@ def main():
         pairs = [run.start_timed(each) for each in layers if each != "virtual"]
         pairs += filter(None, (run.attempt(each, run.start_case, each) for each in arguments.cases))
         pairs = [pair for pair, is_up in zip(pairs, list(pool.map(run.is_up, pairs)), strict=True) if is_up]
+        checked = [pool.submit(run.check_answers, each) for each in pairs]
         # It measures the GPU's free memory, so the others must have taken theirs.
         if "virtual" in layers and run.is_up(virtual := run.start_timed("virtual")):
             pairs.append(virtual)
-        list(pool.map(run.check_answers, pairs if "answers" in arguments.parts else []))
+            run.check_answers(virtual)
+        concurrent.futures.wait(checked)
         for pair in pairs:
             pair.kill() if pair.name in cases.CASES else pair.stop()
         timed = {each.name: each for each in pairs if each.name not in cases.CASES}

@@ -64,7 +64,7 @@ class Pair:
 
 class SGLangPair(Pair):
     ENGINE, PEERS = "sglang", ("mooncake_tcp",)
-    SMALL = "--max-total-tokens 16384"
+    SMALL = "--max-total-tokens 16384 --sleep-on-idle"
 
     @classmethod
     def start(cls, name, layer, options, logs, **settings):

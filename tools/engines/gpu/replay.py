@@ -27,9 +27,7 @@ class Replay:
         own = [statistics.median(rates[each.name]) for each in pairs if each.name in each.PEERS]
         rate = _SHARE_OF_SATURATION * max(own or [statistics.median(each) for each in rates.values()])
         waits = self._take_turns(pairs, rounds, functools.partial(self._follow, rate))
-        print(
-            f"{len(self._arrivals)} requests of the trace, {rounds} times. Times in ms, at {rate:.1f} a second"
-        )
+        print(f"{len(self._arrivals)} requests of the trace, {rounds} times. In ms, at {rate:.1f} a second")
         for pair in pairs:
             first, first_p99, between_p99 = (_range(each) for each in zip(*waits[pair.name], strict=True))
             print(
