@@ -25,6 +25,7 @@ class Place(msgspec.Struct, frozen=True):
     rdma_device: str | None
     secret: str | None
     verbose: bool = False
+    port_range: tuple[int, int] | None = None
 
 
 class Shape(msgspec.Struct, frozen=True):

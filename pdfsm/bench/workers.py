@@ -18,6 +18,7 @@ from typing import Any
 
 import msgspec
 
+from pdfsm._ports import bind_within
 from pdfsm.bench.work import Address, BenchError, Place
 
 # A message names one of these and a public method, so it carries data and never code.
@@ -102,7 +103,12 @@ def start_there(server: Address, secret: str) -> Worker:
 def serve(place: Place, port: int, announce: Callable[[int], None]) -> None:
     """The decode half: a worker for every caller that knows the secret, until interrupted."""
     assert place.secret is not None
-    with connection.Listener((place.host, port), backlog=16, authkey=place.secret.encode()) as listener:
+    key = place.secret.encode()
+
+    def listen(free: int) -> connection.Listener:
+        return connection.Listener((place.host, port or free), backlog=16, authkey=key)
+
+    with bind_within(None if port else place.port_range, listen) as listener:
         announce(int(listener.address[1]))
         while True:
             with contextlib.suppress(ConnectionError, EOFError, multiprocessing.AuthenticationError):

@@ -11,13 +11,14 @@ import importlib
 import importlib.metadata
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-COMMANDS = ("demo", "check", "bench", "doctor", "trace", "conformance")
+COMMANDS = ("demo", "check", "bench", "doctor", "requests", "trace", "conformance")
 
 
 class UsageError(Exception):
@@ -27,6 +28,13 @@ class UsageError(Exception):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {_one_line(message)} (see {self.prog} --help)\n")
+
+
+def address(text: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:http://)?(?:\[([\w:.%-]+)\]|([\w.-]+)):([0-9]{1,5})/?", text.strip())
+    if match is None or not 0 < int(match[3]) <= 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is no address like prefill-0:8998 or [::1]:8998")
+    return match[1] or match[2], int(match[3])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

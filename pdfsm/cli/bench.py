@@ -199,9 +199,10 @@ def _place(args: argparse.Namespace, folder: str) -> Place:
 
     is_half = args.serve is not None or args.connect is not None
     try:
-        secret = Config.from_env().secret if is_half else None
+        config = Config.from_env()
     except ValueError as error:
         raise UsageError(str(error)) from None
+    secret = config.secret if is_half else None
     if is_half and secret is None:
         raise UsageError("two halves need PDFSM_SECRET set to the same text on both hosts")
     if args.peers is not None and not Path(args.peers, "tokenspeed").is_dir():
@@ -216,7 +217,8 @@ def _place(args: argparse.Namespace, folder: str) -> Place:
     if secret is None and not is_loopback(host):
         secret = secrets.token_hex()
     peers = args.peers and os.path.abspath(args.peers)
-    return Place(host, folder, peers, args.rdma_device, os.fsdecode(secret) if secret else None, args.verbose)
+    text = os.fsdecode(secret) if secret else None
+    return Place(host, folder, peers, args.rdma_device, text, args.verbose, config.port_range)
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:

@@ -1,7 +1,7 @@
 """Check this machine, and a sender if one is named, and give the cure for each problem.
 
-With a sender, it links to each rank as a receiver would, and tests both directions and the data plane.
-That receiver's settings are read from PDFSM_SECRET, PDFSM_PORT_RANGE and so on.
+With a sender, it links to each rank as a receiver would, has it send bytes that are checked here, and
+compares the two sides' models. Run it on the decode machine, with decode's PDFSM_ variables.
 The exit status is 1 if there is a problem.
 A warning rules out only some uses, and does not count.
 """
@@ -10,26 +10,31 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
 from collections.abc import Iterator
 
 import attrs
 
-from pdfsm._config import Config, secret_key
-from pdfsm.cli import UsageError
+from pdfsm._config import Config
+from pdfsm.cli import UsageError, address
 from pdfsm.doctor.findings import Finding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "sender", metavar="HOST:PORT", nargs="?", type=_address, help="a sender's bootstrap server"
+        "sender", metavar="HOST:PORT", nargs="?", type=address, help="a sender's bootstrap server"
+    )
+    parser.add_argument(
+        "--decode",
+        metavar="HOST:PORT",
+        type=address,
+        help="decode's metrics port, if not PDFSM_METRICS_PORT here",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
     findings = []
-    for finding in _examine(args.sender):
+    for finding in _examine(args.sender, args.decode):
         findings.append(finding)
         if not args.json:
             print(finding, flush=True)
@@ -39,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if is_well else 1
 
 
-def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
+def _examine(server: tuple[str, int] | None, decode: tuple[str, int] | None) -> Iterator[Finding]:
     from pdfsm.doctor import access, memory, network, rdma, sender
     from pdfsm.transports.mooncake import engine as mooncake_engine
 
@@ -52,14 +57,8 @@ def _examine(server: tuple[str, int] | None) -> Iterator[Finding]:
     yield from access.check_access(config)
     yield from network.check_mooncake()
     yield from rdma.check_rdma()
-    yield from memory.check_cuda()
     yield from memory.check_shared_memory()
-    if server is not None:
-        yield from sender.check_sender(server, secret_key(config), config.insecure)
-
-
-def _address(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:http://)?(?:\[([\w:.%-]+)\]|([\w.-]+)):([0-9]{1,5})/?", text.strip())
-    if match is None or not 0 < int(match[3]) <= 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is no address like prefill-0:8998 or [::1]:8998")
-    return match[1] or match[2], int(match[3])
+    if server is None:
+        yield from memory.check_cuda()  # It takes as long as all the rest.
+    else:
+        yield from sender.check_sender(server, config, decode)

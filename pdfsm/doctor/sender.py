@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-import socket
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from pdfsm._config import Config
-from pdfsm.doctor.findings import Finding, ok, problem
+import attrs
+
+from pdfsm._config import Config, secret_key, variables
+from pdfsm.doctor.findings import Finding, ok, problem, warning
 from pdfsm.doctor.link import Visitor, own_address_towards
+from pdfsm.doctor.models import check_models
 from pdfsm.layout import pairing, stages
 from pdfsm.layout.buffers import Layout
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
+from pdfsm.net.channel import own_address
 from pdfsm.net.reachability import knock
 from pdfsm.transports.base import TransportError
 from pdfsm.wire.messages import WIRE_VERSION, Address, format_addr
@@ -21,27 +25,36 @@ from pdfsm.wire.routes import NO_WIRE, RouteTable, SenderGroup
 
 _TIMEOUT_S = 2.0
 _PROBES_AT_ONCE = 32
+_ALL_RANKS_S, _MEASURING_S = 9.0, 2.0
+_RELEASE_CURE = "install the same release of pdfsm on both sides"
 _RANKS_CURE = "start or restart the ranks of that group. Their logs name the cause"
 
 
-def check_sender(server: Address, secret: bytes | None, insecure: bool = False) -> Iterator[Finding]:
+def check_sender(server: Address, config: Config, decode: Address | None = None) -> Iterator[Finding]:
+    """`decode` is a receiver's metrics port. By default it is the one that `config` gives this machine."""
+    deadline_s = time.monotonic() + _ALL_RANKS_S
     try:
-        socket.create_connection(server, _TIMEOUT_S).close()
+        towards = own_address_towards(server)
+        host = config.host if "host" in variables() else towards
     except (OSError, UnicodeError) as error:
         cure = (
             "start the sender with a Config.host that this machine reaches, and check the port and firewall"
         )
         yield problem("bootstrap", f"{format_addr(server)} cannot be reached: {error}", cure)
         return
-    client = BootstrapClient(server, secret, insecure)
+    client = BootstrapClient(server, secret_key(config), config.insecure)
     try:
         table = client.table()
     except BootstrapError as error:
         yield problem("bootstrap", f"{format_addr(server)} gave no routes: {error}", _cure(str(error)))
         return
     yield ok("bootstrap", f"{format_addr(server)} serves {table.payload} with dp_size {table.dp_size}")
-    is_foreign = any(group.wire == NO_WIRE for group in table.groups.values())
-    yield ok("version", "a TokenSpeed encoder" if is_foreign else f"protocol {table.protocol}, as here")
+    for wire in sorted({group.wire for group in table.groups.values()}):
+        if wire in (NO_WIRE, WIRE_VERSION):
+            yield ok("version", f"wire version {wire}, as here" if wire else "a TokenSpeed encoder")
+        else:
+            text = f"the sender speaks wire version {wire}, and this side {WIRE_VERSION}"
+            yield problem("version", text, _RELEASE_CURE)
     try:
         client.request("GET", "/health")
         yield ok("health", "every rank reports good health")
@@ -50,11 +63,10 @@ def check_sender(server: Address, secret: bytes | None, insecure: bool = False) 
     answering: list[tuple[str, SenderGroup, int]] = []
     yield from _check_ranks(table, answering)
     if answering:
-        yield from _check_links(server, answering, secret)
+        yield from _check_links(config, host, answering, deadline_s)
     yield from _check_layouts(table)
-    for dp_rank, group in sorted(table.groups.items()):
-        if group.model_id is not None:
-            yield ok("model", f"DP group {dp_rank} has the model id {group.model_id!r}")
+    own = (own_address(host), config.metrics_port) if config.metrics_port else None
+    yield from check_models(table, config, decode or own)
 
 
 def _cure(why: str) -> str:
@@ -63,7 +75,7 @@ def _cure(why: str) -> str:
     if "secret" in why:
         return "set PDFSM_SECRET to the sender's Config.secret, or unset it if the sender has none"
     if "speaks protocol" in why:
-        return "install the same release of pdfsm on both sides"
+        return _RELEASE_CURE
     if "has registered" in why:
         return "start the sender's ranks, with this address as their Config.bootstrap"
     return "name the sender's Config.port, and check that its process is not frozen"
@@ -90,18 +102,21 @@ def _check_ranks(table: RouteTable, answering: list[tuple[str, SenderGroup, int]
 
 
 def _check_links(
-    server: Address, ranks: list[tuple[str, SenderGroup, int]], secret: bytes | None
+    config: Config, host: str, ranks: list[tuple[str, SenderGroup, int]], deadline_s: float
 ) -> Iterator[Finding]:
     try:
-        visitor = Visitor(Config.from_env(host=own_address_towards(server), secret=secret))
+        visitor = Visitor(attrs.evolve(config, host=host), deadline_s)
     except (OSError, ValueError, ImportError, TransportError) as error:
-        yield problem(
-            "way back", f"this machine cannot act as a receiver: {error}", "check the PDFSM_ variables"
-        )
+        cure = "check the PDFSM_ variables"
+        yield problem("way back", f"this machine cannot act as a receiver: {error}", cure)
         return
     with visitor:
-        for each in ranks:
-            yield from visitor.visit(*each)
+        for tried, each in enumerate(ranks):
+            if time.monotonic() > deadline_s - 1:
+                text = f"there was no time left for {len(ranks) - tried} of the {len(ranks)} ranks"
+                yield warning("data plane", text, "mend any problem above, and run this again")
+                return
+            yield from visitor.visit(*each, _MEASURING_S / len(ranks))
 
 
 def _check_layouts(table: RouteTable) -> Iterator[Finding]:

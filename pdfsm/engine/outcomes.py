@@ -5,17 +5,12 @@ from __future__ import annotations
 import collections
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator
 
 from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
+from pdfsm.engine.metrics import NO_CARRIER, Figures, key
 from pdfsm.kv.endpoints import KVReceiver, KVSender
-from pdfsm.observe.counts import BUCKETS_S
 from pdfsm.observe.escaping import escaped
-
-Direction: TypeAlias = Literal["send", "load"]
-Figures: TypeAlias = dict[str, list[float]]
-"""By names like `send bytes`, `load seconds` and `load failed`."""
 
 # As an abort's detail, each tells the other engine too what has happened.
 CANCELLED = "its engine cancelled it"
@@ -23,7 +18,7 @@ EXPIRED = "no decode asked for it in time"
 GONE = "the engine that computed it has stopped, or has freed its blocks"
 ABSENT_AFTER_S = 1.0
 """Before `GONE`. Long enough for a sender that has just restarted to be looked up again."""
-_OUTCOMES = ("done", "cancelled", "expired", "failed")
+_LEVELS_INTERVAL_S = 1.0
 _log = logging.getLogger("pdfsm")
 
 
@@ -43,11 +38,13 @@ def cause(failure: Failed) -> str:
 
 
 class Tally:
-    """One rank's endings since the last `take`. Every rank counts bytes, and one the requests."""
+    """One rank's figures since the last `take`. Every rank counts bytes, and one all else."""
 
     def __init__(self, counts_requests: bool) -> None:
         self._counts_requests = counts_requests
         self._figures: Figures = collections.defaultdict(list)
+        self._levels: dict[str, float] = {}
+        self._levels_s = 0.0
 
     def add(
         self,
@@ -58,64 +55,55 @@ class Tally:
         is_wanted: bool = True,
     ) -> None:
         """`name` is the engine's for the request. `since_s` is when its pages were ready, or allocated."""
-        direction: Direction = "send" if isinstance(endpoint, KVSender) else "load"
-        if (story := endpoint.story(event.request_id)) is not None:
-            self._figures[f"{direction} bytes"].append(story.moved_bytes)
+        direction, story, figures = _direction(endpoint), endpoint.story(event.request_id), self._figures
+        carrier = (story and story.carrier) or NO_CARRIER
+        figures[key("bytes", direction, carrier)].append(story.moved_bytes if story else 0)
         if not self._counts_requests:
             return
         outcome = _outcome(event, is_wanted)
-        self._figures[f"{direction} {outcome}"].append(1)
+        figures[key("transfers", direction, outcome, carrier)].append(1)
+        for phase, spent_s in story.phases_s.items() if story else ():
+            figures[key("phase_seconds", direction, phase)].append(spent_s)
         if isinstance(event, Failed):
+            if outcome != "cancelled":
+                figures[key("failures", direction, event.reason.value)].append(1)
             level = logging.DEBUG if outcome == "cancelled" else logging.WARNING
             text = "pdfsm: the KV %s of request %r ended as %s (%s): %s"
             _log.log(level, text, direction, name, outcome, event.reason.value, cause(event))
         elif since_s is not None:
-            self._figures[f"{direction} seconds"].append(time.monotonic() - since_s)
+            figures[key("transfer_seconds", direction, carrier)].append(time.monotonic() - since_s)
 
-    def take(self) -> Figures:
+    def take(self, *endpoints: KVSender | KVReceiver) -> Figures:
+        """With the endpoints' levels, once a second and after each ending: an idle engine asks no more."""
+        if self._counts_requests and (
+            self._figures or time.monotonic() - self._levels_s > _LEVELS_INTERVAL_S
+        ):
+            self._levels_s = time.monotonic()
+            levels = {name: level for each in endpoints for name, level in _levels(each, self._levels_s)}
+            for name, level in (dict.fromkeys(self._levels, 0.0) | levels).items():
+                if level != self._levels.get(name):
+                    self._figures[name].append(level)
+            self._levels = levels
+        if not self._figures:
+            return {}
         figures, self._figures = dict(self._figures), collections.defaultdict(list)
         return figures
 
 
-class Metrics:
-    """The figures as Prometheus metrics, made with the engine's own classes and labels."""
+def _direction(endpoint: KVSender | KVReceiver) -> str:
+    return "send" if isinstance(endpoint, KVSender) else "load"
 
-    def __init__(
-        self, prefix: str, counter: Callable[..., Any], histogram: Callable[..., Any], labels: Sequence[str]
-    ) -> None:
-        labels = [*labels, "direction"]
-        self._transfers = counter(
-            name=f"{prefix}:pdfsm_transfers",
-            documentation="KV transfers that ended.",
-            labelnames=[*labels, "outcome"],
-        )
-        self._bytes = counter(
-            name=f"{prefix}:pdfsm_bytes", documentation="KV bytes moved.", labelnames=labels
-        )
-        self._seconds = histogram(
-            name=f"{prefix}:pdfsm_transfer_seconds",
-            documentation="Time from the pages' being ready, or allocated, to the end of their transfer.",
-            labelnames=labels,
-            buckets=BUCKETS_S,
-        )
 
-    def observer(self, *label_values: object) -> Callable[[Mapping[str, Sequence[float]]], None]:
-        """Every series starts at zero now."""
-        observers: dict[str, Callable[[float], None]] = {}
-        for direction in "send", "load":
-            observers[f"{direction} bytes"] = self._bytes.labels(*label_values, direction).inc
-            observers[f"{direction} seconds"] = self._seconds.labels(*label_values, direction).observe
-            for outcome in _OUTCOMES:
-                observers[f"{direction} {outcome}"] = self._transfers.labels(
-                    *label_values, direction, outcome
-                ).inc
-
-        def observe(figures: Mapping[str, Sequence[float]]) -> None:
-            for name, values in figures.items():
-                for value in values:
-                    observers[name](value)
-
-        return observe
+def _levels(endpoint: KVSender | KVReceiver, now: float) -> Iterator[tuple[str, float]]:
+    """It takes no lock, for which a step would have to wait."""
+    direction, manager = _direction(endpoint), endpoint._manager
+    yield key("requests", direction), len(endpoint._live)
+    yield key("oldest_request_seconds", direction), endpoint._monitor.journal.oldest_s(now)
+    yield key("healthy", direction), float(not (endpoint.error or endpoint._monitor.listing_problem()))
+    if manager.ctx.model_id is not None:
+        yield key("model_info", direction, manager.ctx.model_id), 1
+    carriers = collections.Counter(each.terms.carrier or NO_CARRIER for each in list(manager.peers.values()))
+    yield from ((key("peers", direction, carrier), count) for carrier, count in carriers.items())
 
 
 def _outcome(event: Event, is_wanted: bool) -> str:

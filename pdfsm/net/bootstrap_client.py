@@ -1,4 +1,4 @@
-"""Talks to a bootstrap server. `http.client` knows no proxy variables, so they never apply to peers."""
+"""Talks to a bootstrap server, or a status port. `http.client` knows no proxy variables, so none applies."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import msgspec
 
 from pdfsm.access.policy import Access
 from pdfsm.layout.buffers import MAX_RANKS, Name
-from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.net.registry import unlisted_group
+from pdfsm.net.signing import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.wire.codec import sign
 from pdfsm.wire.messages import Address, Port
 from pdfsm.wire.routes import ROUTES_VERSION, Complaint, NoRoute, Payload, Registration, RouteTable

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
-import secrets
 import threading
 import time
 import urllib.parse
@@ -19,12 +17,10 @@ from pdfsm.access.policy import SECRET_CURE, Access
 from pdfsm.net.channel import resolve
 from pdfsm.net.http_server import MAX_BODY_BYTES, HttpServer, Reply, Request
 from pdfsm.net.registry import Registry
-from pdfsm.wire.codec import sign
+from pdfsm.net.signing import UNSIGNED, Signer
 from pdfsm.wire.routes import Complaint, Registration
 
-CHALLENGE, NONCE, SIGNATURE = "Pdfsm-Challenge", "Pdfsm-Nonce", "Pdfsm-Signature"
 _MAX_CONNECTIONS = 64
-_CHALLENGE_LIFE_NS = 30 * 10**9
 
 
 @attrs.frozen
@@ -79,26 +75,11 @@ class _Routes:
         self.access, self.secret, self.metrics = access, access.secret, metrics
         self.registry, self.lock = Registry(), threading.Lock()
         self._host_routes = {"/unreachable": HostRoute(self.note_complaint), **host_routes}
-        self._epoch = secrets.token_hex(16)
+        self._signer = Signer(access.secret)
         self._last_put_ns: dict[tuple[int, int, int], int] = {}
 
     def handle(self, request: Request) -> None:
-        (status, body), headers = self._answer(request), {}
-        if self.secret is not None:
-            nonce = request.headers.get(NONCE, "").encode()
-            headers[CHALLENGE] = f"{self._epoch}.{time.monotonic_ns()}"
-            headers[SIGNATURE] = sign(self.secret, b"reply", nonce, b"%d" % status, body).hex()
-        request.reply(status, body, headers)
-
-    def issued_ns(self, challenge: str) -> int | None:
-        """When this start of the server issued the challenge, if it did, and lately."""
-        epoch, _, issued = challenge.partition(".")
-        fresh = (
-            epoch == self._epoch
-            and issued.isdecimal()
-            and time.monotonic_ns() - int(issued) < _CHALLENGE_LIFE_NS
-        )
-        return int(issued) if fresh else None
+        self._signer.reply(request, *self._answer(request))
 
     def put(self, body: bytes, issued_ns: int) -> Reply:
         try:
@@ -160,7 +141,7 @@ class _Routes:
         if self.secret is None and not is_trusted:
             return 403, f"without a secret, it serves only its own user. {SECRET_CURE}".encode()
         if (request.command, path) == ("GET", "/metrics") and self.metrics is not None:
-            if self._authenticate(request, b"") is None:
+            if self._signer.issued_ns(request) is None:
                 return 401, b"with a secret, metrics are served only at Config.metrics_port"
             return self.metrics()
         host_route = self._host_routes.get(path)
@@ -169,23 +150,12 @@ class _Routes:
         if not (length.isascii() and length.isdecimal()) or len(length) > 10 or int(length) > MAX_BODY_BYTES:
             return 413, b"the limit is %d bytes" % MAX_BODY_BYTES
         body = request.rfile.read(int(length))
-        issued_ns = self._authenticate(request, body)
+        issued_ns = self._signer.issued_ns(request, body)
         if host_route is not None and (issued_ns is not None or not host_route.is_signed):
             try:
                 return host_route.answer(body)
             except (msgspec.MsgspecError, ValueError, RecursionError) as error:
                 return 400, str(error).encode(errors="replace")
         if issued_ns is None:
-            return 401, b"the secret is missing or differs: set the same Config.secret on both sides"
+            return UNSIGNED
         return self.put(body, issued_ns) if request.command == "PUT" else self.route(query)
-
-    def _authenticate(self, request: Request, body: bytes) -> int | None:
-        if self.secret is None:
-            return 0
-        challenge, nonce, signature = (
-            request.headers.get(name, "") for name in (CHALLENGE, NONCE, SIGNATURE)
-        )
-        fields = (each.encode() for each in (request.command, request.path, challenge, nonce))
-        if not hmac.compare_digest(signature.encode(), sign(self.secret, *fields, body).hex().encode()):
-            return None
-        return self.issued_ns(challenge)

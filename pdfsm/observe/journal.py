@@ -6,6 +6,7 @@ booked to a request's *stage*, the state that this rank's own votes lead to, and
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from pdfsm.fsm.machine import Machine
 from pdfsm.fsm.record import Record
 from pdfsm.observe.story import Step, Story
 from pdfsm.observe.trace_rows import PHASES, Phase
+from pdfsm.protocol.link.handshake import Terms
 from pdfsm.protocol.link.request import Request
 
 MAX_RECENT_REQUESTS = 1024
@@ -24,12 +26,18 @@ MAX_RECENT_REQUESTS = 1024
 class Account:
     """One request's steps and times. It outlives the request, so it does not refer to it."""
 
-    __slots__ = ("cause", "moved_bytes", "phase", "reason", "since_s", "spent_s", "stage", "state", "steps")
+    __slots__ = (
+        "born_s", "cause", "is_logged", "moved_bytes", "phase", "reason", "since_s", "spent_s", "stage",
+        "state", "steps", "terms",
+    )  # fmt: skip
 
     def __init__(self, state: str, now: float) -> None:
         self.state = self.stage = state
         self.phase: Phase = "queue"
-        self.since_s = now
+        self.born_s = self.since_s = now
+        self.is_logged = False
+        self.terms: Terms | None = None
+        """Of the link on which it last had news."""
         self.spent_s: dict[tuple[str, Phase], float] = {}
         # Keyed by what a spec can name, so its size does not grow with the request's. The collector
         # ignores plain tuples, where lists would bring on its full passes, which stall the host.
@@ -57,7 +65,7 @@ class Account:
 
 class Journal(Observer):
     def __init__(self) -> None:
-        self.accounts: dict[Record, Account] = {}
+        self.accounts: dict[Any, Account] = {}
         """Those of the live requests, oldest first."""
         self._live: dict[str, Request] = {}
         self._recent: OrderedDict[str, Account] = OrderedDict()
@@ -88,6 +96,16 @@ class Journal(Observer):
         account = self._recent.get(request_id)
         return None if account is None else account.state
 
+    def oldest_s(self, now: float) -> float:
+        """It needs no lock."""
+        while True:
+            with contextlib.suppress(RuntimeError):  # Another thread's turn came in between.
+                return next((now - each.born_s for each in self.accounts.values()), 0.0)
+
+    def ids(self) -> tuple[list[str], list[str]]:
+        """Of the live requests, oldest first, and of the recent ones, newest first."""
+        return list(self._live), [each for each in reversed(self._recent) if each not in self._live]
+
     def story(self, request_id: str) -> Story | None:
         request = self._live.get(request_id)
         account = self._recent.get(request_id) if request is None else self.accounts[request]
@@ -108,6 +126,7 @@ class Journal(Observer):
             cause=account.cause or (request.failure.detail if request and request.failure else ""),
             moved_bytes=account.moved_bytes,
             phases_s={name: sum(time_s for (_, phase), time_s in spent if phase == name) for name in PHASES},
+            carrier=account.terms.carrier if account.terms else "",
         )
 
     def restage(self, record: Any, account: Account, now: float) -> None:

@@ -38,7 +38,7 @@ FAMILIES = {
     "dropped_messages": ("counter", "Control messages that were refused, by kind."),
     "ring_bytes": ("gauge", "The receiver's rings: free, used, or retired until a fence."),
     "fences": ("counter", "Rings or engines destroyed to stop writes that were never answered."),
-    "peers": ("gauge", "Links to ranks of the other side, by path."),
+    "peers": ("gauge", "Links to ranks of the other side, by path and by what carries its bytes."),
     "peers_lost": ("counter", "Links that ended without a goodbye, by signal."),
     "peer_silence_seconds": ("gauge", "How long the quietest peer has been silent."),
     "healthy": ("gauge", "1 while the rank's threads and its group work, and receivers can find a sender."),
@@ -86,9 +86,7 @@ class Source:
         return bool(self.manager.driver.machines[spec].agreed)
 
     def _levels(self) -> Iterator[_Sample]:
-        oldest = next(iter(self.journal.accounts.values()), None)
-        age_s = 0.0 if oldest is None else time.monotonic() - oldest.since_s + sum(oldest.spent_s.values())
-        yield "oldest_request_seconds", {}, age_s
+        yield "oldest_request_seconds", {}, self.journal.oldest_s(time.monotonic())
         yield "moved_bytes", {}, self.manager.ctx.moved_bytes
         yield "healthy", {}, not self.error()
         if (model_id := self.manager.ctx.model_id) is not None:
@@ -119,11 +117,10 @@ class Source:
 
 def _links(manager: Manager[Peer]) -> Iterator[_Sample]:
     ctx = manager.ctx
-    paths = Counter(
-        peer.terms.paths[0].path if peer.terms.paths else "none" for peer in manager.peers.values()
-    )
-    for path in (*(caps.path for caps in ctx.info.paths), "none"):
-        yield "peers", {"path": path}, paths[path]
+    links = Counter((peer.path or "none", peer.terms.carrier or "none") for peer in manager.peers.values())
+    offered = [(caps.path, caps.carrier or caps.transport) for caps in ctx.info.paths]
+    for path, carrier in dict.fromkeys([*offered, ("none", "none"), *links]):
+        yield "peers", {"path": path, "carrier": carrier}, links[path, carrier]
     for kind in dict.fromkeys((*_DROPS, *ctx.dropped)):
         yield "dropped_messages", {"kind": kind}, ctx.dropped[kind]
     # Every message restarts its peer's lease, and the clocks are in the order of their starts.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import urllib.parse
 from collections.abc import Callable
 
+import msgspec
 from prometheus_client import CollectorRegistry
 
 from pdfsm._config import Config
@@ -19,12 +21,17 @@ from pdfsm.observe import metrics
 from pdfsm.observe.counts import Counts
 from pdfsm.observe.escaping import escaped
 from pdfsm.observe.journal import Account, Journal
+from pdfsm.observe.listing import MAX_LISTED, ListedRequest, Listing
+from pdfsm.observe.story import Story
+from pdfsm.observe.stragglers import Stragglers
 from pdfsm.observe.tracing import Tracer
 from pdfsm.protocol.link.context import Context
 from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.receive.recv_buffer import RecvBuffer
+from pdfsm.protocol.receive.session import RecvSession
+from pdfsm.protocol.send.session import SendSession
 
 _log = logging.getLogger("pdfsm")
 _REMEMBERED_CAUSES = 1024
@@ -47,7 +54,7 @@ class Monitor(Observer):
                 group = config.dp_rank * config.pp_size + config.pp_rank
                 port = config.metrics_port and config.metrics_port + group * ranks + rank
                 pages = {"/metrics": lambda _: self.scrape(), "/health": self._health}
-                self._server = StatusServer(ip, port, pages)
+                self._server = StatusServer(ip, port, Access.of(config), pages, {"/requests": self._requests})
                 self._resources.callback(self._server.close)
             if config.trace_dir is not None:
                 self._tracer = Tracer(config.trace_dir, spec, config.dp_rank, rank, config.trace_max_bytes)
@@ -62,9 +69,13 @@ class Monitor(Observer):
         self,
         manager: Manager[Peer],
         lock: contextlib.AbstractContextManager[object],
+        catch_up: Callable[[], None],
         error: Callable[[], str],
         spec_digest: str,
     ) -> None:
+        """`catch_up` is called under `lock`, and takes in the host's calls and the time."""
+        self._catch_up, self.stragglers = catch_up, Stragglers(self.journal, lock, manager.ctx.info.rank)
+        self._lock = lock
         manager.ctx.on_user_error = _log_user_error
         trace = None if self._tracer is None else self._tracer.file
         self._source = metrics.Source(
@@ -89,6 +100,19 @@ class Monitor(Observer):
             raise ValueError("metrics cannot be registered: the endpoint is closed")
         self._resources.callback(metrics.register(self._source, registry, name))
 
+    def story(self, request_id: str) -> Story | None:
+        with self._lock:
+            self._catch_up()
+            return self.journal.story(request_id)
+
+    def stories(self, containing: str = "", limit: int | None = None) -> list[Story]:
+        """The lock is taken for each, so that no poll waits for all."""
+        with self._lock:
+            self._catch_up()
+            kinds = self.journal.ids()
+        ids = (each for kind in kinds for each in [each for each in kind if containing in each][:limit])
+        return [story for story in map(self.story, ids) if story is not None]
+
     def scrape(self) -> tuple[int, bytes]:
         source = self._source
         return (503, b"not running") if source is None else (200, metrics.exposition(source))
@@ -110,6 +134,8 @@ class Monitor(Observer):
             (self.journal.note_moving if source == state else self.journal.restage)(record, account, now)
         elif (parent := record.parent) is not None and parent in accounts:
             accounts[parent].note((signal, parent.state, parent.state, False), now)
+            if isinstance(record, RecvSession | SendSession):
+                accounts[parent].terms = record.peer.terms
         if source != state:
             self._counts.transitions[record.SPEC, source, signal, state] += 1
             if isinstance(record, Peer):
@@ -138,7 +164,9 @@ class Monitor(Observer):
         if account is not None:
             self.journal.ended(record, now)
             self._counts.add_request(account)
-            if account.reason is FailureReason.TRANSPORT_ERROR:
+            if account.reason is None:
+                self.stragglers.note_success(account)
+            elif account.reason is FailureReason.TRANSPORT_ERROR:
                 self._log_once(account.cause)
             if _log.isEnabledFor(logging.DEBUG) and isinstance(record, Request):
                 _log_ending(record, account)
@@ -151,6 +179,18 @@ class Monitor(Observer):
             _log.warning("a transfer failed: %s", escaped(cause))
         if len(self._logged) > _REMEMBERED_CAUSES:
             del self._logged[next(iter(self._logged))]
+
+    def _requests(self, request: HttpRequest) -> tuple[int, bytes]:
+        if (source := self._source) is None:
+            return 503, b"not running"
+        wanted = dict(urllib.parse.parse_qsl(request.path.partition("?")[2], keep_blank_values=True)).get(
+            "id"
+        )
+        listed = [
+            ListedRequest.of(each, wanted is not None) for each in self.stories(wanted or "", MAX_LISTED)
+        ]
+        rank = source.manager.ctx.info.rank
+        return 200, msgspec.json.encode(Listing(self._spec, rank, len(self.journal.accounts), listed))
 
     def _health(self, request: HttpRequest) -> tuple[int, bytes]:
         source = self._source

@@ -39,10 +39,15 @@ class Story:
     moved_bytes: int
     phases_s: Mapping[str, float] = attrs.field(hash=False)
     """The time so far in the phases `queue`, `transfer` and `poll`."""
+    carrier: str = ""
+    """What carries its bytes, such as "RDMA". Empty until it has a peer."""
 
     def __str__(self) -> str:
         phases = ", ".join(f"{phase} {1e3 * spent_s:.1f} ms" for phase, spent_s in self.phases_s.items())
-        lines = [f"request {self.request_id!r}: {self.state}, {self.moved_bytes:,} bytes moved ({phases})"]
+        over = f" over {escaped(self.carrier)}" if self.carrier and self.moved_bytes else ""
+        lines = [
+            f"request {self.request_id!r}: {self.state}, {self.moved_bytes:,} bytes moved{over} ({phases})"
+        ]
         lines += [_spell(step, self.steps[0].time_s) for step in self.steps]
         if self.cause:
             lines.append(f"{self.reason.name if self.reason else 'stopped'}: {escaped(self.cause)}")

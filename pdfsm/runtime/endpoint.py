@@ -56,7 +56,7 @@ def _disown_endpoints() -> None:
         endpoint = _open.pop()
         endpoint._group.close()
         endpoint._inherited = endpoint._progress  # Freeing it would wait for the parent's threads.
-        endpoint._progress = endpoint._turn = cast(Any, _Inherited())
+        endpoint._progress = endpoint._turn = endpoint._monitor = cast(Any, _Inherited())
         endpoint._is_grouped = False
 
 
@@ -81,7 +81,7 @@ class Stats:
 
 
 class Endpoint(Generic[_ManagerT, _RequestT]):
-    """Call it from one thread at a time. `wait`, `story`, `stats` and `transports` may overlap others."""
+    """Call it from one thread at a time. `wait`, `stats`, `transports` and stories may overlap others."""
 
     _MANAGER: ClassVar[type[Manager[Peer]]]
     _PAYLOAD: ClassVar[Payload]
@@ -197,9 +197,13 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     def story(self, request_id: str) -> Story | None:
         """What happened to a live or recent request, and what it waits for."""
-        with DeferredSignals(), self._progress.lock:
-            self._turn.feed(len(self._progress.inbox))
-            return self._monitor.journal.story(request_id)
+        with DeferredSignals():
+            return self._monitor.story(request_id)
+
+    def stories(self) -> list[Story]:
+        """Of the live requests, oldest first, and then of the recent ones, newest first."""
+        with DeferredSignals():
+            return self._monitor.stories()
 
     def register_metrics(self, registry: CollectorRegistry | None = None, name: str | None = None) -> None:
         """Adds this rank's metrics to a Prometheus registry, by default the global one, until `close`."""
@@ -207,7 +211,7 @@ class Endpoint(Generic[_ManagerT, _RequestT]):
 
     @property
     def metrics_port(self) -> int | None:
-        """Where this rank serves `/metrics` and `/health`, if `Config.metrics_port` is set."""
+        """Where this rank serves `/metrics`, `/health` and `/requests`, if `Config.metrics_port` is set."""
         return self._monitor.metrics_port
 
     def metrics_text(self) -> bytes:

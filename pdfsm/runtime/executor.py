@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from pdfsm.fsm.record import Record
-from pdfsm.layout import planner
+from pdfsm.layout import planner, probe
 from pdfsm.layout.plan import Plan, Rect
 from pdfsm.layout.planner import Memory, Part
 from pdfsm.protocol.link import commands
@@ -19,6 +19,7 @@ from pdfsm.protocol.link.manager import Manager
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.runtime.tasks import Helpers, Network, Runnable, Task, explain
 from pdfsm.transports.base import Connection, Copier, Handle, Registration, Transport, TransportError
+from pdfsm.transports.staging import RingMemory
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 _log = logging.getLogger("pdfsm")
@@ -52,6 +53,8 @@ class CommandExecutor:
         """Their connection did not close, so they keep their memory allocated for good."""
         self.tasks: list[Runnable] = []
         self.watches: list[EventWatch] = []
+        self.pattern: RingMemory | None = None
+        """What a `Probe` sends."""
         self.closed, self._signal = False, manager.ctx.signal
         self._commands: deque[Command] = deque()
         """Kept here, so that one which raises does not lose those behind it."""
@@ -182,6 +185,8 @@ class CommandExecutor:
                 job.planned = job.connection, [each for each in job.ranges if each.error is None], plan
 
     def _plan(self, job: Job, other: _Remote | Registration) -> Plan:
+        if isinstance(job, commands.Probe) and isinstance(other, _Remote):
+            return self._plan_probe(job, other)
         ranges, is_write = (
             [each for each in job.ranges if each.error is None],
             isinstance(job, commands.Write),
@@ -205,6 +210,13 @@ class CommandExecutor:
             except (ValueError, IndexError) as error:
                 each.error = str(error)
         return plan
+
+    def _plan_probe(self, job: commands.Probe, remote: _Remote) -> Plan:
+        if self.pattern is None or job.size_bytes > self.transports[job.path].caps.max_transfer_bytes:
+            raise TransportError("it sends no test bytes of that size")
+        return probe.plan(
+            self.pattern.copy_address, _slot(remote, job.offset, job.size_bytes), job.size_bytes, job.number
+        )
 
     def _end(self, job: Job) -> None:
         self._signal(job.connection or job.owner, "ended" if job.connection else "copied", job)
@@ -294,13 +306,18 @@ def _offset(each: Range) -> int:
     return each.remote
 
 
+def _slot(remote: _Remote, offset: int, size_bytes: int) -> int:
+    addresses, sizes = remote.connection.addresses, remote.connection.sizes
+    if not len(addresses) or (sizes is not None and offset + size_bytes > sizes[0]):
+        raise TransportError("the peer's ring is smaller than it said")
+    return int(addresses[0]) + offset
+
+
 def _far(remote: _Remote, each: Range, is_write: bool) -> Memory | int:
     """The peer's end of a range. Raises `TransportError` if the peer registered less than it described."""
     addresses, sizes = remote.connection.addresses, remote.connection.sizes
     if isinstance(each.remote, int):
-        if not len(addresses) or (sizes is not None and each.remote + each.size_bytes > sizes[0]):
-            raise TransportError("the peer's ring is smaller than it said")
-        return int(addresses[0]) + each.remote
+        return _slot(remote, each.remote, each.size_bytes)
     if sizes is not None and not remote.checked:
         for mapping in each.mappings:
             theirs = mapping.dst if is_write else mapping.src

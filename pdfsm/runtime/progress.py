@@ -19,7 +19,7 @@ from pdfsm.transports.copier import GpuCopier
 from pdfsm.wire.messages import Address, Envelope, Nudge
 
 _log = logging.getLogger("pdfsm")
-_STAND_BACK_S, _LED_SLEEP_S, _LONGEST_SLEEP_S = 0.0005, 0.005, 60.0
+_STAND_BACK_S, _LED_SLEEP_S, _LONGEST_SLEEP_S = 0.0005, 0.005, 1.0
 # A scheduler that waits keeps the GIL from nobody. So for a while after any news it only naps: that way it
 # sees a forward pass end, and beside a GPU its core stays warm, which halves the time of the next turn.
 _NAP_S, _NAPPING_S = 0.00002, 0.1
@@ -36,6 +36,8 @@ class ProgressThread:
         self.turn, self.executor, self.manager, self.inbox = turn, turn.executor, turn.manager, turn.inbox
         self.lock = threading.Lock()
         self.on_error: Callable[[], None] = lambda: None
+        self.on_waking: Callable[[], None] = lambda: None
+        """Called by the thread, outside the lock, at least once a second."""
         self._network, self._sleeper, self._copies, self._error = network, sleeper, copies, ""
         self._transports = list(self.executor.transports.values())
         self._due_s = self._sleeps_until = 0.0
@@ -61,6 +63,11 @@ class ProgressThread:
     def submit(self, function: Callable[..., None], *arguments: Any) -> None:
         self.inbox.append((function, arguments))
         self.wake()
+
+    def catch_up(self) -> None:
+        """Under the lock: takes in the host's calls and the time, without a whole turn."""
+        if not self._stopping:
+            self.turn.feed(len(self.inbox))
 
     def wake(self) -> None:
         self.turn.busy = True
@@ -125,6 +132,7 @@ class ProgressThread:
             else:
                 self._take(None)
                 self._sleeps_until = self._due_s
+            self.on_waking()
             sleeper.thread.sleep(min(max(0.0, self._sleeps_until - time.monotonic()), _LONGEST_SLEEP_S))
 
     def begin_closing(self) -> None:
@@ -136,7 +144,7 @@ class ProgressThread:
             self._stopping = True
             self._network.close()
         self._sleeper.thread.wake()
-        self.turn.on_news = self.on_error = lambda: None
+        self.turn.on_news = self.on_error = self.on_waking = lambda: None
 
     def note_error(self, error: str) -> None:
         self._error = error

@@ -16,6 +16,7 @@ from pdfsm._lifecycles import load_lifecycles
 from pdfsm.access.descriptors import DescriptorBudget
 from pdfsm.access.policy import Access
 from pdfsm.kernels import cuda_driver
+from pdfsm.layout import probe
 from pdfsm.layout.buffers import Layout
 from pdfsm.layout.pairing import shape_only
 from pdfsm.net.bootstrap_client import BootstrapClient
@@ -36,6 +37,7 @@ from pdfsm.runtime.sleeper import Sleeper
 from pdfsm.runtime.turn import Turn
 from pdfsm.transports.base import Copier
 from pdfsm.transports.copier import GpuCopier, HostCopier
+from pdfsm.transports.memory import Block
 from pdfsm.transports.registry import TransportRegistry
 from pdfsm.transports.setup import Region, Setup
 from pdfsm.wire.messages import WIRE_VERSION, Address, PeerInfo, printable
@@ -110,6 +112,7 @@ def start(
             Setup(config, kind.IS_SENDER, ip, local.device, cache, copier, sleeper.wake)
         )
         resources.callback(registry.close)
+        pattern = Block.holding(probe.pattern(), local.device) if kind.IS_SENDER else None
     except BaseException as error:
         report_failed_start(group, error)
         raise
@@ -130,9 +133,11 @@ def start(
     manager.shortage = DescriptorBudget(costs).shortage
     channel.inbox.open(manager.is_current, manager.ctx.dropped)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
+    executor.pattern = pattern
     progress = ProgressThread(Turn(executor, time.monotonic), network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
-    monitor.watch(manager, progress.lock, progress.health_problem, lifecycles.digest)
+    monitor.watch(manager, progress.lock, progress.catch_up, progress.health_problem, lifecycles.digest)
+    progress.on_waking = monitor.stragglers.check
     resources.callback(progress.stop)
     threads.start("progress", progress.run)
     registrar = None

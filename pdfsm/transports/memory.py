@@ -83,6 +83,12 @@ class Block:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return cls(memory, device)
 
+    @classmethod
+    def holding(cls, data: bytes, device: torch.device) -> Block:
+        memory = mmap.mmap(-1, len(data), flags=mmap.MAP_PRIVATE)
+        memory.write(data)
+        return cls(memory, device)
+
 
 def _unpin(_kept_mapped: mmap.mmap, address: int, device: torch.device) -> None:
     cuda_driver.unpin(address, device)

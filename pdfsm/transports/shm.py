@@ -29,7 +29,8 @@ def patience_s(setup: Setup) -> float:
 
 
 def local_caps(path: str, mode: str, max_transfer_bytes: int, max_in_flight: int) -> Caps:
-    return Caps("local", path, mode, max_transfer_bytes, max_in_flight, reach(), REACH)
+    carrier = "shared memory" if path == "shared_memory" else "CUDA IPC"
+    return Caps("local", path, mode, max_transfer_bytes, max_in_flight, reach(), REACH, carrier=carrier)
 
 
 class SharedMemoryTransport(Transport):

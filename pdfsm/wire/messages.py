@@ -19,7 +19,7 @@ MAX_SEGMENTS = 256
 
 MAX_NUMBER = 2**63 - 1
 PROBE_CLAIM = 0
-"""No claim has this number. A transfer for it only has the sender connect."""
+"""No claim has this number. A transfer for it brings a fixed pattern, and nothing of the cache."""
 
 Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_NUMBER)]

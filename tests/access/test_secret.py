@@ -13,7 +13,7 @@ from pdfsm import FailureReason as Reason
 from pdfsm.hosts.tokenspeed._frames import EmbeddingTransferInfo, Status
 from pdfsm.net import bootstrap_server
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
-from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
+from pdfsm.net.signing import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.wire import codec
 from pdfsm.wire.messages import Bye, Envelope, Failure
 from tests.access.loopback import await_dropped, http_request, post, record_messages, recorded
@@ -122,7 +122,7 @@ def test_requests_to_an_earlier_start_of_the_server_are_refused():
 def test_a_challenge_expires(server, monkeypatch):
     headers = signed(server.port, "GET", "/route")
     assert http_request(server.port, "GET", "/route", None, headers)[0] == 200
-    monkeypatch.setattr(bootstrap_server, "_CHALLENGE_LIFE_NS", 1)
+    monkeypatch.setattr("pdfsm.net.signing._CHALLENGE_LIFE_NS", 1)
     assert http_request(server.port, "GET", "/route", None, headers)[0] == 401
 
 

@@ -1,5 +1,6 @@
 """Tiny runs of `pdfsm bench`. No timing is asserted."""
 
+import concurrent.futures
 import json
 import os
 import subprocess
@@ -11,9 +12,17 @@ import pytest
 
 from pdfsm import cli
 from pdfsm.bench import rows
+from tests.ops.probes import free_ports
 
 ROOT = Path(__file__).parents[2]
 BENCH = [sys.executable, "-m", "pdfsm", "bench"]
+
+
+def listening_under(session):
+    listing = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
+    members = subprocess.run(["pgrep", "-s", str(session)], capture_output=True, text=True).stdout.split()
+    ours = [line for line in listing.splitlines() if any(f"pid={pid}," in line for pid in members)]
+    return {int(line.split()[3].rpartition(":")[2]) for line in ours}
 
 
 def bench(*arguments, status=0, **environment):
@@ -115,16 +124,27 @@ def test_a_trace_is_replayed_by_two_halves(tmp_path):
         for n in range(40)
     ]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, trace)))
-    secret = {"PDFSM_SECRET": "both know it"}
+    low, listening = free_ports(40), set()
+    secret = {"PDFSM_SECRET": "both know it", "PDFSM_PORT_RANGE": f"{low}-{low + 39}"}
     with subprocess.Popen(
-        [*BENCH, "--serve", "0"], stdout=subprocess.PIPE, text=True, env=os.environ | secret, cwd=ROOT
+        [*BENCH, "--serve", "0"],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | secret,
+        cwd=ROOT,
+        start_new_session=True,
     ) as decode:
         try:
             address = decode.stdout.readline().split()[-1]
             assert "same secret" in bench("--connect", address, status=2, PDFSM_SECRET="another")[1]
-            report, _ = bench("--connect", address, "--trace", tmp_path / "trace.jsonl", **secret)
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                run = pool.submit(bench, "--connect", address, "--trace", tmp_path / "trace.jsonl", **secret)
+                while not concurrent.futures.wait([run], 0.05).done:
+                    listening |= listening_under(decode.pid)
+            report, _ = run.result()
         finally:
             decode.terminate()
+    assert len(listening) > 2 and listening <= set(range(low, low + 40))
     whole = report["results"][0]
     assert [series["role"] for series in whole["series"]] == ["pdfsm", "baseline"]
     assert whole["requests"] == 40

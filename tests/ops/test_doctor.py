@@ -29,8 +29,8 @@ def troubles(findings):
     return [f"{each.status} {each.topic}: {each.text} -> {each.cure}" for each in found]
 
 
-def examine(port, secret=None):
-    return troubles(sender_checks.check_sender(("127.0.0.1", port), secret))
+def examine(port):
+    return troubles(sender_checks.check_sender(("127.0.0.1", port), pdfsm.Config()))
 
 
 def test_a_healthy_sender_with_a_secret(cluster, monkeypatch, capsys):

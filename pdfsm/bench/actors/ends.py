@@ -48,6 +48,7 @@ class KVEnd(End):
         config = pdfsm.Config(
             host=place.host,
             port=0,
+            port_range=place.port_range,
             secret=place.secret,
             # Their bare baselines open the same ports, onto the same made-up data.
             insecure=setup.transport in ("mooncake", "nixl"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pdfsm._ports import listen_within
 from pdfsm.bench.actors.ends import End
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import Address, Job, Place, Setup
@@ -20,7 +21,7 @@ class FloorEnd(End):
         self._events: list[tuple[int, bool]] = []
         self._link: socket.socket | None = None
         if is_sender:
-            self._server = socket.create_server((place.host, 0))
+            self._server = listen_within(place.host, place.port_range)
             self.port = self._server.getsockname()[1]
         else:
             self._source = Pool(setup, True)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from pdfsm._ports import listen_within
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.work import BenchError, Place, Setup
 from pdfsm.layout.plan import Indices
@@ -35,7 +36,7 @@ class SocketWriter:
             self._host = torch.empty_like(self._pool, device="cpu", pin_memory=True)
         self._view, self._threads = self._host.numpy().data, ThreadPoolExecutor(self._count)
         self._links: list[tuple[socket.socket, Any]] = []
-        self._server = socket.create_server((place.host, 0))
+        self._server = listen_within(place.host, place.port_range)
         self.card = self._server.getsockname()
         threading.Thread(target=self._accept, daemon=True).start()
 

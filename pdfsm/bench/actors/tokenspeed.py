@@ -10,7 +10,6 @@ import functools
 import importlib
 import logging
 import os
-import socket
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from pdfsm._ports import listen_within
 from pdfsm.bench.actors.ends import End
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.actors.writers import load_mooncake
@@ -48,7 +48,7 @@ class TokenSpeedEnd(End):
         self._held: dict[int, Job] = {}
         self._bootstrapped: set[int] = set()
         if is_sender:
-            self.port = _free_port(place.host)
+            self.port = _free_port(place)
             self._server = _import("pd.mooncake.conn").MooncakeKVBootstrapServer(self.port)
         rank, ranks, contract = group.rank(), group.size(), _contract(pool)
         topology = _import("pd.topology").PDParallelTopology(ranks, rank, 1, 0, ranks, rank)
@@ -165,7 +165,7 @@ def _replace_surroundings(place: Place) -> None:
         "tokenspeed.runtime.utils.network",
         get_ip=lambda: place.host,
         get_local_ip_by_remote=lambda: place.host,
-        get_free_port=lambda: _free_port(place.host),
+        get_free_port=lambda: _free_port(place),
     )
     web = _import("pd.base.bootstrap").web
     web.TCPSite = functools.partial(web.TCPSite, host=place.host)
@@ -187,6 +187,6 @@ def _write_pages(
     return 0
 
 
-def _free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as probe:
+def _free_port(place: Place) -> int:
+    with listen_within(place.host, place.port_range) as probe:
         return int(probe.getsockname()[1])

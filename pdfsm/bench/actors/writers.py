@@ -26,6 +26,8 @@ def load_mooncake(place: Place, kind: str) -> Any:
         os.environ.pop("MC_FORCE_TCP", None)
     elif place.rdma_device is None:
         os.environ["MC_FORCE_TCP"] = "1"
+    if place.port_range is not None:
+        mooncake_engine.keep_within(place.port_range)
     return mooncake_engine.load()
 
 

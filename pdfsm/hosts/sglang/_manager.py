@@ -23,7 +23,8 @@ from sglang.srt.utils.network import get_local_ip_auto
 from pdfsm import Config, Event, Failed, FailureReason, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import on_this_machine
 from pdfsm.engine.gpu_memory import needed_bytes
-from pdfsm.engine.outcomes import Metrics, Tally
+from pdfsm.engine.metrics import Metrics
+from pdfsm.engine.outcomes import Tally
 from pdfsm.engine.settings import layer_interval, read_config, variables, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
@@ -81,10 +82,11 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.handles.poll()
         if self.group is not None:
             self.handles.poll()  # The first tells the other ranks that there is news.
+        self._observe(self._tally.take(self.endpoint))
 
     def count(self, event: Event, name: str, since_s: float | None, is_wanted: bool) -> None:
         self._tally.add(self.endpoint, event, name, since_s, is_wanted)
-        self._observe(self._tally.take())
+        self._observe(self._tally.take(self.endpoint))
 
     def check_health(self, event: Event) -> None:
         """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
@@ -150,7 +152,8 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.is_first_rank = parallel.attn_tp_rank == 0
         self.is_last_stage = parallel.pp_rank == parallel.pp_size - 1
         self.speculates = not scheduler.spec_algorithm.is_none()
-        self._tally, self._observe = Tally(self.is_first_rank and self.is_last_stage), _metrics().observer()
+        self._tally = Tally(self.is_first_rank and self.is_last_stage)
+        self._observe = _metrics().observer(self.config.dp_rank)
         self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
         self.layout = PoolLayout(
             queue, self.kv_args, parallel.attn_tp_size, self.is_last_stage, _window(scheduler)
@@ -194,8 +197,9 @@ def ring_bytes(gpu_id: int) -> int:
 @functools.cache
 def _metrics() -> Metrics:
     """With `--enable-metrics`, SGLang serves what any of its processes counts, whatever the registry."""
-    counter = functools.partial(prometheus_client.Counter, registry=None)
-    return Metrics(_plugin.ENGINE, counter, functools.partial(prometheus_client.Histogram, registry=None), ())
+    kinds = prometheus_client.Counter, prometheus_client.Histogram, prometheus_client.Gauge
+    counter, histogram, gauge = (functools.partial(each, registry=None) for each in kinds)
+    return Metrics(_plugin.ENGINE, counter, histogram, gauge, ["dp_rank"])
 
 
 def _window(scheduler: Any) -> int | None:

@@ -185,7 +185,7 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         )
 
     def get_kv_connector_stats(self) -> PdfsmStats | None:
-        figures = None if self._worker is None else self._worker.tally.take()
+        figures = None if self._worker is None else self._worker.take_figures()
         return PdfsmStats(data=figures) if figures else None
 
     def shutdown(self) -> None:

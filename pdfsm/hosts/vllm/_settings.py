@@ -11,7 +11,9 @@ import msgspec
 
 from pdfsm import Config
 from pdfsm.engine.settings import connector_options, read_config, trusts_transfer_id
+from pdfsm.hosts.vllm import _ray
 
+_ray.carry_variables()
 # Each DP engine serves its own bootstrap, and its responses say where.
 _CONFIG_FIELDS = attrs.fields_dict(Config).keys() - {"bootstrap", "dp_rank", "dp_size", "pp_rank", "pp_size"}
 # A claim is only a proxy's hop away. This is `NixlConnector`'s lease.
@@ -32,7 +34,7 @@ def read_settings(given: Mapping[str, Any], dp_index: int = 0, **defaults: Any) 
     if unknown := given.keys() - known:
         raise ValueError(f"pdfsm has no setting {min(unknown)!r}; it has {', '.join(sorted(known))}")
     defaults = {
-        "host": os.environ.get("VLLM_HOST_IP") or "127.0.0.1",
+        "host": os.environ.get("VLLM_HOST_IP") or _ray.node_address(dict(given)) or "127.0.0.1",
         "port": 0,
         "claim_timeout_s": _CLAIM_TIMEOUT_S,
         **defaults,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from pdfsm.engine.outcomes import Figures, Metrics
+from pdfsm.engine.metrics import Figures, Metrics, parts
 
 
 class PdfsmStats(KVConnectorStats):  # type: ignore[misc]
@@ -23,22 +24,25 @@ class PdfsmStats(KVConnectorStats):  # type: ignore[misc]
         return self
 
     def reduce(self) -> dict[str, float]:
-        line: dict[str, float] = {}
+        line, times = (
+            collections.defaultdict[str, float](int),
+            collections.defaultdict[str, list[float]](list),
+        )
         for name, values in sorted(self.data.items()):
-            direction, what = name.split()
-            if what == "bytes":
-                line[f"pdfsm {direction} MiB"] = round(sum(values) / (1 << 20), 1)
-            elif what == "seconds":
-                line[f"pdfsm {direction} median ms"] = round(1e3 * statistics.median(values), 1)
-            else:
-                line[f"pdfsm {direction}s {what}"] = len(values)
-        return line
+            family, direction, *labels = parts(name)
+            if family == "bytes":
+                line[f"pdfsm {direction} MiB"] += round(sum(values) / (1 << 20), 1)
+            elif family == "transfer_seconds":
+                times[f"pdfsm {direction} median ms"] += values
+            elif family == "transfers":
+                line[f"pdfsm {direction}s {labels[0]}"] += len(values)
+        return {**line, **{name: round(1e3 * statistics.median(each), 1) for name, each in times.items()}}
 
 
 class PdfsmPromMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        metrics = Metrics("vllm", self._counter_cls, self._histogram_cls, self._labelnames)
+        metrics = Metrics("vllm", self._counter_cls, self._histogram_cls, self._gauge_cls, self._labelnames)
         self._observers = {
             engine: metrics.observer(*values) for engine, values in self.per_engine_labelvalues.items()
         }

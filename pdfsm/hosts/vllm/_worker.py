@@ -13,6 +13,7 @@ from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_
 from pdfsm import Config, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, Whereabouts
 from pdfsm.engine.identity import ModelIdentity
+from pdfsm.engine.metrics import Figures
 from pdfsm.engine.outcomes import Tally
 from pdfsm.hosts.vllm._engine import Engine
 from pdfsm.hosts.vllm._identity import ENGINE, WorkerWeights
@@ -115,6 +116,11 @@ class Worker:
             ended |= self.loading.poll(polls)
             freed |= self.loading.take_freed()
         return freed, ended
+
+    def take_figures(self) -> Figures:
+        senders = [self.sending.sender] if self.sending else []
+        receivers = [self.loading.receiver] if self.loading else []
+        return self.tally.take(*senders, *receivers)
 
     def _note_identity(self, is_stale: bool) -> None:
         assert self._identity is not None

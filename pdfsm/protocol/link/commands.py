@@ -154,6 +154,15 @@ class Write(Job):
     """From this rank's pages into the peer's memory."""
 
 
+@attrs.define(eq=False, kw_only=True)
+class Probe(Write):
+    """From a fixed pattern into the peer's ring, for `pdfsm doctor`."""
+
+    number: int
+    offset: int
+    size_bytes: int
+
+
 class Read(Job):
     """From the peer's pages into this rank's."""
 

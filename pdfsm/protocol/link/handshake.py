@@ -29,6 +29,10 @@ class Terms:
         carrier = [f"{caps.carrier} carries the bytes"] if caps.carrier else []
         return "; ".join([shared, *carrier, *self.passed_over])
 
+    @property
+    def carrier(self) -> str:
+        return self.paths[0].carrier or self.paths[0].transport if self.paths else ""
+
     def has_mode(self, mode: str) -> bool:
         return any(caps.mode == mode for caps in self.paths)
 

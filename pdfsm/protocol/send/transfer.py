@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pdfsm.fsm.record import Record, action, guard
-from pdfsm.protocol.link.commands import Checksum, Job, Write
+from pdfsm.protocol.link.commands import Checksum, Job, Probe, Write
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.send.request import ENDED, RequestedSegment
 from pdfsm.protocol.send.session import ReceiverPeer
@@ -26,6 +26,11 @@ class SendTransfer(Record):
         self.job = Write(self, peer.link, (), message.path, descriptor)
         self.members: list[tuple[Request, RequestedSegment]] = []
         objection, offset = self._objection(mode), message.offset
+        first = message.segments[0]
+        if first.claim_id == PROBE_CLAIM and mode == "staged" and first.size_bytes and objection is None:
+            about = self, peer.link, (), message.path, descriptor
+            self.job = Probe(*about, number=message.number, offset=offset, size_bytes=first.size_bytes)
+            return
         for index, segment in enumerate(message.segments):
             session = peer.sessions.get(segment.claim_id)
             if session is not None and (request := session.room.request) is not None:
@@ -50,8 +55,7 @@ class SendTransfer(Record):
     def has_bytes(self, summed: Job | None) -> bool:
         if self.job.descriptor is None or not self.peer.is_open or (summed and summed.error):
             return False
-        is_probe = self.message.segments[0].claim_id == PROBE_CLAIM
-        return is_probe or any(each.range is not None for _, each in self.members)
+        return isinstance(self.job, Probe) or any(each.range is not None for _, each in self.members)
 
     @guard
     def was_replaced(self) -> bool:

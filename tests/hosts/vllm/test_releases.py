@@ -291,7 +291,9 @@ def test_inside_a_multi_connector_it_serves_and_reports(start):
         metrics.observe(data)
     log.log(lambda text, figures: lines.append(text % figures))
     assert "'pdfsm loads done': 1" in lines[0]
-    moved = REGISTRY.get_sample_value("vllm:pdfsm_bytes_total", {"engine": "0", "direction": "load"})
+    moved = REGISTRY.get_sample_value(
+        "vllm:pdfsm_bytes_total", {"engine": "0", "direction": "load", "carrier": "shared memory"}
+    )
     assert moved == 40 * 4 * 4 * 32 * 4
 
 
