@@ -12,15 +12,14 @@ from pathlib import Path
 
 BOOTSTRAP_PORT, PORT_RANGE = 8998, (15000, 15099)
 _PORTS = f"{{ {BOOTSTRAP_PORT}, {PORT_RANGE[0]}-{PORT_RANGE[1]} }}"
-_FIREWALL = f"""
-table inet firewall {{
-    chain input {{
+_FIREWALL = """
+table inet firewall {
+    chain input {
         type filter hook input priority 0; policy drop;
         iif lo accept
         ct state established,related accept
-        tcp dport {_PORTS} accept
-    }}
-}}
+    }
+}
 """
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 
@@ -52,8 +51,9 @@ def heal():
 class Machine:
     """The addresses are those reserved for documentation, and none leads out of these namespaces."""
 
-    def __init__(self, name, number, is_behind_nat=False):
+    def __init__(self, name, number, is_behind_nat=False, admitted=(f"tcp dport {_PORTS}",)):
         self.name, self.ip, gateway = name, f"192.0.2.{4 * number + 2}", f"192.0.2.{4 * number + 1}"
+        self.gateway = gateway
         self.public_ip = f"198.51.100.{number}" if is_behind_nat else self.ip
         # It ends, and the namespaces with all that runs in them, when its standard input does.
         own = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c"]
@@ -61,7 +61,7 @@ class Machine:
         self._init = subprocess.Popen([*own, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         if not self._init.stdout.readline():
             raise RuntimeError("unshare failed")
-        pid = _only_child(self._init.pid)
+        pid = only_child(self._init.pid)
         self._enter = f"nsenter --target {pid} --net --mount --pid --wd={os.getcwd()}".split()
         run(f"ip link add {name} type veth peer name eth0 netns {pid}")
         run(f"ip address add {gateway}/30 dev {name}")
@@ -74,6 +74,7 @@ class Machine:
         ):
             run([*self._enter, "ip", *line.split()])
         run([*self._enter, "nft", "-f", "-"], _FIREWALL)
+        self.admit(*admitted)
         if is_behind_nat:
             mapped = f"iifname != {name} ip daddr {self.public_ip} tcp dport {_PORTS}"
             run(f"nft add rule ip gateway arrive {mapped} dnat to {self.ip}")
@@ -81,10 +82,17 @@ class Machine:
             run(f"nft add chain ip gateway private{number} {{ type filter hook prerouting priority -300; }}")
             run(f"nft add rule ip gateway private{number} ip daddr {self.ip} drop")
 
+    def admit(self, *matches):
+        for each in matches:
+            run([*self._enter, "nft", f"add rule inet firewall input {each} accept"])
+
+    def inside(self, *command):
+        return [*self._enter, *map(str, command)]
+
     def start(self, module, *arguments, **options):
         """Returns the process that waits for it, and its own id."""
         process = subprocess.Popen([*self._enter, sys.executable, "-m", module, *arguments], **options)
-        return process, _only_child(process.pid)
+        return process, only_child(process.pid)
 
     def drop_to(self, other, percent=100):
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
@@ -101,7 +109,7 @@ class Machine:
             self._init.wait(10)
 
 
-def _only_child(pid):
+def only_child(pid):
     for _ in range(1000):
         listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
         if listing:

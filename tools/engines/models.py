@@ -178,7 +178,11 @@ def prompt(seed, length):
 
 def text(seed, length):
     """The same as text, since `sglang-router` takes no token ids in OpenAI's API."""
-    return _tokenizer().decode(prompt(seed, length))
+    return as_text(prompt(seed, length))
+
+
+def as_text(tokens):
+    return _tokenizer().decode(tokens)
 
 
 @functools.cache

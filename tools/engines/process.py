@@ -65,14 +65,14 @@ class HttpProcess:
                 start_new_session=True,
             )
 
-    def await_start(self):
+    def await_start(self, path=None, url=None):
         deadline = time.monotonic() + START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                return self.get(self.READY_PATH)
+                return self.get(path or self.READY_PATH, url)
             time.sleep(0.5)
         ending = "\n".join(line[:240] for line in self.log.read_text().splitlines()[-12:])
-        raise RuntimeError(f"{self._command[2]} did not start. {self.log} ends:\n{ending}")
+        raise RuntimeError(f"a server did not start. {self.log} ends:\n{ending}")
 
     def signal(self, number):
         with contextlib.suppress(ProcessLookupError):
@@ -82,8 +82,8 @@ class HttpProcess:
         self.signal(signal.SIGKILL)
         self.process.wait()
 
-    def get(self, path):
-        with _open(f"{self.url}/{path}", timeout=PATIENCE_S) as response:
+    def get(self, path, url=None):
+        with _open(f"{url or self.url}/{path}", timeout=PATIENCE_S) as response:
             return response.read().decode()
 
     def open(self, path, body, patience_s=PATIENCE_S):

@@ -27,6 +27,14 @@ _ON_A_GPU = (
 )
 
 
+def on_the_cpu(role, ranks=1):
+    """The options and variables that a server needs here, beside its own."""
+    cores, first = sorted(os.sched_getaffinity(0)), -1 if role == "decode" else 0
+    bound = "|".join(str(cores[(first + rank) % len(cores)]) for rank in range(ranks))
+    options = _ON_THE_CPU + " --disaggregation-decode-retraction-backup cpu_tensor" * (role == "decode")
+    return options.split(), ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound}
+
+
 class _Generates(HttpProcess):
     def ask(self, prompt, new_tokens=8, patience_s=PATIENCE_S, **fields):
         """The status and the body of a greedy answer. `prompt` is token ids, or a list of such."""
@@ -76,14 +84,9 @@ class Server(_Generates):
         if role is not None:
             options += f" --disaggregation-mode {role} --disaggregation-transfer-backend {backend}"
             options += f" --disaggregation-bootstrap-port {self.bootstrap_port}"
-        if role == "decode" and not gpu:
-            options += " --disaggregation-decode-retraction-backup cpu_tensor"
-        cores = sorted(os.sched_getaffinity(0))
-        first = -1 if role == "decode" else 0
-        bound = "|".join(str(cores[(first + rank) % len(cores)]) for rank in range(ranks))
-        options = f"--host 127.0.0.1 --port {port} {_ON_A_GPU if gpu else _ON_THE_CPU} {options}"
-        command = [python, "-m", "sglang.launch_server", "--model-path", model, *options.split()]
-        usual = _ON_LOOPBACK if gpu else ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": bound}
+        own, usual = (_ON_A_GPU.split(), _ON_LOOPBACK) if gpu else on_the_cpu(role, ranks)
+        command = [python, "-m", "sglang.launch_server", "--model-path", model, *own]
+        command += f"--host 127.0.0.1 --port {port} {options}".split()
         super().__init__(command, port, log, usual | environment)
 
     def is_idle(self):

@@ -28,6 +28,12 @@ _ON_A_GPU = (
 )
 
 
+def on_the_cpu(_role):
+    """The options and variables that a server needs here, beside its own."""
+    options = _ON_THE_CPU.removeprefix("--served-model-name model ")
+    return options.split(), _ENVIRONMENT
+
+
 def connector(role, policy="fail", **settings):
     return {
         "kv_connector": "PdfsmConnector",

@@ -31,6 +31,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A request has waited 5 minutes on {{ $labels.instance }}."
+      # Leave this one out if you have no RDMA.
+      - alert: PdfsmFellBackToTcp
+        expr: sum by (instance) (pdfsm_peers{carrier="TCP"}) > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} moves KV over TCP. Its log says why, where it links to the peer."
       - alert: PdfsmSecretsDiffer
         expr: rate(pdfsm_dropped_messages_total{kind=~"unauthenticated|version"}[5m]) > 0
         for: 10m
