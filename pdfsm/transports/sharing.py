@@ -1,7 +1,8 @@
 """Hands open files to other processes of this machine, also to those in another container of a pod.
 
 They go through an abstract Unix socket, which has no name in any directory and dies with its process. Anyone
-in the network namespace can reach it, so each end proves that it knows the files' secret name.
+in the network namespace can reach it, so it serves only its own user, and each end proves that it knows
+the files' secret name.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ REACH = "machine (with one user and network namespace)"
 _PREFIX = "\0pdfsm-"
 _QUESTION = struct.Struct("=32sIB")
 """The asker's proof, the first file, and how many."""
+_CREDENTIALS = struct.Struct("iII")
+"""The asker's process, user and group, from the kernel."""
 _FILES_AT_ONCE = 32
 _PROBE_INTERVAL_S = 0.1
 _MAX_ANSWER_BYTES = 1024
@@ -57,6 +60,7 @@ class Share:
         try:
             with contextlib.ExitStack() as on_failure:
                 self._socket = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
                 self._socket.bind(self._address)
                 self._thread = threading.Thread(target=self._serve, name="pdfsm-share", daemon=True)
                 self._thread.start()
@@ -76,8 +80,11 @@ class Share:
     def _serve(self) -> None:
         with self._socket:
             while not self._is_closed:
-                question, asker = self._socket.recvfrom(_QUESTION.size)
-                if len(question) == _QUESTION.size and asker:
+                # There is room for nothing but the credentials, so the kernel drops any files.
+                room = socket.CMSG_LEN(_CREDENTIALS.size)
+                question, attached, _, asker = self._socket.recvmsg(_QUESTION.size, room)
+                users = [_CREDENTIALS.unpack(data)[1] for _, _, data in attached]
+                if len(question) == _QUESTION.size and asker and users == [os.geteuid()]:
                     password, first, count = _QUESTION.unpack(question)
                     if hmac.compare_digest(password, self._password.encode()):
                         self._answer(asker, range(first, first + min(count, _FILES_AT_ONCE)))

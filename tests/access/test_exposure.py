@@ -69,13 +69,24 @@ def test_two_containers_of_a_pod_share_memory(cluster):
     assert [each.path for each in receiver.transports()[0].values()] == ["shared_memory"]
 
 
+@machines.as_root
+def test_another_user_cannot_map_the_ring(cluster):
+    sender, receiver = cluster.sender(SHAPE, transport="local"), cluster.receiver(SHAPE, transport="local")
+    transfer(sender, receiver)
+    ((ring,),) = receiver.run(planted.registrations)
+    other = cluster.side()
+    assert other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes, 60)) == [""]
+    other.run(lambda host: os.setuid(65534))
+    assert "not answered" in other.run(lambda host: _refusal(ring.descriptor.name, ring.size_bytes))[0]
+
+
 def test_only_whoever_has_the_whole_name_maps_a_ring():
     ring = SharedFile(4096)
     address, password, proof = ring.name.split("/")
     assert "has not answered" in _refusal(f"{address}/{password[::-1]}/{proof}", 4096)
-    assert "in its place" in _refusal(f"{address}/{password}/{proof[::-1]}", 4096)
+    assert "in its place" in _refusal(f"{address}/{password}/{proof[::-1]}", 4096, 60)
     assert all(_refusal(name, 4096) for name in ("", f"{address}/{password}/", "/etc/passwd"))
-    assert _refusal(ring.name, 8192) and not _refusal(ring.name, 4096)
+    assert _refusal(ring.name, 8192, 60) and not _refusal(ring.name, 4096, 60)
     ring.close()
     assert "has been closed" in _refusal(ring.name, 4096)
 
@@ -85,14 +96,16 @@ def test_a_frozen_owner_is_waited_for_only_as_long_as_it_lives(cluster):
     transfer(cluster.sender(SHAPE, transport="local"), receiver)
     ((ring,),) = receiver.run(planted.registrations)
     receiver.freeze()
+    threads = list(Path(f"/proc/{receiver.ranks[0].process.pid}/task").glob("*/status"))
+    until(lambda: all("(stopped)" in each.read_text() for each in threads))
     threading.Timer(0.3, receiver.kill).start()
     with pytest.raises(TransportError, match="has been closed"):
         map_shared(ring.descriptor.name, ring.size_bytes, 3600)
 
 
-def _refusal(name, size_bytes):
+def _refusal(name, size_bytes, timeout_s=0.3):
     try:
-        map_shared(name, size_bytes, 0.3)
+        map_shared(name, size_bytes, timeout_s)
     except TransportError as error:
         return str(error)
     return ""
@@ -113,7 +126,8 @@ def test_the_local_transport_listens_on_the_given_host_alone(cluster, kind):
         for row in listening(table, 9, lambda row: row[3] == "0A")
     }
     assert hosts == {"0100007F"}
-    assert not listening("unix", 6, lambda row: len(row) > 7)
+    named = [row[7][:7] for row in listening("unix", 6, lambda row: len(row) > 7)]
+    assert named == ["@pdfsm-"] * (kind == "KVReceiver")  # It hands out the ring.
 
 
 def note_registrations(host):

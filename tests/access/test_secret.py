@@ -11,7 +11,6 @@ import torch
 import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.hosts.tokenspeed._frames import EmbeddingTransferInfo, Status
-from pdfsm.net import bootstrap_server
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
 from pdfsm.net.signing import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.wire import codec
@@ -129,12 +128,12 @@ def test_a_challenge_expires(server, monkeypatch):
 def test_a_replayed_answer_is_refused(server, monkeypatch):
     client = BootstrapClient(("127.0.0.1", server.port), SECRET.encode())
     client.request("GET", "/route")
-    real = bootstrap_server.sign
+    real = codec.sign
 
     def sign_for_another_request(secret, *parts):
         return real(secret, *((b"reply", b"0" * 32, *parts[2:]) if parts[0] == b"reply" else parts))
 
-    monkeypatch.setattr(bootstrap_server, "sign", sign_for_another_request)
+    monkeypatch.setattr("pdfsm.net.signing.sign", sign_for_another_request)
     with pytest.raises(BootstrapError, match="secret"):
         client.request("GET", "/route")
 
