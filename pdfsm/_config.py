@@ -63,7 +63,7 @@ class _Options(Mapping[str, Any]):
 
 @attrs.frozen(kw_only=True)
 class Config:
-    """Every field is described in `docs/api.md`."""
+    """Every field is described in `docs/configuration.md`."""
 
     host: str = "127.0.0.1"
     advertise_host: str | None = None

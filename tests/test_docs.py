@@ -33,5 +33,5 @@ def test_every_public_name_and_setting_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in pdfsm.__all__ if not re.search(rf"\b{name}\b", text)] == []
     assert all(getattr(pdfsm, name) is not None for name in pdfsm.__all__)
-    settings = (ROOT / "docs" / "api.md").read_text()
+    settings = (ROOT / "docs" / "configuration.md").read_text()
     assert [field.name for field in attrs.fields(pdfsm.Config) if f"`{field.name}`" not in settings] == []

@@ -1,1 +1,1 @@
-"""Who is served at our ports, and what anyone else can cost. `docs/guarantees.md` states what holds."""
+"""Who is served at our ports, and what anyone else can cost. `docs/security.md` states what holds."""

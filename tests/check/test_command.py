@@ -84,7 +84,7 @@ def test_bad_arguments_are_usage_errors(arguments, said, capsys):
 def test_every_scenario_is_listed_and_documented(capsys):
     assert main(["check", "--list"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == list(SCENARIOS)
-    page = (Path(__file__).parents[2] / "docs" / "checker.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "verification.md").read_text()
     assert [name for name in SCENARIOS if f"`{name}`" not in page] == []
 
 

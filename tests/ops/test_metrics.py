@@ -15,6 +15,7 @@ from tests.ops.probes import LOCAL, NEVER_S, SERVED, SHAPE, TOKEN_BYTES, Scrape,
 from tests.pools import Pool
 
 SOURCE, DESTINATION = shuffled_pair(1)
+DOCS = Path(__file__).parents[2] / "docs"
 WAIT_S = 0.5
 
 
@@ -207,6 +208,6 @@ def test_bad_settings_are_named(setting):
 
 
 def test_the_manual_lists_every_metric_and_reason():
-    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    manual = "".join((DOCS / each).read_text() for each in ("monitoring.md", "operations.md"))
     names = [f"pdfsm_{name}{'_total' * (kind == 'counter')}" for name, (kind, _) in FAMILIES.items()]
     assert [name for name in (*names, *pdfsm.FailureReason.__members__) if f"| `{name}`" not in manual] == []

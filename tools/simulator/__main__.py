@@ -1,4 +1,4 @@
-"""Runs the production protocol on a simulated clock, network and memory. See docs/simulator.md."""
+"""Runs the production protocol on a simulated clock, network and memory. See docs/verification.md."""
 
 import argparse
 import gc

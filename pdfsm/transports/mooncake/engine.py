@@ -1,4 +1,4 @@
-"""Loads, starts and destroys Mooncake engines. `docs/transports.md` explains each precaution."""
+"""Loads, starts and destroys Mooncake engines. `docs/transport_internals.md` explains each precaution."""
 
 from __future__ import annotations
 
