@@ -12,6 +12,7 @@ from typing import Any
 
 CONNECTOR_OPTIONS = {
     "trust_transfer_id": "bool",
+    "host_memory_bytes": "int",
     "bidirectional_kv_xfer": "bool",
     "kv_recompute_threshold": "int",
     "decoder_kv_blocks_ttl": "float",
