@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pdfsm.embedding.endpoints import EmbeddingItem, EmbeddingReceiver, EmbeddingSender
     from pdfsm.kv.cache import Buffer, BufferGroup, KVCache
     from pdfsm.kv.endpoints import KVReceiver, KVSender
+    from pdfsm.kv.host_receiver import HostReceiver
     from pdfsm.kv.metadata import MetadataBuffers
     from pdfsm.kv.steps import ForwardStep, StepCounter
     from pdfsm.kv.tables import OwnedPages
@@ -38,6 +39,7 @@ _LAZY = {
     "embedding.endpoints": ("EmbeddingItem", "EmbeddingReceiver", "EmbeddingSender"),
     "kv.cache": ("Buffer", "BufferGroup", "KVCache"),
     "kv.endpoints": ("KVReceiver", "KVSender"),
+    "kv.host_receiver": ("HostReceiver",),
     "kv.metadata": ("MetadataBuffers",),
     "kv.steps": ("ForwardStep", "StepCounter"),
     "kv.tables": ("OwnedPages",),
@@ -63,6 +65,7 @@ __all__ = [
     "FailureReason",
     "FirstToken",
     "ForwardStep",
+    "HostReceiver",
     "KVCache",
     "KVReceiver",
     "KVSender",
