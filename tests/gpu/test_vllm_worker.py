@@ -3,11 +3,15 @@
 import pytest
 import torch
 
-from tests.hosts.vllm.engine import Engine, Model
-from tests.hosts.vllm.test_contract import PROMPT, settle
+from tests.cluster import until
+from tests.hosts.vllm.engine import BLOCKS, Engine, Model
 
-pytestmark = pytest.mark.gpu
+PROMPT = range(100, 119)
 HALF_A_SECOND = 1_000_000_000
+
+
+def settle(*engines):
+    until(lambda: not any(engine.sending or engine.loading for engine in engines), *engines)
 
 
 def compute_by_graph(worker, blocks):
@@ -35,6 +39,7 @@ def end_capture(worker):
     return worker.count.item()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("order", "senders", "is_virtual", "transport", "path"),
     [
@@ -65,6 +70,7 @@ def test_a_prompt_moves_while_graphs_run_and_are_captured(
     assert {choice.path for choice in choices.values()} == {path}
 
 
+@pytest.mark.gpu
 def test_neither_side_waits_for_a_pass_of_other_requests(cluster):
     def begin_long_pass(worker):
         torch.cuda._sleep(20 * HALF_A_SECOND)
@@ -84,3 +90,30 @@ def test_neither_side_waits_for_a_pass_of_other_requests(cluster):
         settle(prefill, decode)
     assert not any(each.on_workers(lambda worker: worker.pass_end.query())[0] for each in (prefill, decode))
     assert decode.outcomes["r"] == "loaded" and not decode.wrong_positions(request)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernel_block_size", [16, 4])
+def test_the_tail_of_the_last_block_is_zeroed_where_vllm_needs_that(cluster, device, kernel_block_size):
+    model = Model(block_size=16, kernel_block_size=kernel_block_size, needs_zeroing=True, device=device)
+    prefill, decode = (Engine(cluster, role, model) for role in ("kv_producer", "kv_consumer"))
+    decode.on_workers(lambda worker: [each.fill_(torch.nan).numel() for each in worker.tensors.values()])
+    decode.schedule(request := decode.add("r", PROMPT, prefill.prefill("r", PROMPT)))
+    settle(prefill, decode)
+    assert decode.outcomes == {"r": "loaded"} and not decode.wrong_positions(request)
+    for tensor in decode.on_workers(lambda worker: [each.cpu() for each in worker.tensors.values()])[0]:
+        is_stale = tensor.isnan().reshape(BLOCKS, -1)
+        assert not is_stale[request.blocks].any() and is_stale.all(1).sum() == BLOCKS - 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_blocks_are_filled_from_host_memory_whose_room_is_used_again(cluster, device):
+    prefill = Engine(cluster, "kv_producer", Model(device=device))
+    decode = Engine(cluster, "kv_consumer", Model(device=device), host_memory_bytes=5 * 4 * 64 * 2)
+    for prompt in PROMPT, range(200, 219):
+        request = decode.add("r", prompt, prefill.prefill("r", prompt))
+        until(lambda: not prefill.sending, decode, prefill)
+        decode.schedule(request)
+        settle(decode)
+        assert decode.outcomes == {"r": "loaded"} and not decode.wrong_positions(request)
+        decode.finish(request, "stop")

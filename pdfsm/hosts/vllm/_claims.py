@@ -12,7 +12,9 @@ from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_en
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._prompts import MEDIA, take_media
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
-from pdfsm.hosts.vllm._versions import log
+from pdfsm.hosts.vllm._versions import log, needs_whole_prompt
+
+_LOADING = "WAITING_FOR_REMOTE_KVS"
 
 
 @attrs.define
@@ -29,7 +31,9 @@ class _Pending:
 
 class Claims:
     def __init__(self, engine: Engine) -> None:
-        self.orders: list[Claim | Load | Linger | Abort] = []
+        self._orders: list[Claim | Load | Linger | Abort] = []
+        self._arrivals: list[Any] = []
+        """The requests that have come since the last step."""
         self._engine, self._pending = engine, dict[str, _Pending]()
         self._claimed: set[BootstrapInfo] = set()
         self._should_warn = not engine.is_producer
@@ -42,6 +46,8 @@ class Claims:
             # vLLM computes the last token in any case, to sample from it.
             least = 1 if engine.unkept_tokens else 2
             self._claim(request, length - engine.withheld_tokens, length - engine.unkept_tokens, least)
+            if needs_whole_prompt(request):  # vLLM will load nothing, so prefill need not wait for its turn.
+                self.load(request, None, 0)
         elif engine.options.bidirectional_kv_xfer and isinstance(params, dict):
             held = params.get("remote_num_tokens")
             if params.get("do_remote_decode") and isinstance(held, int) and held > 0:
@@ -70,7 +76,6 @@ class Claims:
         if self.may_load(request):
             pending = self._pending[request.request_id]
             tables, kept = blocks.get_block_ids() if tokens else None, pending.kept_tokens
-            priority = -request.priority if self._engine.has_priorities else 0  # In vLLM the lowest is first.
             pending.load = Load(
                 pending.transfer_id,
                 request.request_id,
@@ -78,10 +83,10 @@ class Claims:
                 pending.num_tokens,
                 kept - tokens,
                 kept,
-                priority,
+                self._priority(request),
                 self._engine.loads_at_once and self._is_whole_blocks(kept - tokens),
             )
-            self.orders.append(pending.load)
+            self._orders.append(pending.load)
 
     def finish(self, request: Any, may_linger: bool) -> bool:
         """Returns whether vLLM must hold the request. An abort would fail a prefill that is still at work."""
@@ -91,10 +96,28 @@ class Claims:
         may_be_at_work = pending.claim is not None and not pending.claim.was_offered
         if is_unneeded and may_be_at_work and may_linger and has_ended_well(request):
             self._forget(request)
-            self.orders.append(Linger(pending.transfer_id, request.request_id))
+            self._orders.append(Linger(pending.transfer_id, request.request_id))
             return True
         self._withdraw(request, why_it_ended(request))
         return False
+
+    def take_orders(self) -> list[Claim | Load | Linger | Abort]:
+        """Once vLLM has scheduled a step. A request that is loading may get its blocks reported later."""
+        orders, arrivals, self._orders, self._arrivals = self._orders, self._arrivals, [], []
+        if not self._engine.options.host_memory_bytes:
+            return orders
+        waiting = [each for each in arrivals if self.may_load(each) and each.status.name != _LOADING]
+        pending = [self._pending[each.request_id] for each in waiting]
+        tokens = {each.transfer_id: each.num_tokens for each in pending}
+        return [
+            attrs.evolve(each, early_tokens=tokens.get(each.transfer_id, 0))
+            if isinstance(each, Claim)
+            else each
+            for each in orders
+        ]
+
+    def _priority(self, request: Any) -> int:
+        return -request.priority if self._engine.has_priorities else 0  # In vLLM the lowest is first.
 
     def _is_whole_blocks(self, cached_tokens: int) -> bool:
         """vLLM copies a block that is cached in part, within this step."""
@@ -103,7 +126,7 @@ class Claims:
     def _withdraw(self, request: Any, why: str) -> None:
         """vLLM itself holds the blocks of a request that ends while loading, until the load is reported."""
         if (pending := self._forget(request)) is not None:
-            self.orders.append(Abort(pending.transfer_id, why))
+            self._orders.append(Abort(pending.transfer_id, why))
 
     def _forget(self, request: Any) -> _Pending | None:
         pending = self._pending.pop(request.request_id, None)
@@ -136,6 +159,9 @@ class Claims:
             self._claimed.add(info)
             # vLLM passes on a rejected request without its prompt, only to have it aborted.
             known = None if request.abort_immediately else mark
-            pending.claim = Claim(pending.transfer_id, info, known, source.ticket.is_computed)
-            self.orders.append(pending.claim)
+            pending.claim = Claim(
+                pending.transfer_id, info, known, source.ticket.is_computed, self._priority(request)
+            )
+            self._arrivals.append(request)
+            self._orders.append(pending.claim)
         self._pending[request.request_id] = pending

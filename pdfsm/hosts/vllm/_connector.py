@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from pdfsm.engine.hooks import wrap
+from pdfsm.engine.hooks import caller_with, wrap
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._claims import Claims
 from pdfsm.hosts.vllm._engine import Engine
@@ -49,11 +49,11 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine = engine = Engine(vllm_config, kv_cache_config, role.name == "SCHEDULER")
-        if vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(KVConnectorBase_V1):
-            if engine.config.transport not in ("auto", "local", "tcp", "mooncake"):
-                raise ValueError(f"sleep mode with transport={engine.config.transport!r} needs vLLM 0.33")
-            # A card would keep the memory that the cache had before it slept.
-            engine.config = attrs.evolve(engine.config, mooncake_path="staged")
+        is_untold = vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(
+            KVConnectorBase_V1
+        )
+        if is_untold and role.name == "WORKER":
+            self._follow_sleep(caller_with("model_runner", "wake_up"))
         if vllm_config.speculative_config and not _versions.holds_blocks_for_drafts(KVConnectorBase_V1):
             engine.loads_at_once = False
         self._offers, self._claims, self._without_blocks = Offers(engine), Claims(engine), set[str]()
@@ -124,8 +124,8 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._step += 1
         offers.schedule(self._step, scheduled, lambda each: self._kv_cache_manager.get_block_ids(each))
         lease_s = offers.longest_lease_s(is_starved=bool(self._without_blocks) and not scheduled)
-        orders = Orders(offers.orders, claims.orders, self._step, bool(scheduled), lease_s)
-        offers.orders, claims.orders = [], []
+        orders = Orders(offers.orders, claims.take_orders(), self._step, bool(scheduled), lease_s)
+        offers.orders = []
         return _Step(orders)
 
     # In each worker.
@@ -141,6 +141,26 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def restore_kv_caches(self) -> None:
         if self._worker is not None:
             self._worker.start()
+
+    def _follow_sleep(self, worker: Any) -> None:
+        """Does what later releases do. Peers and cards would keep the memory that the cache had before."""
+
+        def sleep(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self.unregister_kv_caches()
+            method(*args, **kwargs)
+
+        def discard(method: Callable[..., None], tags: tuple[str, ...]) -> None:
+            if "kv_cache" in tags:
+                self.unregister_kv_caches()
+            method(tags)
+
+        def wake_up(method: Callable[..., None], tags: list[str] | None = None) -> None:
+            method(tags)
+            if tags is None or "kv_cache" in tags:
+                self.restore_kv_caches()
+
+        for around in sleep, discard, wake_up:
+            wrap(worker, around.__name__, around)
 
     def get_handshake_metadata(self) -> _Bootstrap | None:
         return (

@@ -89,21 +89,26 @@ class CacheLayout:
             {name: group.pages for name, group in self._groups.items()},
         )
 
-    def tables(self, blocks: Blocks, last: bool = True) -> dict[str, Any]:
-        return {
+    def source(self, blocks: Blocks, num_tokens: int, last: bool) -> dict[str, Any]:
+        tables = {
             name: self._table(group, blocks[group.of.index])
             for name, group in self._groups.items()
             if last or not self._moves_last(name)
         }
+        for name, table in tables.items():
+            if (group := self._groups[name]).of.is_chunked and (size := group.pages.page_size):
+                # The window reaches back into the chunk before, which is freed, and which no decode reads.
+                table[: group.of.first_read(num_tokens - 1) // size] = _NULL_BLOCK
+        return tables
 
     def destination(self, blocks: Blocks, kept_tokens: int, num_tokens: int) -> dict[str, Any]:
         """vLLM allocates only what the tokens after `kept_tokens` will read. Other pages are passed over."""
-        tables = self.tables(blocks)
+        tables = {name: self._table(group, blocks[group.of.index]) for name, group in self._groups.items()}
         for name, group in self._groups.items():
             if (size := group.pages.page_size) is None:
                 continue
             span, window = size * group.pages.dcp_size, group.of.window or num_tokens
-            wanted = range(max(0, kept_tokens - window) // span, -(-kept_tokens // span))
+            wanted = range(group.of.first_read(kept_tokens) // span, -(-kept_tokens // span))
             offered = range(max(0, num_tokens - window - 1) // span, -(-num_tokens // span))
             if wanted.start > offered.start or wanted.stop < offered.stop:
                 tables[name] = _only(tables[name], wanted, offered.stop)
@@ -129,7 +134,7 @@ class CacheLayout:
                 continue
             span, split = group.of.block_size * group.pages.dcp_size * group.owners, group.pages_per_block
             cached = cached_tokens * group.of.is_prefix_cached
-            first, table = max(cached, num_tokens - (group.of.window or num_tokens)), blocks[group.of.index]
+            first, table = max(cached, group.of.first_read(num_tokens)), blocks[group.of.index]
             new, filled = -(-cached // span), -(-first // span)
             unfilled = {*table[new:filled], *table[max(new, num_tokens // span) : -(-num_tokens // span)]}
             for block, tensor in itertools.product(unfilled - {_NULL_BLOCK}, group.tensors):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -11,14 +12,14 @@ from pdfsm import Event, Failed, FailureReason, KVReceiver
 from pdfsm.engine.handover import PREEMPTED, next_room
 from pdfsm.engine.identity import STALE
 from pdfsm.engine.outcomes import ABSENT_AFTER_S, GONE, Tally, is_final, was_aborted_with
-from pdfsm.hosts.vllm._layout import CacheLayout
+from pdfsm.hosts.vllm._layout import Blocks, CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._request_ids import request_of
 from pdfsm.hosts.vllm._steps import StepEnds
 
 
 @attrs.define
-class _Transfer:
+class Transfer:
     claim: Claim
     load: Load | None = None
     since_s: float | None = None
@@ -33,7 +34,7 @@ class Loading:
     ) -> None:
         self.receiver, self._layout, self._tally, self._zeroes_blocks = receiver, layout, tally, zeroes_blocks
         self._past = steps.past
-        self._live: dict[str, _Transfer] = {}
+        self._live: dict[str, Transfer] = {}
         self._unanswered: dict[str, float] = {}
         """Claims that the sender should know at once, and when to give up on each."""
         self._ended: dict[str, bool] = {}
@@ -45,7 +46,7 @@ class Loading:
             transfer = self._live.get(order.transfer_id)
             match order:
                 case Claim():
-                    self._claim(_Transfer(order))
+                    self._claim(Transfer(order))
                 case Load() if transfer is not None:
                     transfer.load, transfer.since_s = order, time.monotonic()
                     self._receive(order)
@@ -105,7 +106,7 @@ class Loading:
             name = request_of(event.request_id)
             self._tally.add(self.receiver, event, name, transfer.since_s, is_wanted=not transfer.is_aborted)
 
-    def _claim(self, transfer: _Transfer) -> None:
+    def _claim(self, transfer: Transfer) -> None:
         claim = transfer.claim
         self._live[claim.transfer_id] = transfer
         self.receiver.register(claim.transfer_id, claim.info, fingerprint=claim.fingerprint)
@@ -121,9 +122,7 @@ class Loading:
                 tables = layout.no_tables(total)
                 self.receiver.receive(load.transfer_id, tables, total, prefix_tokens=total, ready=self._past)
             else:
-                if self._zeroes_blocks:
-                    layout.zero_unfilled(load.blocks, load.prefix_tokens, load.kept_tokens)
-                tables = layout.destination(load.blocks, load.kept_tokens, total)
+                tables = self._prepare(load, load.blocks)
                 prefixes, ready = layout.prefixes(load.prefix_tokens), self._past if load.is_idle else None
                 self.receiver.receive(
                     load.transfer_id,
@@ -135,3 +134,9 @@ class Loading:
                 )
         except ValueError as error:
             self.receiver.abort(load.transfer_id, f"its blocks cannot be filled: {error}")
+
+    def _prepare(self, load: Load, blocks: Blocks) -> dict[str, Any]:
+        """Returns their page tables."""
+        if self._zeroes_blocks:
+            self._layout.zero_unfilled(blocks, load.prefix_tokens, load.kept_tokens)
+        return self._layout.destination(blocks, load.kept_tokens, load.num_tokens)

@@ -51,6 +51,9 @@ class Claim:
     fingerprint: bytes | None
     was_offered: bool
     """The sender has answered its call already, so if it does not know the room, it never will."""
+    priority: int = 0
+    early_tokens: int = 0
+    """If the request has to wait for blocks: its tokens, which host memory may take meanwhile."""
 
 
 @attrs.frozen

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pdfsm import Event, KVSender
 from pdfsm.engine.identity import STALE
-from pdfsm.engine.outcomes import EXPIRED, Tally, is_final
+from pdfsm.engine.outcomes import EXPIRED, GONE, Tally, is_final
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Offer, Orders, Send, Stream
 from pdfsm.hosts.vllm._request_ids import request_of
@@ -77,6 +77,12 @@ class Sending:
         freed, self._freed = self._freed, set()
         return freed
 
+    def drain(self, timeout_s: float) -> None:
+        """No pass will run again, so only complete blocks are worth waiting for."""
+        for transfer_id in self._live - self._held.keys():
+            self.sender.abort(transfer_id, GONE)
+        self.hear(self.sender.drain(timeout_s))
+
     def hear(self, events: Sequence[Event]) -> None:
         for event in events:
             if is_final(event):
@@ -88,7 +94,7 @@ class Sending:
 
     def _send(self, order: Stream | Send, last: bool = True, **options: object) -> None:
         try:
-            tables = self._layout.tables(order.blocks, last)
+            tables = self._layout.source(order.blocks, order.num_tokens, last)
             self.sender.send(order.transfer_id, tables, order.num_tokens, last=last, **options)  # type: ignore[arg-type]
         except ValueError as error:
             self.sender.abort(order.transfer_id, f"its blocks cannot be sent: {error}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import attrs
 import msgspec
@@ -19,9 +19,10 @@ _CLAIM_TIMEOUT_S = 30.0
 
 
 class Options(msgspec.Struct, frozen=True):
-    """All but the first have the names and the defaults of `NixlConnector`'s."""
+    """All but the first two have the names and the defaults of `NixlConnector`'s."""
 
     trust_transfer_id: bool = False
+    host_memory_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
     bidirectional_kv_xfer: bool = False
     kv_recompute_threshold: int = 64
     decoder_kv_blocks_ttl: float = 480.0

@@ -21,6 +21,9 @@ _KINDS: dict[str, Kind] = {
     "SlidingWindowSpec": "window",
     "SlidingWindowMLASpec": "window",
     "SlidingWindowManager": "window",
+    "DFlashSlidingWindowManager": "window",
+    "ChunkedLocalAttentionSpec": "window",
+    "ChunkedLocalAttentionManager": "window",
     "MambaSpec": "state",
     "MambaManager": "state",
     "CircularBufferSpec": "ring",
@@ -37,10 +40,18 @@ class CacheGroup:
     """By layer. A pipeline stage may have none."""
     block_size: int
     window: int
-    """How many computed tokens a request keeps, or 0 for all."""
+    """How many computed tokens a request keeps at most, or 0 for all."""
+    is_chunked: bool
+    """Its window does not slide, but starts anew whenever it is full."""
     speculative_blocks: int
     is_prefix_cached: bool
     is_dcp_sharded: bool
+
+    def first_read(self, position: int) -> int:
+        """The first token that the one at `position` attends to."""
+        if self.is_chunked:
+            return position - position % (self.window + 1)
+        return max(0, position - self.window) if self.window else 0
 
 
 @contextlib.contextmanager
@@ -77,11 +88,16 @@ def cache_groups(kv_cache_config: Any) -> list[CacheGroup]:
         if name not in _KINDS or group.host_resident:
             cure = "Try --disable-hybrid-kv-cache-manager, or use another connector"
             raise ValueError(f"pdfsm cannot move KV cache group {index}, which has a {name}. {cure}")
-        is_window = _KINDS[name] == "window"
-        window = policy.sliding_window - 1 + policy.extra_retained_tokens if is_window else 0
+        window, is_chunked = 0, name.startswith("ChunkedLocal")
+        if is_chunked:
+            window = policy.attention_chunk_size - 1
+        elif _KINDS[name] == "window":
+            window = policy.sliding_window - 1 + policy.extra_retained_tokens
         spare = policy.num_speculative_blocks if _KINDS[name] == "state" else 0
         flags = about.prefix_cacheable, about.dcp_sharded
-        groups.append(CacheGroup(index, _KINDS[name], specs, about.block_size, window, spare, *flags))
+        groups.append(
+            CacheGroup(index, _KINDS[name], specs, about.block_size, window, is_chunked, spare, *flags)
+        )
     return groups
 
 

@@ -10,10 +10,11 @@ import attrs
 import torch
 from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_group
 
-from pdfsm import Config, KVReceiver, KVSender
+from pdfsm import Config, HostReceiver, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, Whereabouts
 from pdfsm.engine.identity import ModelIdentity
 from pdfsm.engine.outcomes import Tally
+from pdfsm.hosts.vllm._early_loading import EarlyLoading
 from pdfsm.hosts.vllm._engine import Engine
 from pdfsm.hosts.vllm._identity import ENGINE, WorkerWeights
 from pdfsm.hosts.vllm._layout import CacheLayout
@@ -23,6 +24,8 @@ from pdfsm.hosts.vllm._sending import Sending
 from pdfsm.hosts.vllm._steps import StepEnds
 
 _NEVER_S = 1e9
+# vLLM gives a worker 5 s to exit.
+_DRAIN_S = 3.0
 
 
 class Worker:
@@ -45,6 +48,7 @@ class Worker:
         self.tally = Tally(ranks.rank_in_group == 0 and stages.rank_in_group == stages.world_size - 1)
         self.sending: Sending | None = None
         self.loading: Loading | None = None
+        self.early: EarlyLoading | None = None
         self.address: tuple[str, int] | None = None
         self._freed, self._ended = set[str](), dict[str, bool]()
         self._identity: ModelIdentity | None = None
@@ -78,20 +82,30 @@ class Worker:
         if engine.receives and self.loading is None:
             receiver = KVReceiver(cache, self._place(engine.sends), self._group)
             self.loading = Loading(receiver, self._layout, self.tally, self._steps, engine.zeroes_blocks)
+            if budget_bytes := engine.options.host_memory_bytes:
+                config = self._place(engine.sends + 1)
+                receiver = HostReceiver(cache, config, self._group, budget_bytes=budget_bytes)
+                self.early = EarlyLoading(
+                    receiver, self._layout, self.tally, self._steps, engine.zeroes_blocks
+                )
 
     def stop(self) -> None:
         """Afterwards nothing touches the cache. What this ends is reported with the next step."""
-        sending, loading, self.sending, self.loading = self.sending, self.loading, None, None
+        sending, loadings = self.sending, self._loadings
+        self.sending = self.loading = self.early = None
         if sending is not None:
             sending.hear(sending.sender.close())
             self._freed |= sending.poll(0)
-        if loading is not None:
+        for loading in loadings:
             loading.hear(loading.receiver.close(), can_retry=False)
             self._ended |= loading.poll(0)
             self._freed |= loading.take_freed()
 
     def close(self) -> None:
-        self._resources.close()
+        """Decodes may still take the blocks that are held for them. What is loading has no use any more."""
+        with self._resources:
+            if self.sending is not None:
+                self.sending.drain(_DRAIN_S)
 
     def obey(self, orders: Orders) -> None:
         if self._identity is not None:
@@ -101,7 +115,7 @@ class Worker:
         else:
             self._freed.update(each.request_id for each in orders.sender if isinstance(each, Send))
         if self.loading is not None:
-            self.loading.obey(orders.receiver)
+            self.loading.obey(orders.receiver if self.early is None else self.early.take(orders.receiver))
         else:
             self._freed.update(each.request_id for each in orders.receiver if isinstance(each, Linger))
 
@@ -111,22 +125,27 @@ class Worker:
         freed, ended, self._freed, self._ended = self._freed, self._ended, set(), {}
         if self.sending is not None:
             freed |= self.sending.poll(polls)
-        if self.loading is not None:
-            ended |= self.loading.poll(polls)
-            freed |= self.loading.take_freed()
+        for loading in self._loadings:
+            ended |= loading.poll(polls)
+            freed |= loading.take_freed()
         return freed, ended
+
+    @property
+    def _loadings(self) -> list[Loading]:
+        return [each for each in (self.loading, self.early) if each is not None]
 
     def _note_identity(self, is_stale: bool) -> None:
         assert self._identity is not None
         self._config = attrs.evolve(self._config, model_id=self._identity.kv_id)
-        for side in (self.sending, self.loading):
+        for side in (self.sending, *self._loadings):
             if side is not None:
                 side.set_model_id(self._identity.kv_id, is_stale)
 
     def _place(self, role: int) -> Config:
-        """Each DP engine, and each of its roles, serves metrics on ports of its own."""
+        """Each DP engine, and each of its endpoints, serves metrics on ports of its own."""
         engine, port = self._engine, self._config.metrics_port
-        earlier = engine.vllm_config.parallel_config.data_parallel_index * (engine.sends + engine.receives)
+        roles = engine.sends + engine.receives * (2 if engine.options.host_memory_bytes else 1)
+        earlier = engine.vllm_config.parallel_config.data_parallel_index * roles
         return attrs.evolve(self._config, metrics_port=port and port + (earlier + role) * self._workers)
 
     def _serve(self) -> int:

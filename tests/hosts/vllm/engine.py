@@ -1,4 +1,4 @@
-"""Calls the connector in vLLM's order: its scheduler half here, and its worker halves in real processes."""
+"""For a GPU without vLLM: the connector's scheduler half here, and its worker halves in real processes."""
 
 import dataclasses
 import json
@@ -138,6 +138,7 @@ class Request:
         self.request_id, self.prompt_token_ids, self.kv_transfer_params = request_id, list(prompt), params
         self.num_prompt_tokens, self.num_computed_tokens = len(prompt), 0
         self.all_token_ids, self.abort_immediately = self.prompt_token_ids, False
+        self.skip_reading_external_kv, self.status = False, SimpleNamespace(name="WAITING")
         self.lora_request = self.mm_features = self.prompt_embeds = None
         self.blocks, self.finish_reason, self.priority = [], None, 0
         self.output_token_ids, self.sampling_params = [], SimpleNamespace(num_logprobs=None, min_tokens=1)

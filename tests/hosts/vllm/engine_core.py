@@ -1,6 +1,7 @@
 """vLLM's own engine core, scheduler, cache manager and V2 connector hooks, with threads for workers."""
 
 import concurrent.futures
+import contextlib
 import inspect
 import json
 import threading
@@ -12,9 +13,15 @@ import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.model_executor.models import ModelRegistry
+from vllm.multimodal.inputs import (
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
 from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
@@ -26,15 +33,18 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from pdfsm.hosts.vllm import _worker
 from tests.engine import checkpoints
-from tests.hosts.vllm.model_stand_in import BLOCK_SIZE, MAX_TOKENS, PAGE_BYTES, Shard, histories
+from tests.hosts.vllm.model_stand_in import BLOCK_SIZE, MAX_TOKENS, PAGE_BYTES, Architecture, Shard, histories
 
 PDFSM = {"kv_connector": "PdfsmConnector", "kv_connector_module_path": "pdfsm.hosts.vllm"}
+TELLS_OF_SLEEP = hasattr(KVConnectorBase_V1, "restore_kv_caches")
 _own = threading.local()
 _worker.get_tp_group, _worker.get_pp_group = lambda: _own.worker.ranks, lambda: _own.worker.stages
 _worker.get_pcp_group = lambda: _own.worker.contexts
 # What the CPU's kernels cannot do is no concern here.
 type(current_platform).check_and_update_config = classmethod(lambda *_: None)
 runner_hooks.get_kv_transfer_group = lambda: _own.worker.connector
+for _name in "LlamaForCausalLM", "EagleLlamaForCausalLM", "MixtralForCausalLM", "DeepSeekMTPModel":
+    ModelRegistry.register_model(_name, Architecture)
 
 
 class _Encoded(Request):
@@ -73,6 +83,21 @@ class Worker:
         """As a trainer's extension does."""
         self.get_model().load_weights(checkpoints.weights(seed).items())
 
+    def sleep(self, level=1):
+        self.discard(("kv_cache",))
+
+    def discard(self, tags):
+        """As vLLM's worker does, which tells the connector from 0.33."""
+        if TELLS_OF_SLEEP:
+            self.connector.unregister_kv_caches()
+        self.slept_with = self.connector._worker.sending, self.connector._worker.loading
+        for _, shard in self.shards.values():
+            shard.tensor.zero_()
+
+    def wake_up(self, tags=None):
+        if TELLS_OF_SLEEP and (tags is None or "kv_cache" in tags):
+            self.connector.restore_kv_caches()
+
     def get_kv_cache_spec(self):
         ranks, cache = self.engine.parallel.tensor_parallel_size, self.engine.config.cache_config
         return {name: layer.describe(ranks, cache) for name, (_, layer) in self.layers.items()}
@@ -94,7 +119,8 @@ class Worker:
             self.stage, parallel.pipeline_parallel_size, store(f"r{self.rank}-{self.context}", engine.store)
         )
         self.contexts = SimpleNamespace(rank_in_group=self.context)
-        tensors = allocate_kv_cache(config, torch.device("cpu"), KVCacheLayout[engine.layout])
+        split = engine.kernel_block_size and [engine.kernel_block_size] * len(config.kv_cache_groups)
+        tensors = allocate_kv_cache(config, torch.device("cpu"), KVCacheLayout[engine.layout], split)
         self.shards = {}
         for group_index, group in enumerate(config.kv_cache_groups):
             block_size = getattr(group, "kv_cache_spec", group).block_size
@@ -117,8 +143,9 @@ class Worker:
         for name, (_, layer) in self.layers.items() if work else ():
             group, shard = self.shards[name]
             for request_id, history, tables, start, stop in work:
-                if not shard.forward(history, tables[group], start, stop) and not layer.is_draft:
-                    self.engine.wrong.add((request_id, name, self.rank))
+                if not shard.forward(history, tables[group], start, stop):
+                    wrong = self.engine.wrong_drafts if layer.is_draft else self.engine.wrong
+                    wrong.add((request_id, name, self.rank))
             if not layer.is_state:
                 self.connector.save_kv_layer(name, shard.tensor, None)
             self.engine.after_layer(name)
@@ -128,6 +155,7 @@ class Worker:
         return result.kv_connector_output
 
     def shutdown(self):
+        self.connector.unregister_kv_caches()  # Without waiting for any decode.
         self.connector.shutdown()
 
 
@@ -138,7 +166,7 @@ class ThreadExecutor(Executor):
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False, **_):
         if not hasattr(self.engine.workers[0], str(method)):
             return []
-        return self.engine.on_workers(lambda worker: getattr(worker, method)(*args))
+        return self.engine.on_workers(lambda worker: getattr(worker, method)(*args, **(kwargs or {})))
 
     def execute_model(self, output, non_block=False):
         scheduler, work = self.engine.core.scheduler, []
@@ -177,7 +205,16 @@ class ThreadExecutor(Executor):
 
 class Engine:
     def __init__(
-        self, folder, layers, role, layout="LBNHC", settings=None, transfer=None, parallel=None, **arguments
+        self,
+        folder,
+        layers,
+        role,
+        layout="LBNHC",
+        settings=None,
+        transfer=None,
+        parallel=None,
+        kernel_block_size=None,
+        **arguments,
     ):
         """`parallel` is set after vLLM's checks, which want a GPU for most of it."""
         settings = {"staging_bytes": 16 * PAGE_BYTES, "claim_timeout_s": 3600} | (settings or {})
@@ -205,6 +242,7 @@ class Engine:
                 mamba_block_size=BLOCK_SIZE if is_cached else MAX_TOKENS,
             )
         self.store, self.wrong, self.computed, self.stats = torch.distributed.HashStore(), set(), {}, []
+        self.kernel_block_size, self.wrong_drafts = kernel_block_size, set()
         self.tokens, self.endings, self.after_layer = {}, {}, lambda name: None
         self.workers = [
             Worker(self, stage, context, rank)
@@ -215,7 +253,7 @@ class Engine:
         self.parallel.world_size = len(self.workers)
         for index, layer in enumerate(layers):
             backend = SimpleNamespace(get_name=lambda layer=layer: layer.backend)
-            module = SimpleNamespace(get_attn_backend=lambda backend=backend: backend)
+            module = SimpleNamespace(get_attn_backend=lambda backend=backend: backend, isa=layer.isa)
             vars(module).update({} if layer.is_state else {"impl": None})
             module._k_scale = module._v_scale = torch.tensor(layer.scale)
             self.config.compilation_config.static_forward_context[f"model.layers.{index}.attn"] = module
@@ -226,14 +264,19 @@ class Engine:
     def on_workers(self, function):
         return [each.result() for each in [worker.thread.submit(function, worker) for worker in self.workers]]
 
-    def add(self, request_id, prompt, params=None, max_tokens=1, logprobs=None, image=None):
+    def add(self, request_id, prompt, params=None, max_tokens=1, image=None, fields=None, **sampling):
+        """`image` is vLLM's name for it, and its pixels' value. `fields` are the request's."""
         extra = params and {"kv_transfer_params": json.loads(json.dumps(params))}
-        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, logprobs=logprobs)
+        sampling = SamplingParams(max_tokens=max_tokens, extra_args=extra, **sampling)
         hasher = self.core.request_block_hasher
-        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher)
+        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher, **(fields or {}))
         if image is not None:  # As if its encoder had run.
-            request.mm_features = [MultiModalFeatureSpec(None, "image", image, PlaceholderRange(2, 4), image)]
+            name, pixel = image
+            data = MultiModalKwargsItem(pixels=MultiModalFieldElem(torch.full((3, 8), pixel), None))
+            request.mm_features = [MultiModalFeatureSpec(data, "image", name, PlaceholderRange(2, 4), name)]
             request.__class__ = _Encoded
+        self.endings.pop(request_id, None)
+        self.computed.pop(request_id, None)
         self.core.add_request(request)
 
     def step(self):
@@ -249,14 +292,30 @@ class Engine:
     def is_idle(self):
         return not self.core.scheduler.requests and self.core.scheduler.kv_cache_manager.usage == 0
 
+    @property
+    def half(self):
+        """The connector's, in the first worker."""
+        return self.workers[0].connector._worker
+
+    def count(self, figure):
+        return sum(sum(each.get(figure, ())) for each in self.stats)
+
+    @contextlib.contextmanager
+    def full(self):
+        """No request gets a block meanwhile."""
+        pool = self.core.scheduler.kv_cache_manager.block_pool
+        blocks = pool.get_new_blocks(pool.get_num_free_blocks())
+        yield
+        pool.free_blocks(blocks)
+
     def close(self):
         self.on_workers(Worker.shutdown)
-        for worker in self.workers:
-            worker.thread.shutdown()
+        while self.workers:
+            self.workers.pop().thread.shutdown()
 
 
 def until(condition, *engines):
-    deadline = time.monotonic() + 40
+    deadline = time.monotonic() + 8
     while not condition():
         assert time.monotonic() < deadline
         for engine in engines:

@@ -23,6 +23,8 @@ class Layer:
     tokens_per_state: int = 1
     scale: float = 1.0
     is_draft: bool = False
+    isa: str = ""
+    chunk: int = 32
 
     @property
     def is_state(self):
@@ -37,9 +39,17 @@ class Layer:
             return self._describe_state(ranks, cache_config)
         if self.kind == "mla":
             spec = specs.MLAAttentionSpec(**shape, num_kv_heads=1, tokens_per_state=self.tokens_per_state)
-        elif self.kind == "window":
-            manager, policy = "SlidingWindowManager", {"sliding_window": WINDOW}
-            kind = specs.AttentionSpec if HAS_MANAGERS else specs.SlidingWindowSpec
+        elif self.kind in ("window", "chunked", "dflash", "cross"):
+            name, policy = {
+                "window": ("SlidingWindow", {"sliding_window": WINDOW}),
+                "chunked": ("ChunkedLocalAttention", {"attention_chunk_size": self.chunk}),
+                "dflash": ("DFlashSlidingWindow", {"sliding_window": WINDOW, "num_speculative_tokens": 2}),
+                "cross": ("CrossAttention", {}),
+            }[self.kind]
+            manager, kind = (
+                f"{name}Manager",
+                getattr(specs, "AttentionSpec" if HAS_MANAGERS else f"{name}Spec"),
+            )
             spec = kind(**shape, **heads, **({} if HAS_MANAGERS else policy))
         else:
             spec = (specs.AttentionSpec if HAS_MANAGERS else specs.FullAttentionSpec)(**shape, **heads)
@@ -81,6 +91,18 @@ class Layer:
         return conv if is_conv_state_dim_first() else conv.T, share(0, 256).view(-1, 8, 8)
 
 
+class Architecture(torch.nn.Module):
+    """To learn what one of its own can do, vLLM would import all of its kernels in a new process."""
+
+    def __init__(self, *, vllm_config, prefix=""): ...
+
+    def embed_input_ids(self, input_ids): ...
+
+    def forward(self, input_ids, positions): ...
+
+    def compute_logits(self, hidden_states): ...
+
+
 def histories(tokens):
     """For each position, a number that depends on all tokens up to it."""
     return list(itertools.accumulate(tokens, lambda so_far, token: (so_far * 31 + token) % 1000003))
@@ -108,7 +130,8 @@ class Shard:
             for state, wanted in self._states(history, table, stop):
                 state.copy_(wanted)
             return is_right
-        first = max(0, start - WINDOW + 1) if self.layer.kind == "window" else 0
+        first = max(0, start - WINDOW + 1) if self.layer.kind in ("window", "dflash") else 0
+        first = start - start % self.layer.chunk if self.layer.kind == "chunked" else first
         is_right = all(torch.equal(*each) for each in self._cells(history, table, range(first, start)))
         for cell, wanted in self._cells(history, table, range(start, stop)):
             cell.copy_(wanted)

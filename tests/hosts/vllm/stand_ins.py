@@ -1,4 +1,4 @@
-"""Imports the connector over stand-ins for vLLM, for quick tests. `test_releases.py` has the real classes."""
+"""Imports the connector over stand-ins for vLLM, for `tests/gpu`. All other tests have the real classes."""
 
 import dataclasses
 import enum

@@ -4,7 +4,6 @@ The stand-in model checks every value that a forward pass would read, so a wrong
 """
 
 import inspect
-import logging
 import re
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-pytest.importorskip("vllm.v1", reason="this runs in vLLM's environment: tools/run vllm releases")
+pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
 
 import vllm
 from prometheus_client import REGISTRY
@@ -24,73 +23,24 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from pdfsm import FirstToken
-from pdfsm.engine import outcomes
 from pdfsm.engine.hooks import wrap
 from pdfsm.hosts.vllm import PdfsmConnector, _buffers, _memory
-from tests.engine import checkpoints
-from tests.hosts.vllm.engine_core import PDFSM, Engine, until
+from tests.hosts.vllm.engine_core import PDFSM, until
 from tests.hosts.vllm.model_stand_in import Layer
+from tests.hosts.vllm.pairs import (
+    DENSE,
+    MLA,
+    MODELS,
+    PACKED,
+    PREFILL,
+    check_serving,
+    paired,
+    ranks,
+    refusal,
+    serve,
+)
 
-PREFILL = {"do_remote_decode": True}
-DENSE = [Layer()] * 4
-MLA = Layer("mla", "FLASHMLA")
-MODELS = {
-    "dense": DENSE,
-    "fp8": [Layer(dtype=torch.uint8)] * 2,
-    "window": [Layer("window"), Layer()] * 2,
-    "mla": [MLA] * 2,
-    "sparse": [Layer("mla", "FLASHMLA_SPARSE"), Layer("mla", "DEEPSEEK_V32_INDEXER", dtype=torch.uint8)] * 2,
-    "compressed": [MLA, Layer("mla", "FLASHMLA_SPARSE", tokens_per_state=4)],
-    "mamba2": [Layer("mamba2"), Layer()] * 2,
-    "gdn": [Layer("gdn"), Layer()] * 2,
-}
-
-
-def ranks(tp=1, pp=1, dcp=1, interleave=1, pcp=1):
-    sizes = {"tensor": tp, "pipeline": pp, "decode_context": dcp, "prefill_context": pcp}
-    names = {f"{name}_parallel_size": size for name, size in sizes.items()}
-    return {"parallel": names | {"cp_kv_cache_interleave_size": interleave}}
-
-
-@pytest.fixture
-def start(tmp_path):
-    shape = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 4}
-    model = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "vocab_size": 1000,
-        "n_groups": 1,
-        **shape,
-    }
-    checkpoints.save(tmp_path, checkpoints.weights(0), config=model)
-    engines = []
-
-    def start(layers, prefill=None, decode=None, **both):
-        for role, own in ("kv_producer", prefill), ("kv_consumer", decode):
-            engines.append(Engine(tmp_path, role=role, **({"layers": layers} | both | (own or {}))))
-        return engines[-2:]
-
-    yield start
-    for engine in engines:
-        engine.close()
-    assert not any(engine.wrong for engine in engines)
-
-
-def serve(prefill, decode, request_id, prompt, params=PREFILL, max_tokens=3):
-    """Returns how many of the prompt's tokens decode computed itself."""
-    prefill.add(request_id, prompt, params)
-    until(lambda: request_id in prefill.endings, prefill, decode)
-    decode.add(request_id, prompt, prefill.endings[request_id][1], max_tokens)
-    until(lambda: request_id in decode.endings and prefill.is_idle, prefill, decode)
-    assert decode.endings[request_id][0] == "length" and not decode.wrong
-    return decode.computed[request_id] - (max_tokens - 1)
-
-
-def check_serving(prefill, decode):
-    # The window's first token ends a block at 40 tokens. The last two find a prefix cached, and then all.
-    prompts = [range(5), range(100, 140), range(200, 264), range(300, 401), range(300, 430), range(200, 265)]
-    assert [serve(prefill, decode, str(at), prompt) for at, prompt in enumerate(prompts)] == [1] * 6
-    until(lambda: decode.is_idle, decode)
+pytest_plugins = ["tests.hosts.vllm.pairs"]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -106,10 +56,28 @@ def test_a_window_arrives_wherever_its_edges_fall(start):
         assert serve(prefill, decode, str(length), range(length * 7, length * 8)) == 1
 
 
+@pytest.mark.parametrize("chunk", [32, 24])
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_chunk_of_local_attention_arrives_wherever_its_edges_fall(start, chunk, is_cached):
+    prefill, decode = start([Layer("chunked", chunk=chunk), Layer()], enable_prefix_caching=is_cached)
+    assert [each.is_chunked for each in decode.half._engine.groups].count(True) == 1
+    for length in 2, 17, chunk, chunk + 1, chunk + 2, 2 * chunk, 2 * chunk + 1, 3 * chunk + 1, 113:
+        assert serve(prefill, decode, str(length), range(length * 7, length * 8)) == 1
+
+
+def test_packed_blocks_are_split_by_head(start):
+    check_serving(*start([PACKED] * 2, None, ranks(2), layout="LBHNC"))
+
+
+def test_ranks_that_share_a_head(start):
+    heads = {"num_key_value_heads": 2}
+    check_serving(*start([Layer(heads=2)] * 2, ranks(4), ranks(2), hf_overrides=heads))
+
+
 @pytest.mark.parametrize("model", ["dense", "window"])
 def test_prefill_sends_its_first_token_with_logprobs(start, model):
     prefill, decode = start(MODELS[model])
-    loading, events = decode.workers[0].connector._worker.loading, []
+    loading, events = decode.half.loading, []
     wrap(loading, "hear", lambda hear, heard, **options: (events.extend(heard), hear(heard, **options)))
     prefill.add("cached", range(33))
     until(lambda: prefill.endings, prefill)
@@ -145,21 +113,12 @@ def test_hybrid_models_without_prefix_caching(start, model):
         ),
         pytest.param("mla", ranks(pcp=2), ranks(), id="pcp2-tp1"),
         pytest.param("dense", {"block_size": 32}, {"layout": "LBHNC"}, id="block-size-and-order"),
+        pytest.param("dense", {"kernel_block_size": 4}, {"layout": "LHBNC"} | ranks(2), id="split-blocks"),
         pytest.param("dense", {"layout": "BLHNC"}, ranks(2), id="cross-layer-blocks"),
     ],
 )
 def test_parallel_shapes(start, model, prefill, decode):
     check_serving(*start(MODELS[model], prefill, decode))
-
-
-def paired(prefill, transfer_id):
-    host, port = prefill.workers[0].connector._worker.address
-    source = {"remote_bootstrap_addr": f"http://{host}:{port}", "remote_engine_id": "any"}
-    return PREFILL | {"transfer_id": transfer_id}, {
-        "do_remote_prefill": True,
-        "transfer_id": transfer_id,
-        **source,
-    }
 
 
 @pytest.mark.parametrize("model", ["dense", "mamba2"])
@@ -173,9 +132,9 @@ def test_with_a_transfer_id_each_layer_leaves_while_the_next_is_computed(start, 
             moved.append(receiver.stats().bytes_moved)
 
     prefill, decode = start(MODELS[model])
-    receiver, moved, params = decode.workers[0].connector._worker.loading.receiver, [0], paired(prefill, "x")
+    receiver, moved, params = decode.half.loading.receiver, [0], paired(prefill, "x")
     decode.add("r", range(129), params[1], 2)
-    until(lambda: decode.workers[0].connector._worker.loading._live, decode)
+    until(lambda: decode.half.loading._live, decode)
     prefill.after_layer = pause
     prefill.add("r", range(129), params[0])
     until(lambda: decode.endings and prefill.is_idle, prefill, decode)
@@ -187,7 +146,7 @@ def test_a_preempted_prefill_is_sent_again(start):
     params = paired(prefill, "x")
     decode.add("r", range(200), params[1], 2)
     prefill.add("r", range(200), params[0])
-    until(lambda: decode.workers[0].connector._worker.loading.receiver.stats().bytes_moved, decode, prefill)
+    until(lambda: decode.half.loading.receiver.stats().bytes_moved, decode, prefill)
     assert prefill.core.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert prefill.core.scheduler.requests["r"].num_preemptions
     until(lambda: decode.endings and prefill.is_idle, prefill, decode)
@@ -213,25 +172,10 @@ def test_a_failed_load_of_a_hybrid_model_follows_the_policy(start, policy):
     prefill, decode = start(MODELS["mamba2"], transfer=PDFSM | {"kv_load_failure_policy": policy})
     prefill.add("r", range(70), PREFILL)
     until(lambda: prefill.endings, prefill)
-    prefill.workers[0].connector.shutdown()
+    prefill.close()
     decode.add("r", range(70), prefill.endings["r"][1])
     until(lambda: decode.endings and decode.is_idle, decode)
     assert decode.endings["r"][0] == ("error" if policy == "fail" else "length")
-
-
-@pytest.mark.skipif(not hasattr(KVConnectorBase_V1, "restore_kv_caches"), reason="it has no such hooks")
-def test_sleep_and_wake(start):
-    prefill, decode = start(DENSE, ranks(2))
-    assert serve(prefill, decode, "before", range(40)) == 1
-    for engine in prefill, decode:
-        for _ in range(2):
-            engine.on_workers(lambda worker: worker.connector.unregister_kv_caches())
-        assert not any(
-            each.connector._worker.sending or each.connector._worker.loading for each in engine.workers
-        )
-        for _ in range(2):
-            engine.on_workers(lambda worker: worker.connector.restore_kv_caches())
-    assert serve(prefill, decode, "after", range(50, 90)) == 1
 
 
 @pytest.mark.skipif(not hasattr(KVConnectorBase_V1, "kv_cache_access"), reason="it has no virtual memory")
@@ -250,6 +194,23 @@ def test_a_virtual_cache_is_made_exportable_and_leaves_room_for_the_rings(start,
     assert "reserve_mm_ipc_gpu_memory" in cache.measure_kv_cache_blocks.__code__.co_names
 
 
+@pytest.mark.parametrize("call", ["sleep", "discard"])
+def test_sleep_and_wake(start, monkeypatch, call):
+    monkeypatch.setattr(type(current_platform), "is_sleep_mode_available", lambda _: True)
+    monkeypatch.setattr("vllm.config.model.is_cumem_allocator_available", lambda: True, raising=False)
+    prefill, decode = start(DENSE, ranks(2), enable_sleep_mode=True)
+    assert serve(prefill, decode, "before", range(40)) == 1
+    for engine in prefill, decode:
+        assert engine.core.reset_prefix_cache()
+        engine.core.collective_rpc(call, args=(1 if call == "sleep" else ("kv_cache",),))
+        engine.core.collective_rpc("wake_up", kwargs={"tags": ["weights"]})
+        assert {each.slept_with for each in engine.workers} == {(None, None)}
+        assert not engine.half.sending and not engine.half.loading
+        for tags in ["kv_cache"], None:
+            engine.core.collective_rpc("wake_up", kwargs={"tags": tags})
+    assert serve(prefill, decode, "after", range(40)) == 1
+
+
 def test_a_pause_does_not_wait_for_blocks_that_nobody_asks_for(start):
     prefill, _ = start(DENSE)
     prefill.add("r", range(40), PREFILL)
@@ -261,22 +222,15 @@ def test_a_pause_does_not_wait_for_blocks_that_nobody_asks_for(start):
 
 def test_a_decode_that_gets_no_images_loads_them_and_keeps_them_apart(start):
     prefill, decode = start(DENSE)
-    stats = decode.workers[0].connector._worker.loading.receiver.stats
+    stats = decode.half.loading.receiver.stats
     for name, image, loaded_tokens in ("a", "red", 40), ("b", "blue", 40), ("c", "red", 8):
         before = stats().bytes_moved
-        prefill.add(name, range(40), PREFILL, image=image)
+        prefill.add(name, range(40), PREFILL, image=(image, len(image)))
         until(lambda name=name: name in prefill.endings, prefill)
         decode.add(name, range(40), prefill.endings[name][1])
         until(lambda name=name: name in decode.endings, prefill, decode)
         assert decode.endings[name][0] == "length"
         assert stats().bytes_moved - before == loaded_tokens * 4 * 4 * 32 * 4
-
-
-@pytest.mark.parametrize("drafting", [0, 1], ids=["prefill", "decode"])
-def test_one_side_alone_has_a_draft_s_layer(start, drafting):
-    ngram = {"method": "ngram", "num_speculative_tokens": 1, "prompt_lookup_max": 2}
-    own = {"layers": [*DENSE, Layer(is_draft=True)], "speculative_config": ngram, "async_scheduling": False}
-    check_serving(*start(DENSE, *[own, None][:: -1 if drafting else 1]))
 
 
 def test_inside_a_multi_connector_it_serves_and_reports(start):
@@ -293,25 +247,6 @@ def test_inside_a_multi_connector_it_serves_and_reports(start):
     assert "'pdfsm loads done': 1" in lines[0]
     moved = REGISTRY.get_sample_value("vllm:pdfsm_bytes_total", {"engine": "0", "direction": "load"})
     assert moved == 40 * 4 * 4 * 32 * 4
-
-
-def refusal(prefill, decode, caplog, request_id="refused"):
-    """Returns what decode logs."""
-    caplog.clear()
-    if request_id not in prefill.core.scheduler.requests:
-        prefill.add(request_id, range(40), PREFILL)
-    until(lambda: request_id in prefill.endings, prefill, decode)
-    decode.add(request_id, range(40), prefill.endings[request_id][1])
-    until(lambda: request_id in decode.endings and prefill.is_idle and decode.is_idle, prefill, decode)
-    assert decode.endings[request_id][0] == "error"
-    return caplog.text
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    """vLLM keeps its log from pytest's handler, and replaces its own handlers as it starts."""
-    monkeypatch.setattr(outcomes, "_log", logging.getLogger("test"))
-    return caplog
 
 
 def test_the_id_follows_the_weights_and_their_version(start, log):
@@ -338,7 +273,7 @@ def test_a_load_that_ended_just_before_an_update_is_not_used(start):
     prefill.add("r", range(40), PREFILL)
     until(lambda: prefill.endings, prefill)
     decode.add("r", range(40), prefill.endings["r"][1])
-    loading = decode.workers[0].connector._worker.loading
+    loading = decode.half.loading
     loading.poll = lambda polls: {}
     until(lambda: prefill.is_idle, prefill, decode)
     del loading.poll

@@ -3,24 +3,27 @@
 import asyncio
 import contextlib
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
 
+pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
+
+from vllm.config import KVTransferConfig, ParallelConfig
+
 from pdfsm import Config
 from pdfsm.engine import asgi
 from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer
-from tests.hosts.vllm.engine import Model, configs
+from pdfsm.hosts.vllm import SGLangRouterMiddleware
 
 ROOM = {"bootstrap_host": "127.0.0.1", "bootstrap_port": 8998, "bootstrap_room": 7}
 
 
 def server(role, connector="PdfsmConnector", engines=1, **settings):
-    vllm_config, _ = configs(Model(), role, **settings)
-    vllm_config.kv_transfer_config.kv_connector = connector
-    vars(vllm_config.parallel_config).update(data_parallel_size=engines, data_parallel_external_lb=False)
-    return vllm_config
+    transfer = KVTransferConfig(kv_connector=connector, kv_role=role, kv_connector_extra_config=settings)
+    parallel = ParallelConfig()
+    parallel.data_parallel_size = engines
+    return SimpleNamespace(kv_transfer_config=transfer, parallel_config=parallel)
 
 
 def post(vllm_config, body):
@@ -43,7 +46,7 @@ def post(vllm_config, body):
     client = SimpleNamespace(notify_kv_transfer_request_rejected=notify)
     app = SimpleNamespace(state=SimpleNamespace(vllm_config=vllm_config, engine_client=client))
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "app": app}
-    asyncio.run(sys.modules["pdfsm.hosts.vllm"].SGLangRouterMiddleware(echo)(scope, receive, send))
+    asyncio.run(SGLangRouterMiddleware(echo)(scope, receive, send))
     return sent[0]["status"], json.loads(sent[1]["body"]), told
 
 

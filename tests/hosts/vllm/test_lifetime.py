@@ -1,0 +1,69 @@
+"""What prefill does with the blocks that it holds when decode dies, and when it is stopped itself."""
+
+import pytest
+
+pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
+
+from pdfsm.engine.fingerprint import fingerprint
+from pdfsm.engine.handover import HandOver, Place
+from pdfsm.hosts.vllm import _worker
+from pdfsm.hosts.vllm._settings import read_settings
+from tests.cluster import Cluster
+from tests.engine import peers
+from tests.hosts.vllm.engine_core import until
+from tests.hosts.vllm.pairs import PREFILL, await_claims, ending, offer, ranks
+from tests.pools import attention
+
+pytest_plugins = ["tests.hosts.vllm.pairs"]
+PROMPT = range(40)
+NIXL_LEASE_S = 30
+
+
+@pytest.mark.parametrize(("death", "peer_timeout_s"), [("kill", 3600), ("freeze", 2)])
+def test_claimed_blocks_are_let_go_when_decode_dies(engine, death, peer_timeout_s):
+    """The lease is an hour here. A closed link frees them at once, and silence after `peer_timeout_s`."""
+    defaults = read_settings({})[0]
+    assert defaults.peer_timeout_s < defaults.claim_timeout_s <= NIXL_LEASE_S
+    prefill = engine("kv_producer", settings={"model_id": peers.MODEL_ID, "peer_timeout_s": peer_timeout_s})
+    with Cluster() as cluster:
+        decode = cluster.receiver(
+            attention(4, dim=16, dtype=prefill.layers[0].dtype), model_id=peers.MODEL_ID
+        )
+        source, mark = (
+            HandOver.from_params(offer(prefill, "r", PROMPT), peers.CONFIG, False),
+            fingerprint([*PROMPT]),
+        )
+        decode.register("r", source.source(Place(), mark), fingerprint=mark)
+        await_claims(prefill)
+        assert not prefill.is_idle
+        getattr(decode, death)()
+        until(lambda: prefill.is_idle, prefill)
+    assert prefill.count("send failed") == 1
+
+
+def stop(prefill):
+    """As vLLM's workers do when they exit."""
+    return [each.thread.submit(each.connector.shutdown) for each in prefill.workers]
+
+
+@pytest.mark.parametrize("senders", [1, 2])
+def test_a_stopping_prefill_lets_decode_take_what_is_computed(start, monkeypatch, senders):
+    monkeypatch.setattr(_worker, "_DRAIN_S", 3600)
+    prefill, decode = start(prefill=ranks(senders))
+    params = offer(prefill, "r", PROMPT)
+    prefill.add("unfinished", range(500, 700), PREFILL)
+    prefill.step()
+    exits = stop(prefill)
+    decode.add("r", PROMPT, params)
+    assert ending("r", decode) == "length" and decode.computed["r"] == 1
+    assert [each.result(30) for each in exits] == [None] * senders
+
+
+def test_a_stopping_prefill_gives_up_on_a_decode_that_has_no_blocks(start, monkeypatch):
+    monkeypatch.setattr(_worker, "_DRAIN_S", 0.1)
+    prefill, decode = start(prefill=ranks(2))
+    with decode.full():
+        decode.add("r", PROMPT, offer(prefill, "r", PROMPT))
+        await_claims(prefill, decode)
+        assert [each.result(30) for each in stop(prefill)] == [None] * 2
+    assert ending("r", decode) == "error"
