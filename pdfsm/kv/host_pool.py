@@ -64,7 +64,7 @@ def _one_page(buffer: Buffer) -> torch.Tensor:
 def _twin(buffer: Buffer, rows: torch.Tensor) -> Buffer:
     """Each of the `rows` of bytes begins with a page. Its axes keep their order in memory, for long runs."""
     page = _one_page(buffer)
-    order = sorted(range(page.dim()), key=lambda axis: -page.stride(axis))
+    order = sorted(range(page.dim()), key=lambda axis: -page.stride()[axis])
     pages = rows[:, : page.nbytes].view(page.dtype).view(len(rows), *(page.shape[axis] for axis in order))
     pages = pages.permute(0, *(1 + order.index(axis) for axis in range(page.dim())))
     return attrs.evolve(buffer, tensor=pages.movedim(0, _axis_names(buffer).index("page")))

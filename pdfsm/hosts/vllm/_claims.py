@@ -10,6 +10,7 @@ from pdfsm import BootstrapInfo
 from pdfsm.engine.handover import HandOver
 from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
+from pdfsm.hosts.vllm._prompt_outputs import PromptOutputs
 from pdfsm.hosts.vllm._prompts import MEDIA, take_media
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 from pdfsm.hosts.vllm._versions import log, needs_whole_prompt
@@ -30,7 +31,8 @@ class _Pending:
 
 
 class Claims:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, outputs: PromptOutputs) -> None:
+        self._outputs = outputs
         self._orders: list[Claim | Load | Linger | Abort] = []
         self._arrivals: list[Any] = []
         """The requests that have come since the last step."""
@@ -46,6 +48,7 @@ class Claims:
             # vLLM computes the last token in any case, to sample from it.
             least = 1 if engine.unkept_tokens else 2
             self._claim(request, length - engine.withheld_tokens, length - engine.unkept_tokens, least)
+            self._outputs.take(request, length - engine.withheld_tokens)
             if needs_whole_prompt(request):  # vLLM will load nothing, so prefill need not wait for its turn.
                 self.load(request, None, 0)
         elif engine.options.bidirectional_kv_xfer and isinstance(params, dict):

@@ -26,6 +26,7 @@ from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._memory import cache_access
 from pdfsm.hosts.vllm._offers import Answer, Offers
 from pdfsm.hosts.vllm._orders import Orders
+from pdfsm.hosts.vllm._prompt_outputs import PromptOutputs
 from pdfsm.hosts.vllm._stats import PdfsmPromMetrics, PdfsmStats
 from pdfsm.hosts.vllm._worker import Worker
 
@@ -56,7 +57,10 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._follow_sleep(caller_with("model_runner", "wake_up"))
         if vllm_config.speculative_config and not _versions.holds_blocks_for_drafts(KVConnectorBase_V1):
             engine.loads_at_once = False
-        self._offers, self._claims, self._without_blocks = Offers(engine), Claims(engine), set[str]()
+        scheduler = caller_with("update_from_output")
+        self._outputs = outputs = PromptOutputs(engine, scheduler)
+        self._offers, self._claims = Offers(engine, scheduler, outputs), Claims(engine, outputs)
+        self._without_blocks = set[str]()
         self._worker: Worker | None = None
         self._step = 0
 
@@ -102,26 +106,33 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(group.index for group in self._engine.groups)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         self._offers.note_cached(request, num_computed_tokens)
         tokens = self._claims.tokens_to_load(request, num_computed_tokens)
+        if not tokens and self._outputs.must_wait(request):
+            return None, False
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._without_blocks.discard(request.request_id)
         self._claims.load(request, blocks, num_external_tokens)
 
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._outputs.give_back(connector_output.failed_recving)
+
     def request_finished(self, request: Any, block_ids: list[int]) -> Answer:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(self, request: Any, block_ids: Blocks) -> Answer:
         self._without_blocks.discard(request.request_id)
+        self._outputs.forget(request)
         is_held, params = self._offers.finish(request, block_ids)
         return self._claims.finish(request, may_linger=not is_held) or is_held, params
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         offers, claims, scheduled = self._offers, self._claims, scheduler_output.num_scheduled_tokens
         self._step += 1
+        self._outputs.give_back()
         offers.schedule(self._step, scheduled, lambda each: self._kv_cache_manager.get_block_ids(each))
         lease_s = offers.longest_lease_s(is_starved=bool(self._without_blocks) and not scheduled)
         orders = Orders(offers.orders, claims.take_orders(), self._step, bool(scheduled), lease_s)

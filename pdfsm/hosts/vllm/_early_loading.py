@@ -39,22 +39,22 @@ class EarlyLoading(Loading):
 
     def hear(self, events: Sequence[Event], can_retry: bool = True) -> None:
         self._arrived |= {each.request_id: each for each in events if isinstance(each, RemotePrefillDone)}
-        events = [each for each in events if not isinstance(each, RemotePrefillDone)]
+        told: list[Event] = [each for each in events if not isinstance(each, RemotePrefillDone)]
         for transfer_id, success in list(self._arrived.items()):
             transfer = self._live[transfer_id]
             if transfer.is_aborted:
-                events.append(Failed(transfer_id, FailureReason.ABORTED, CANCELLED))
+                told.append(Failed(transfer_id, FailureReason.ABORTED, CANCELLED))
             elif not can_retry:
-                events.append(Failed(transfer_id, FailureReason.CLOSED, "its engine has stopped"))
+                told.append(Failed(transfer_id, FailureReason.CLOSED, "its engine has stopped"))
             elif transfer.is_stale:
-                events.append(success)  # `Loading` fails it.
+                told.append(success)  # `Loading` fails it.
             elif transfer.load is not None:
-                events.append(self._fill(transfer.load) or success)
+                told.append(self._fill(transfer.load) or success)
             else:
                 continue
             del self._arrived[transfer_id]
             self.receiver.discard(transfer_id)
-        super().hear(events, can_retry)
+        super().hear(told, can_retry)
 
     def _claim(self, transfer: Transfer) -> None:
         super()._claim(transfer)

@@ -43,6 +43,9 @@ class Engine:
         is_one_of_several = parallel.data_parallel_size > 1 or re.search(r"_dp\d+$", self.id)
         self.splits_calls = bool(is_one_of_several) and not parallel.data_parallel_external_lb
         """The requests of one HTTP call may go to different engines."""
+        self.returns_experts = bool(vllm_config.aux_output_config.enabled)
+        if self.returns_experts and self.receives and _versions.release() == (0, 32):
+            raise ValueError("--enable-return-routed-experts on an engine that loads KV needs vLLM 0.33")
         if self.options.bidirectional_kv_xfer and has_state:
             raise ValueError("pdfsm cannot send recurrent state back to prefill: unset bidirectional_kv_xfer")
         if parallel.prefill_context_parallel_size > 1 and (

@@ -19,12 +19,12 @@ from pdfsm.engine.handover import (
     Ticket,
     next_room,
 )
-from pdfsm.engine.hooks import caller_with
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
-from pdfsm.hosts.vllm._first_tokens import FirstTokens
+from pdfsm.hosts.vllm._first_tokens import first_token
 from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._orders import Abort, Offer, Send, Stream
+from pdfsm.hosts.vllm._prompt_outputs import PromptOutputs
 from pdfsm.hosts.vllm._prompts import MEDIA, media_of
 from pdfsm.hosts.vllm._request_ids import call_and_place, name_transfer
 
@@ -46,14 +46,13 @@ class _Pending:
 
 
 class Offers:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, scheduler: Any, outputs: PromptOutputs) -> None:
         self.address: tuple[str, int] | None = None
         """Where this engine's workers serve bootstrap."""
         self.orders: list[Offer | Stream | Send | Abort] = []
         self._engine, self._pending = engine, dict[str, _Pending]()
         self._streaming: dict[str, _Pending] = {}
-        self._scheduler, self._step = caller_with("update_from_output"), 0
-        self._first_tokens = FirstTokens(self._scheduler, engine.config.max_top_logprobs)
+        self._scheduler, self._outputs, self._step = scheduler, outputs, 0
 
     def add(self, request: Any) -> None:
         """Opens the room now, so that it exists before any response names it."""
@@ -118,7 +117,8 @@ class Offers:
             self.orders.append(Abort(pending.offer.transfer_id, why_it_ended(request)))
             return False, None
         engine, transfer_id = self._engine, pending.offer.transfer_id
-        token = None if engine.withheld_tokens else self._first_tokens.of(request, pending.cached_tokens)
+        about = self._outputs.output, pending.cached_tokens, engine.config.max_top_logprobs
+        token = None if engine.withheld_tokens else first_token(request, *about)
         lease_s = engine.config.claim_timeout_s
         self.orders.append(
             Send(transfer_id, request.request_id, blocks, pending.num_tokens, lease_s, pending.step, token)
@@ -126,7 +126,8 @@ class Offers:
         if not pending.ticket.is_computed:
             return True, None
         media = media_of(request, pending.num_tokens)
-        return True, self._params(pending.ticket, blocks) | ({MEDIA: media} if media else {})
+        params = self._params(pending.ticket, blocks) | self._outputs.params(request, pending.num_tokens)
+        return True, params | ({MEDIA: media} if media else {})
 
     def _ticket(self, request: Any, transfer_id: str) -> tuple[Ticket, Place]:
         engine, (call, place) = self._engine, call_and_place(request.request_id)

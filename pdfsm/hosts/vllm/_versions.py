@@ -12,6 +12,8 @@ from typing import Any, Literal
 import attrs
 
 OLDEST, NEWEST = (0, 32), (0, 36)
+OTHER_PROMPT_SCORES = ("prompt_logprob_token_ids", "prompt_logprob_start")
+"""Sampling parameters of later releases."""
 Kind = Literal["full", "window", "state", "ring"]
 # By exact name, since subclasses keep other tokens. Until 0.34 the spec tells, and from 0.35 the manager.
 _KINDS: dict[str, Kind] = {
@@ -54,10 +56,13 @@ class CacheGroup:
         return max(0, position - self.window) if self.window else 0
 
 
+def release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module("vllm").__version__)[:2]))
+
+
 @contextlib.contextmanager
 def checked_imports() -> Iterator[None]:
-    version = importlib.import_module("vllm").__version__
-    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    version, numbers = importlib.import_module("vllm").__version__, release()
     tested = "vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
     if (0, 1) < numbers < OLDEST:  # A build from source may call itself 0.1.
         raise ImportError(f"pdfsm needs {tested}, and this is vLLM {version}")
@@ -112,6 +117,22 @@ def needs_whole_prompt(request: Any) -> bool:
     """As for prompt logprobs."""
     name = "skip_reading_external_kv"
     return bool(getattr(request, name) if hasattr(request, name) else request.skip_reading_prefix_cache)
+
+
+def set_sampling(request: Any, sampling: Any) -> None:
+    """A request works out once how much of the prefix cache its parameters let it read."""
+    request.sampling_params = sampling
+    name = (
+        "prefix_cache_hit_limit"
+        if hasattr(request, "prefix_cache_hit_limit")
+        else "skip_reading_prefix_cache"
+    )
+    setattr(request, name, getattr(request, f"get_{name}")())
+
+
+def loads_up_to_experts() -> bool:
+    """Whether KV is loaded for the tokens before `routed_experts_prompt_start`."""
+    return release() >= (0, 35)
 
 
 def tells_of_sleep(connector_base: type) -> bool:

@@ -79,6 +79,7 @@ def configs(model, role="kv_producer", ranks=1, dp_index=0, **settings):
         compilation_config=SimpleNamespace(static_forward_context=dict.fromkeys(LAYERS, layer)),
         scheduler_config=SimpleNamespace(policy="priority"),
         speculative_config=None,
+        aux_output_config=SimpleNamespace(enabled=False),
         num_reprefillable_tokens=0,
     )
     spec = type(model.spec, (SimpleNamespace,), {})(
@@ -141,7 +142,7 @@ class Request:
         self.skip_reading_external_kv, self.status = False, SimpleNamespace(name="WAITING")
         self.lora_request = self.mm_features = self.prompt_embeds = None
         self.blocks, self.finish_reason, self.priority = [], None, 0
-        self.output_token_ids, self.sampling_params = [], SimpleNamespace(num_logprobs=None, min_tokens=1)
+        self.output_token_ids, self.sampling_params = [], None
 
     def get_finished_reason(self):
         return self.finish_reason

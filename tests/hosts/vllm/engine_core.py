@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
@@ -26,7 +27,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import KVCacheLayout
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -177,6 +178,7 @@ class ThreadExecutor(Executor):
             tables = scheduler.kv_cache_manager.get_block_ids(request_id)
             work.append((request_id, histories(request.all_token_ids), tables, *span))
             self.engine.computed[request_id] = self.engine.computed.get(request_id, 0) + span[1] - span[0]
+            self.engine.seen.update(work[-1][1][slice(*span)])
         ids = [each[0] for each in work]
         tokens = [[history[-1] % 97] if stop == len(history) else [] for _, history, _, _, stop in work]
         places = {"req_id_to_index": {each: at for at, each in enumerate(ids)}}
@@ -189,15 +191,46 @@ class ThreadExecutor(Executor):
         logprobs = LogprobsLists(
             np.hstack([sampled, 100 + best]), -1.0 * np.hstack([sampled, best]), sampled[:, 0]
         )
+        besides = self._prompt_outputs(output, [each for each, new in zip(work, tokens, strict=True) if new])
         results = [
             ModelRunnerOutput(
-                ids, **places, sampled_token_ids=tokens, logprobs=logprobs, kv_connector_output=each
+                ids,
+                **places,
+                sampled_token_ids=tokens,
+                logprobs=logprobs,
+                kv_connector_output=each,
+                **besides,
             )
             for each in self.engine.on_workers(lambda worker: worker.execute_model(output, work))
         ]
         future = concurrent.futures.Future()
         future.set_result(self.kv_output_aggregator.aggregate(results))
         return future
+
+    def _prompt_outputs(self, output, sampling):
+        """Of the requests that sample a token. Ranks, and each second expert, are 1 on prefill."""
+        engine, logprobs, experts = self.engine, {}, {}
+        origin, routing = (
+            engine.config.kv_transfer_config.is_kv_producer,
+            engine.config.aux_output_config.enabled,
+        )
+        for name, history, *_ in sampling:
+            request = engine.core.scheduler.requests[name]
+            if (top := request.sampling_params.prompt_logprobs) is not None and not request.num_output_tokens:
+                assert engine.computed[name] >= len(history)
+                logprobs[name] = LogprobsTensors(
+                    torch.tensor([[token, *range(top)] for token in request.prompt_token_ids[1:]]),
+                    -torch.tensor(history[:-1])[:, None] % 997 - torch.arange(top + 1.0),
+                    torch.full((len(history) - 1,), int(origin)),
+                )
+            if routing:
+                first = output.aux_output_connector_metadata.requests[name]
+                assert engine.seen.issuperset(history[first:])
+                rows = np.array([[each % 251, origin] for each in history[first:]], np.uint8).reshape(
+                    -1, 1, 2
+                )
+                experts[name] = AuxRequestOutput(first, rows)
+        return {"prompt_logprobs_dict": logprobs, "aux_output_connector_output": experts}
 
     def check_health(self):
         pass
@@ -243,6 +276,7 @@ class Engine:
             )
         self.store, self.wrong, self.computed, self.stats = torch.distributed.HashStore(), set(), {}, []
         self.kernel_block_size, self.wrong_drafts = kernel_block_size, set()
+        self.seen, self.prompt_logprobs, self.experts = set(), {}, {}
         self.tokens, self.endings, self.after_layer = {}, {}, lambda name: None
         self.workers = [
             Worker(self, stage, context, rank)
@@ -285,6 +319,12 @@ class Engine:
                 self.stats.append(outputs.scheduler_stats.kv_connector_stats)
             for each in outputs.outputs:
                 self.tokens.setdefault(each.request_id, []).extend(each.new_token_ids)
+                if each.new_prompt_logprobs_tensors is not None:
+                    self.prompt_logprobs.setdefault(each.request_id, []).append(
+                        each.new_prompt_logprobs_tensors
+                    )
+                if each.routed_experts is not None:
+                    self.experts.setdefault(each.request_id, []).append(each.routed_experts)
                 if each.finished:
                     self.endings[each.request_id] = str(each.finish_reason), each.kv_transfer_params
 
@@ -315,7 +355,7 @@ class Engine:
 
 
 def until(condition, *engines):
-    deadline = time.monotonic() + 8
+    deadline = time.monotonic() + 40
     while not condition():
         assert time.monotonic() < deadline
         for engine in engines:

@@ -236,10 +236,10 @@ def test_the_request_s_priority_reaches_the_receiver(start):
     assert ending("r", decode, prefill) == "length" and [each["priority"] for each in seen] == [5]
 
 
-def test_prompt_logprobs_are_computed_on_decode_and_hold_no_blocks_of_prefill_meanwhile(start):
+def test_a_request_that_vllm_will_compute_whole_holds_no_blocks_of_prefill_meanwhile(start):
     prefill, decode = start()
     with decode.full():
-        decode.add("r", PROMPT, offer(prefill, "r", PROMPT, prompt_logprobs=1), prompt_logprobs=1)
+        decode.add("r", PROMPT, offer(prefill, "r", PROMPT), prompt_logprobs=1)
         until(lambda: prefill.is_idle, prefill, decode)
     assert ending("r", decode) == "length" and decode.computed["r"] == len(PROMPT)
     assert prefill.count("send done") == 1 and not prefill.count("send bytes")

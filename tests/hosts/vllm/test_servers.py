@@ -30,6 +30,15 @@ HYBRID = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
 }
+CHUNKED = {
+    "kind": "llama4_text",
+    "head_dim": 32,
+    "attention_chunk_size": 64,
+    "no_rope_layer_interval": 2,
+    "interleave_moe_layer_step": 8,
+    "intermediate_size_mlp": 512,
+    "pad_token_id": 0,
+}
 # The CPU build makes the tensors that pass between stages only in a warm-up.
 WARM_UP = '--no-enforce-eager --compilation-config {"mode":2,"backend":"eager"}'
 NGRAM = '--speculative-config {"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":3}'
@@ -173,6 +182,24 @@ def test_other_shapes_equal_one_engine(shape, tmp_path):
     with Deployment(folder, tmp_path, prefill, side("kv_consumer", options, transport="tcp")) as pair:
         for seed, length in enumerate((7, 33, 71, 72, 200)):
             check(pair, [prompt(seed, length)], length - withheld, new_tokens=6)
+
+
+def test_chunked_local_attention_and_prompt_logprobs_equal_one_engine(tmp_path):
+    def scores(server, **fields):
+        _, body = server.ask(prompt(9, 150), 2, prompt_logprobs=2, **fields)
+        rows = body["choices"][0]["prompt_logprobs"][1:]
+        return {(at, token): each["logprob"] for at, row in enumerate(rows) for token, each in row.items()}
+
+    folder = models.with_random_weights(tmp_path / "model", **CHUNKED)
+    hybrid = {"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"}
+    with Deployment(folder, tmp_path, side("kv_producer"), side("kv_consumer"), **hybrid) as pair:
+        for seed, length in enumerate((7, 64, 65, 129, 200)):
+            check(pair, [prompt(seed, length)], length - 1, new_tokens=6)
+        params, before = pair.prefill.prefill(prompt(9, 150), prompt_logprobs=2), pair.decode.loaded_tokens()
+        got = scores(pair.decode, kv_transfer_params=params)
+        assert pair.decode.loaded_tokens() - before == 149
+        assert len(got) >= 2 * 149 and got == pytest.approx(scores(pair.decode), abs=1e-3)
+        await_free_blocks(pair)
 
 
 def test_a_hybrid_model_gives_the_logprobs_of_one_engine(tmp_path):
