@@ -13,6 +13,7 @@ from vllm.distributed.parallel_state import get_pcp_group, get_pp_group, get_tp_
 from pdfsm import Config, HostReceiver, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, Whereabouts
 from pdfsm.engine.identity import ModelIdentity
+from pdfsm.engine.metrics import Figures
 from pdfsm.engine.outcomes import Tally
 from pdfsm.hosts.vllm._early_loading import EarlyLoading
 from pdfsm.hosts.vllm._engine import Engine
@@ -133,6 +134,10 @@ class Worker:
     @property
     def _loadings(self) -> list[Loading]:
         return [each for each in (self.loading, self.early) if each is not None]
+
+    def take_figures(self) -> Figures:
+        senders = [self.sending.sender] if self.sending else []
+        return self.tally.take(*senders, *(each.receiver for each in self._loadings))
 
     def _note_identity(self, is_stale: bool) -> None:
         assert self._identity is not None

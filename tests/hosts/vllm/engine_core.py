@@ -32,6 +32,7 @@ from vllm.v1.request import Request
 from vllm.v1.worker.gpu import kv_connector as runner_hooks
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from pdfsm.engine.metrics import parts
 from pdfsm.hosts.vllm import _worker
 from tests.engine import checkpoints
 from tests.hosts.vllm.model_stand_in import BLOCK_SIZE, MAX_TOKENS, PAGE_BYTES, Architecture, Shard, histories
@@ -337,8 +338,10 @@ class Engine:
         """The connector's, in the first worker."""
         return self.workers[0].connector._worker
 
-    def count(self, figure):
-        return sum(sum(each.get(figure, ())) for each in self.stats)
+    def count(self, *name):
+        """The sum of the figures whose family and first labels are these."""
+        figures = [figure for each in self.stats for figure in each.items()]
+        return sum(sum(values) for key, values in figures if tuple(parts(key))[: len(name)] == name)
 
     @contextlib.contextmanager
     def full(self):

@@ -55,7 +55,9 @@ def test_a_full_prefix_hit_loads_nothing_and_frees_prefill(start):
     prefill, decode = start()
     for name in "first", "again":
         assert serve(prefill, decode, name, range(33)) == 1
-    assert prefill.count("send done") == 2 and prefill.count("send bytes") == 33 * TOKEN_BYTES
+    assert (
+        prefill.count("transfers", "send", "done") == 2 and prefill.count("bytes", "send") == 33 * TOKEN_BYTES
+    )
 
 
 @pytest.mark.parametrize("rejected", [False, True])
@@ -94,14 +96,14 @@ def test_a_preempted_request_is_not_loaded_again(start):
     until(lambda: decode.tokens.get("r"), prefill, decode)
     assert decode.core.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert ending("r", decode, prefill) == "length"
-    assert decode.computed["r"] > len(PROMPT) and decode.count("load done") == 1
+    assert decode.computed["r"] > len(PROMPT) and decode.count("transfers", "load", "done") == 1
 
 
 def test_another_prompt_fails_even_before_it_has_blocks_and_is_then_recomputed(start):
     prefill, decode = start(transfer=PDFSM | {"kv_load_failure_policy": "recompute"})
     with decode.full():
         decode.add("r", range(40), offer(prefill, "r", PROMPT))
-        until(lambda: prefill.is_idle and decode.count("load failed"), prefill, decode)
+        until(lambda: prefill.is_idle and decode.count("transfers", "load", "failed"), prefill, decode)
     assert ending("r", decode) == "length" and decode.computed["r"] == 40
 
 
@@ -242,7 +244,7 @@ def test_a_request_that_vllm_will_compute_whole_holds_no_blocks_of_prefill_meanw
         decode.add("r", PROMPT, offer(prefill, "r", PROMPT), prompt_logprobs=1)
         until(lambda: prefill.is_idle, prefill, decode)
     assert ending("r", decode) == "length" and decode.computed["r"] == len(PROMPT)
-    assert prefill.count("send done") == 1 and not prefill.count("send bytes")
+    assert prefill.count("transfers", "send", "done") == 1 and not prefill.count("bytes", "send")
 
 
 def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(start):
@@ -252,7 +254,7 @@ def test_blocks_are_held_while_decode_queues_beyond_the_claim_timeout(start):
         until(lambda: not prefill.half.sending.sender.is_unclaimed(*prefill.half.sending._live), decode)
         await_claims(prefill, decode)
         offer(prefill, "abandoned", range(40))
-        until(lambda: prefill.count("send expired"), prefill, decode)
+        until(lambda: prefill.count("transfers", "send", "expired"), prefill, decode)
         assert list(prefill.core.scheduler.requests) == ["queued"]
     assert ending("queued", decode, prefill) == "length" and decode.computed["queued"] == 1
 

@@ -38,7 +38,7 @@ def test_claimed_blocks_are_let_go_when_decode_dies(engine, death, peer_timeout_
         assert not prefill.is_idle
         getattr(decode, death)()
         until(lambda: prefill.is_idle, prefill)
-    assert prefill.count("send failed") == 1
+    assert prefill.count("transfers", "send", "failed") == 1
 
 
 def stop(prefill):
