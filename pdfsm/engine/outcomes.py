@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import logging
+import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pdfsm._events import FINAL_EVENTS, Event, Failed, FailureReason
-from pdfsm.engine.metrics import NO_CARRIER, Figures, key
+from pdfsm.engine.metrics import NO_CARRIER, Figures, key, parts
 from pdfsm.kv.endpoints import KVReceiver, KVSender
 from pdfsm.observe.escaping import escaped
 
@@ -19,6 +20,8 @@ GONE = "the engine that computed it has stopped, or has freed its blocks"
 ABSENT_AFTER_S = 1.0
 """Before `GONE`. Long enough for a sender that has just restarted to be looked up again."""
 _LEVELS_INTERVAL_S = 1.0
+_JOINS: dict[str, Callable[[float, float], float]] = {"requests": operator.add, "healthy": min}
+"""For two endpoints of one direction. Of any other level, the higher one counts."""
 _log = logging.getLogger("pdfsm")
 
 
@@ -79,7 +82,10 @@ class Tally:
             self._figures or time.monotonic() - self._levels_s > _LEVELS_INTERVAL_S
         ):
             self._levels_s = time.monotonic()
-            levels = {name: level for each in endpoints for name, level in _levels(each, self._levels_s)}
+            levels: dict[str, float] = {}
+            for name, level in (pair for each in endpoints for pair in _levels(each, self._levels_s)):
+                join = _JOINS.get(parts(name)[0], max)
+                levels[name] = join(levels[name], level) if name in levels else level
             for name, level in (dict.fromkeys(self._levels, 0.0) | levels).items():
                 if level != self._levels.get(name):
                     self._figures[name].append(level)
