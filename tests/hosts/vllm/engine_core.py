@@ -42,6 +42,7 @@ TELLS_OF_SLEEP = hasattr(KVConnectorBase_V1, "restore_kv_caches")
 _own = threading.local()
 _worker.get_tp_group, _worker.get_pp_group = lambda: _own.worker.ranks, lambda: _own.worker.stages
 _worker.get_pcp_group = lambda: _own.worker.contexts
+_worker._DRAIN_S = 0
 # What the CPU's kernels cannot do is no concern here.
 type(current_platform).check_and_update_config = classmethod(lambda *_: None)
 runner_hooks.get_kv_transfer_group = lambda: _own.worker.connector
@@ -157,7 +158,6 @@ class Worker:
         return result.kv_connector_output
 
     def shutdown(self):
-        self.connector.unregister_kv_caches()  # Without waiting for any decode.
         self.connector.shutdown()
 
 

@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
 
+from pdfsm.engine.metrics import key
 from tests.hosts.vllm.engine_core import until
 from tests.hosts.vllm.pairs import (
     DENSE,
@@ -106,6 +107,15 @@ def test_blocks_that_come_before_the_kv_are_filled_when_it_does_even_after_a_pre
     decode.step()
     assert prefill.core.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert ending("r", decode, prefill) == "length" and decode.computed["r"] == 1 and is_empty(decode)
+
+
+def test_the_requests_of_both_receivers_are_counted(start):
+    prefill, decode = start(decode=budget(48 * TOKEN_BYTES))
+    with decode.full():
+        for name in "ab":
+            decode.add(name, PROMPT, paired(prefill, name)[1])
+        until(lambda: [2] in [each.get(key("requests", "load")) for each in decode.stats], decode)
+        assert len(decode.half.early._live) == len(decode.half.loading._live) == 1
 
 
 def test_the_request_outlives_its_prefill(start):
