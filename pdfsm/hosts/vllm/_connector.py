@@ -50,10 +50,8 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine = engine = Engine(vllm_config, kv_cache_config, role.name == "SCHEDULER")
-        is_untold = vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(
-            KVConnectorBase_V1
-        )
-        if is_untold and role.name == "WORKER":
+        may_sleep = vllm_config.model_config.enable_sleep_mode and role.name == "WORKER"
+        if may_sleep and not _versions.tells_of_sleep(KVConnectorBase_V1):
             self._follow_sleep(caller_with("model_runner", "wake_up"))
         if vllm_config.speculative_config and not _versions.holds_blocks_for_drafts(KVConnectorBase_V1):
             engine.loads_at_once = False

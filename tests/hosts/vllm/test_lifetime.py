@@ -19,7 +19,7 @@ PROMPT = range(40)
 NIXL_LEASE_S = 30
 
 
-@pytest.mark.parametrize(("death", "peer_timeout_s"), [("kill", 3600), ("freeze", 2)])
+@pytest.mark.parametrize(("death", "peer_timeout_s"), [("kill", 3600), ("freeze", 4)])
 def test_claimed_blocks_are_let_go_when_decode_dies(engine, death, peer_timeout_s):
     """The lease is an hour here. A closed link frees them at once, and silence after `peer_timeout_s`."""
     defaults = read_settings({})[0]

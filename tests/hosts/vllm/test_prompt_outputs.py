@@ -58,7 +58,9 @@ def test_decode_computes_prompt_logprobs_that_it_cannot_take(start, trouble):
 
 
 @pytest.fixture
-def experts(tmp_path):
+def experts(tmp_path, monkeypatch):
+    # Until 0.33 it wants a GPU's model runner.
+    monkeypatch.setattr("vllm.config.VllmConfig._verify_aux_output_compatibility", lambda _: None)
     moe = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 4}
     return {"folder": save_model(tmp_path / "moe", **moe), "enable_return_routed_experts": True}
 
@@ -92,7 +94,6 @@ def test_routed_experts_of_other_weights_are_not_returned(start, experts):
 
 
 @pytest.mark.skipif(_versions.release() >= (0, 33), reason="it computes what it has no routed experts for")
-def test_routed_experts_are_refused_where_vllm_would_load_kv_without_them(engine, experts, monkeypatch):
-    monkeypatch.setattr("vllm.config.VllmConfig._verify_aux_output_compatibility", lambda _: None)
+def test_routed_experts_are_refused_where_vllm_would_load_kv_without_them(engine, experts):
     with pytest.raises(ValueError, match=r"needs vLLM 0\.33"):
         engine("kv_consumer", **experts)

@@ -191,8 +191,7 @@ def test_chunked_local_attention_and_prompt_logprobs_equal_one_engine(tmp_path):
         return {(at, token): each["logprob"] for at, row in enumerate(rows) for token, each in row.items()}
 
     folder = models.with_random_weights(tmp_path / "model", **CHUNKED)
-    hybrid = {"VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "1"}
-    with Deployment(folder, tmp_path, side("kv_producer"), side("kv_consumer"), **hybrid) as pair:
+    with Deployment(folder, tmp_path, side("kv_producer"), side("kv_consumer")) as pair:
         for seed, length in enumerate((7, 64, 65, 129, 200)):
             check(pair, [prompt(seed, length)], length - 1, new_tokens=6)
         params, before = pair.prefill.prefill(prompt(9, 150), prompt_logprobs=2), pair.decode.loaded_tokens()
