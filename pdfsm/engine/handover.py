@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from pdfsm._config import Config, secret_key
 from pdfsm._events import MAX_ROOM, BootstrapInfo, integer
+from pdfsm.engine.addresses import check_way_back
 from pdfsm.wire.codec import sign
 
 # A prefill that has answered holds all requests of a call, or all its prompts, or only the one that answered.
@@ -96,7 +97,14 @@ class HandOver(NamedTuple):
                 )
             url = _text(params, "remote_bootstrap_addr")
             address = urllib.parse.urlsplit(url if "//" in url else f"//{url}")
-            return cls.at(address.hostname, address.port, Ticket(PAIRED, _text(params, "transfer_id")))
+            found = cls.at(address.hostname, address.port, Ticket(PAIRED, _text(params, "transfer_id")))
+        else:
+            found = cls._signed_by_prefill(params, config)
+        check_way_back(config, found.host)
+        return found
+
+    @classmethod
+    def _signed_by_prefill(cls, params: Mapping[str, Any], config: Config) -> HandOver:
         engine_id, text = _text(params, "remote_engine_id"), _text(params, "remote_request_id")
         if len(parts := text.rsplit("/", 3)) != 4 or (parts[2] == LISTED and not _is_room_list(parts[0])):
             raise ValueError(f"remote_request_id {text!r} does not come from pdfsm")

@@ -150,10 +150,8 @@ class Claims:
                 request.kv_transfer_params, engine.config, engine.options.trust_transfer_id
             )
         except ValueError as error:
-            cure = "Pass on those of the other engine's response"
-            log.warning(
-                "pdfsm: %.200r has bad kv_transfer_params: %.300s. %s.", request.request_id, error, cure
-            )
+            text = "pdfsm: %.200r cannot use its kv_transfer_params, which must be the other engine's: %.300s"
+            log.warning(text, request.request_id, error)
         else:
             info = source.source(call_and_place(request.request_id)[1], mark)
             if info is None or info in self._claimed:

@@ -9,9 +9,10 @@ from typing import Any
 import attrs
 
 from pdfsm import Event, Failed, FailureReason, KVReceiver
+from pdfsm.engine.addresses import why_absent
 from pdfsm.engine.handover import PREEMPTED, next_room
 from pdfsm.engine.identity import STALE
-from pdfsm.engine.outcomes import ABSENT_AFTER_S, GONE, Tally, is_final, was_aborted_with
+from pdfsm.engine.outcomes import ABSENT_AFTER_S, Tally, is_final, was_aborted_with
 from pdfsm.hosts.vllm._layout import Blocks, CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._request_ids import request_of
@@ -71,7 +72,7 @@ class Loading:
             if deadline_s > time.monotonic():
                 break
             if self.receiver.is_sender_absent(transfer_id):
-                self.receiver.abort(transfer_id, GONE)
+                self.receiver.abort(transfer_id, why_absent(self._live[transfer_id].claim.info))
             self._unanswered[transfer_id] = self._unanswered.pop(transfer_id) + ABSENT_AFTER_S / 4
         for _ in range(polls):
             self.hear(self.receiver.poll())

@@ -178,6 +178,21 @@ def test_data_parallel_engines_and_their_endpoints_get_ports_of_their_own(engine
     assert [each.metrics_port - port for each in ends] == [*range(2, 8)]
 
 
+def test_a_prefill_that_gave_loopback_for_another_machine_is_named(start, log):
+    prefill, decode = start()
+    params = offer(prefill, "r", PROMPT) | {"remote_port": 1}  # As seen from another machine.
+    decode.add("r", PROMPT, params)
+    assert ending("r", decode) == "error"
+    assert "has given 127.0.0.1:1 as its address: there, set VLLM_HOST_IP" in log.text
+
+
+def test_a_decode_on_loopback_tells_that_another_machine_cannot_reach_it(start, log):
+    prefill, decode = start()
+    decode.add("r", PROMPT, offer(prefill, "r", PROMPT) | {"remote_host": "192.0.2.1"})  # It is never dialled.
+    assert ending("r", decode) == "error"
+    assert "cannot reach this decode at 127.0.0.1: set VLLM_HOST_IP" in log.text
+
+
 def test_a_repeated_decode_call_does_not_wait_for_the_claim_timeout(start):
     prefill, decode = start(enable_prefix_caching=False)
     assert serve(prefill, decode, "r", PROMPT) == 1

@@ -10,10 +10,23 @@ import torch
 pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
 
 from pdfsm.hosts.vllm import _buffers, _versions
+from pdfsm.hosts.vllm._settings import read_settings
 from tests.hosts.vllm.model_stand_in import Layer
 from tests.hosts.vllm.pairs import DENSE, ranks
 
 pytest_plugins = ["tests.hosts.vllm.pairs"]
+
+
+def test_ray_s_workers_get_the_variables_and_their_own_node_s_address(monkeypatch):
+    ray = SimpleNamespace(is_initialized=lambda: True, util=SimpleNamespace(get_node_ip_address=lambda: "::1"))
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.delenv("VLLM_HOST_IP")
+    assert read_settings({})[0].host == "127.0.0.1"
+    monkeypatch.setenv("PDFSM_SECRET", "shared")
+    assert read_settings({})[0].host == "::1"
+    monkeypatch.setenv("PDFSM_HOST", "127.0.0.2")
+    copied = importlib.import_module("vllm.ray.ray_env").get_env_vars_to_copy()
+    assert "PDFSM_SECRET" in copied and "PDFSM_HOST" not in copied
 
 
 @pytest.mark.parametrize(
