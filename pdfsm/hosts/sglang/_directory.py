@@ -68,6 +68,10 @@ class Directory:
 
         self._recomputes.submit(ask)
 
+    def close(self) -> None:
+        for threads in self.executor, self._recomputes:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def _look_up(self, address: str) -> None:
         try:
             self.prefills[address] = ask_prefill(self._config, parse_address(address))

@@ -22,6 +22,10 @@ _IDENTITY = "pdfsm_identity"
 
 
 def identity_of(runner: Any) -> ModelIdentity:
+    """It outlasts a switch of roles, since the weights may no longer be the checkpoint's."""
+    identity: ModelIdentity | None = getattr(runner, _IDENTITY, None)
+    if identity is not None:
+        return identity
     model = runner.model_config
     kv_format = LayerScales(runner.kv_cache_dtype, runner.model, get_model().quantization_param_path)
     config = model.hf_config.to_dict()

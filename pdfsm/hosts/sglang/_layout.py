@@ -2,186 +2,168 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from pdfsm import Buffer, BufferGroup, KVCache
-from pdfsm.engine import buffers as canonical
+from pdfsm.engine.raw_memory import bytes_at
+from pdfsm.hosts.sglang._listed import KV, OPAQUE_POOLS, RINGS, Entry, as_bytes, entries, ring_of
+from pdfsm.hosts.sglang._pools import Pools, Stored
 
 Indices: TypeAlias = npt.NDArray[np.int64]
-_FULL, _WINDOW, _STATE, _INDEX = "kv", "swa", "mamba", "dsa"
-_INNER_AXES = ("a", "b", "c", "d")
+_WINDOW, _INDEX = "swa", "dsa"
+_REPLICATED = "replicated"
+"""Under DCP: the buffers of which every rank holds all tokens."""
+_SLOTS = ("mamba", "c128_state", "request_row")
+_GROUPS = {
+    **dict.fromkeys([KV, _INDEX, "block_scale", "minimax_index_k", "minimax_dense_kv"], KV),
+    **dict.fromkeys([_WINDOW, "block_scale_swa"], _WINDOW),
+    **{kind: kind for kind in (*_SLOTS, *RINGS)},
+}
+"""For each kind of state that pdfsm moves, the group whose table it shares."""
+
+
+class Ranks(NamedTuple):
+    tp_size: int
+    dcp_size: int = 1
+    dcp_rank: int = 0
 
 
 class PoolLayout:
     """What SGLang's own backends would send must all be known here. Anything else is refused."""
 
-    def __init__(self, queue: Any, kv_args: Any, ranks: int, sends_draft: bool, window: int | None) -> None:
-        self.page_size: int = kv_args.page_size
+    def __init__(self, queue: Any, kv_args: Any, ranks: Ranks, sends_draft: bool, window: int | None) -> None:
+        self._queue, self._ranks, self._rows_per_page = queue, ranks, kv_args.page_size
+        self.page_size: int = kv_args.page_size * ranks.dcp_size
+        """In tokens, as SGLang's page lists count them."""
         self._kinds: list[str] = [kind.value for kind in kv_args.state_types]
-        for kind in self._kinds:
-            if kind not in (_WINDOW, _STATE, _INDEX) or self._kinds.count(kind) > 1:
-                raise ValueError(f"pdfsm cannot move this model's {kind!r} state. Use another backend")
-        model, draft = queue.scheduler.model_config, queue.draft_token_to_kv_pool
-        runner = queue.scheduler.tp_worker.model_runner
-        rotated = canonical.beside_interleaved_rotary(runner.model)
-        interleaved = {each.layer_id for each in rotated if hasattr(each, "layer_id")}
-        pools = _Pools(self.page_size, ranks, interleaved, _padding(runner.model_config.hf_text_config))
-        known = list(pools.buffers(queue.token_to_kv_pool, model))
-        for each in pools.buffers(draft, None) if draft is not None else ():
-            layer = model.num_hidden_layers + each.layer
-            name, packing = f"draft.{each.name}", "SGLang's draft KV"
-            known.append(attrs.evolve(each, name=name, layer=layer, packing=packing, optional=True))
-        by_address = {each.tensor.data_ptr(): each for each in reversed(known)}
-        entries = [(_FULL, kv_args.kv_data_ptrs, kv_args.kv_data_lens, kv_args.kv_item_lens)]
-        entries += zip(
-            self._kinds,
-            kv_args.state_data_ptrs,
-            kv_args.state_data_lens,
-            kv_args.state_item_lens,
-            strict=True,
-        )
-        buffers = {
-            address: _as_registered(by_address.get(address), kind, size_bytes, page_bytes)
-            for kind, *lists in entries
-            for address, size_bytes, page_bytes in zip(*lists, strict=True)
-            if size_bytes and page_bytes
-        }
-        kept = [each for each in buffers.values() if sends_draft or not each.name.startswith("draft.")]
-        groups = {
-            _FULL: BufferGroup(page_size=self.page_size),
-            _WINDOW: BufferGroup(page_size=self.page_size, window=window),
-            _STATE: BufferGroup(slots=True),
-        }
-        self._groups = {each.group: groups[each.group] for each in kept}
-        self.cache = KVCache(kept, self._groups)
-        self.num_layers = 1 + max(each.layer for each in kept)
-        self.has_chunks, self.has_only_pages = _FULL in self._groups, not self._kinds
+        if unknown := [kind for kind in self._kinds if kind not in _GROUPS]:
+            raise ValueError(f"pdfsm cannot move this model's {unknown[0]!r} state. Use another backend")
+        self.is_plain = {*self._kinds} <= {_WINDOW, _INDEX, "mamba"}
+        """Whether all is known to be in its pages once its layer has run."""
+        known, buffers, in_host_memory = dict(self._known()), dict[int, Buffer](), list[Buffer]()
+        for entry in entries(kv_args):
+            stored = known.get(entry.address) or Stored(as_bytes(entry, queue, ranks.tp_size))
+            if stored.values.optional and not sends_draft:
+                continue
+            self.is_plain &= entry.address in known and not stored.scales
+            for each in self._placed(stored, entry, entry.address in known):
+                if buffers.setdefault(each.tensor.data_ptr(), each) is each and entry.in_host_memory:
+                    in_host_memory.append(_twin(each, entry))
+        self._groups = {each.group: self._group(each.group, window) for each in buffers.values()}
+        self.cache = KVCache(buffers.values(), self._groups)
+        self.host_cache = KVCache(in_host_memory, self._groups) if in_host_memory else None
+        self.num_layers = 1 + max(each.layer for each in buffers.values())
+        self.has_chunks, self.has_only_pages = KV in self._groups, not self._kinds
 
     def chunk(self, pages: Indices) -> dict[str, Indices]:
         """The tables of a chunk that is not the last."""
-        return {_FULL: pages} if self.has_chunks else {}
+        tables = {KV: pages} if self.has_chunks else {}
+        if _REPLICATED in self._groups:
+            size = self._ranks.dcp_size
+            tables[_REPLICATED] = (pages[:, None].astype(np.int64) * size + np.arange(size)).ravel()
+        return tables
 
     def whole(
         self, pages: Indices, states: Sequence[Any] | None, num_tokens: int, prefix_pages: int = 0
     ) -> tuple[dict[str, Indices], dict[str, int]]:
         """A whole request's tables, and each one's prefix in tokens. SGLang lists only what follows it."""
-        total, lists = prefix_pages + len(pages), {_FULL: pages}
+        total, prefix = prefix_pages + len(pages), min(prefix_pages * self.page_size, num_tokens)
         if total != -(-num_tokens // self.page_size):
             raise ValueError(f"SGLang lists {total} pages of {self.page_size} for its {num_tokens} tokens")
+        tables = self.chunk(_after(prefix_pages, pages))
+        prefixes = dict.fromkeys(tables, prefix)
         for kind, state in zip(self._kinds, states or (), strict=True):
-            lists[kind] = np.asarray(state).reshape(-1)
-        if _INDEX in lists and not np.array_equal(lists[_INDEX], pages):
-            raise ValueError("the sparse index lies in other pages than its KV")
-        tables, prefixes = {}, {}
-        for name in self._groups:
-            skipped = 0 if name == _STATE else total - len(lists[name])
-            tables[name] = np.concatenate([np.zeros(skipped, np.int64), lists[name]])
-            prefixes[name] = min(skipped * self.page_size, num_tokens)
+            if (name := self._group_name(kind)) not in self._groups:
+                continue
+            listed = np.asarray(state, np.int64).reshape(-1)
+            table, skipped = self._table(name, listed, num_tokens, prefix)
+            if name not in tables:
+                tables[name], prefixes[name] = table, skipped
+            first = -(-prefixes[name] // self._rows_per_page)
+            if not np.array_equal(table[first:], tables[name][first : len(table)]):
+                raise ValueError(f"the {kind!r} state lies in other pages than what it belongs to")
         return tables, prefixes
 
+    def _table(self, name: str, listed: Indices, num_tokens: int, prefix: int) -> tuple[Indices, int]:
+        """With the number of tokens before it that need not move."""
+        group = self._groups[name]
+        if name in RINGS and group.slots:
+            ring = ring_of(self._queue, name)
+            return (listed[:1] - ring.sink_rows) // ring.rows_per_req, 0
+        if group.slots:
+            return listed, 0
+        size, first = group.page_size or 1, num_tokens - (group.window or num_tokens)
+        skipped = -(-num_tokens // size) - len(listed)
+        # A ring is not shared with other requests, so a cached prefix has left nothing in it.
+        if not 0 <= skipped * size <= max(0 if name in RINGS else prefix, first, 0):
+            raise ValueError(f"SGLang lists {len(listed)} pages of {name!r} for its {num_tokens} tokens")
+        table = _after(skipped, listed)[group.dcp_rank or 0 :: group.dcp_size]
+        return table, min(skipped * size, num_tokens)
 
-def _as_registered(buffer: Buffer | None, kind: str, size_bytes: int, page_bytes: int) -> Buffer:
-    if buffer is None or buffer.tensor[0].nbytes != page_bytes:
-        name = "one" if buffer is None else repr(buffer.name)
-        raise ValueError(
-            f"pdfsm does not know the layout of {name} of the {kind!r} buffers. Use another backend"
-        )
-    group = _FULL if kind == _INDEX else kind
-    # A pool may reserve more addresses than it has memory for.
-    return attrs.evolve(buffer, tensor=buffer.tensor[: size_bytes // page_bytes], group=group)
+    def _known(self) -> Iterator[tuple[int, Stored]]:
+        """By address. A tensor that several layers share has the name of the target's first."""
+        queue, model = self._queue, self._queue.scheduler.model_config
+        pools = Pools.of(queue.scheduler.tp_worker.model_runner, self._rows_per_page, self._ranks.tp_size)
+        for pool, config in (queue.draft_token_to_kv_pool, None), (queue.token_to_kv_pool, model):
+            if pool is None or type(pool).__name__ in OPAQUE_POOLS:
+                continue
+            for values, scales in reversed([*pools.buffers(pool, config)]):
+                if config is None:
+                    values, *rest = (_as_draft(each, model.num_hidden_layers) for each in (values, *scales))
+                    scales = tuple(rest)
+                yield from ((each.tensor.data_ptr(), Stored(each)) for each in scales)
+                yield values.tensor.data_ptr(), Stored(values, scales)
 
+    def _placed(self, stored: Stored, entry: Entry, is_known: bool) -> Iterator[Buffer]:
+        group, pages, span = self._group_name(entry.kind), entry.size_bytes // entry.item_bytes, 1
+        if (
+            entry.kind == KV
+            and entry.is_draft
+            and not self._queue.draft_token_to_kv_pool.rows_are_dcp_collapsed
+        ):
+            span = self._ranks.dcp_size
+            group = _REPLICATED if span > 1 else group
+        # SGLang counts a byte for each half byte of an FP4 latent.
+        if is_known and not stored.scales and stored.values.tensor[:span].nbytes != entry.item_bytes:
+            raise ValueError(f"pdfsm does not know the layout of {stored.values.name!r}. Use another backend")
+        for each in stored.values, *stored.scales:
+            # A pool may reserve more addresses than it has memory for.
+            yield attrs.evolve(each, tensor=each.tensor[: pages * span], group=group)
 
-def _padding(config: Any) -> str:
-    """On a CPU, SGLang adds empty heads until its ranks can share them. Only the runner's config says so."""
-    real = getattr(config, "original_total_num_kv_heads", None)
-    total = getattr(config, "num_key_value_heads", real)
-    return "" if real in (None, total) else f"SGLang's {real} KV heads padded to {total} for its TP"
+    def _group_name(self, kind: str) -> str:
+        return _REPLICATED if kind == _INDEX and self._ranks.dcp_size > 1 else _GROUPS[kind]
 
-
-@attrs.frozen
-class _Pools:
-    page_size: int
-    ranks: int
-    interleaved_layers: set[int]
-    padding: str
-
-    def buffers(self, pool: Any, model: Any) -> Iterator[Buffer]:
-        """`model` is None for a draft's pool. Classes go by exact name: subclasses change the layout."""
-        heads = model and model.get_num_kv_heads(1)
-        match type(pool).__name__:
-            case "SWAKVPool":
-                for is_window, part in enumerate((pool.full_kv_pool, pool.swa_kv_pool)):
-                    layers = [layer for layer, (_, kind) in pool.layers_mapping.items() if kind == is_window]
-                    total = model and model.get_swa_num_kv_heads(1) if is_window else heads
-                    yield from self._attention(part, layers, total)
-            case "HybridLinearKVPool":
-                layers = [*pool.full_attention_layer_id_mapping]
-                yield from self._attention(pool.full_kv_pool, layers, heads)
-                yield from self._state(pool.mamba_pool)
-            case _:
-                layers = [*range(pool.start_layer, pool.start_layer + pool.layer_num)]
-                yield from self._attention(pool, layers, heads)
-
-    def _attention(self, pool: Any, layers: list[int], model_heads: int | None) -> Iterator[Buffer]:
-        kind = type(pool).__name__
-        if kind == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd":
-            # Unless the model says that a lone head is a replica, it counts as a head of its own.
-            is_replica = pool.head_num == 1 and model_heads and self.ranks % model_heads == 0
-            total = (
-                model_heads if model_heads and is_replica and not self.padding else pool.head_num * self.ranks
+    def _group(self, name: str, window: int | None) -> BufferGroup:
+        ring = ring_of(self._queue, name) if name in RINGS else None
+        if name in _SLOTS or (ring and ring.paged):
+            return BufferGroup(slots=True)
+        if ring:
+            return BufferGroup(
+                page_size=1, window=ring.window_left + 1, dcp_size=ring.dcp_size, dcp_rank=ring.dcp_rank
             )
-            for layer, *halves in zip(layers, pool.k_buffer, pool.v_buffer, strict=True):
-                keys, values = (self._paged(each.view(pool.dtype)) for each in halves)
-                is_interleaved = layer in self.interleaved_layers
-                yield from canonical.attention(
-                    layer, keys, values, total, is_interleaved=is_interleaved, packing=self.padding
-                )
-        elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
-            for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
-                if len(tensor) >= self.page_size:
-                    rows = self._paged(tensor.view(pool.dtype)).flatten(2)
-                    yield canonical.latent(layer, rows, is_interleaved=layer in self.interleaved_layers)
-            indexes = pool.index_key_cache.buffer if kind == "DSATokenToKVPool" else ()
-            for layer, tensor in zip(layers, indexes, strict=False):
-                if tensor.numel():
-                    yield Buffer(
-                        f"layer{layer}.index",
-                        tensor,
-                        "page dim",
-                        layer=layer,
-                        packing="SGLang's sparse index",
-                    )
-        else:
-            layout = getattr(pool, "kv_cache_layout", "nhd")
-            raise ValueError(f"pdfsm cannot move a {kind} in the layout {layout!r}. Use another backend")
+        if name == KV:
+            _, size, rank = self._ranks
+            return BufferGroup(page_size=self._rows_per_page, dcp_size=size, dcp_rank=rank)
+        return BufferGroup(page_size=self._rows_per_page, window=window if name == _WINDOW else None)
 
-    def _paged(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.unflatten(rows[: len(rows) - len(rows) % self.page_size], 0, (-1, self.page_size))
 
-    def _state(self, pool: Any) -> Iterator[Buffer]:
-        counts = collections.Counter[str]()
-        for field, tensor, shard_axis, layer in pool._iter_transfer_state_entries():
-            name, axes, segments = f"layer{layer}.{field}", [*_INNER_AXES[: tensor.dim() - 1]], ()
-            counts[name] += 1
-            if shard_axis is not None and field == "conv":
-                segments = tuple(pool.conv_shard_groups or ())
-                if sum(segments) != tensor.shape[1 + shard_axis] * self.ranks:
-                    # SGLang does not say how its channels are dealt out, so it moves only between equal TP.
-                    tensor, axes, shard_axis, segments = tensor[:, None], ["", *axes], 0, ()
-            if shard_axis is not None:
-                axes[shard_axis] = "channel"
-            yield Buffer(
-                f"{name}{counts[name] - 1}",
-                tensor,
-                " ".join(["slot", *axes]),
-                layer=layer,
-                segments=segments,
-                packing="SGLang's Mamba state",
-            )
+def _after(skipped: int, pages: Indices) -> Indices:
+    return np.concatenate([np.zeros(skipped, np.int64), pages])
+
+
+def _as_draft(buffer: Buffer, first_layer: int) -> Buffer:
+    name, layer = f"draft.{buffer.name}", first_layer + buffer.layer
+    return attrs.evolve(buffer, name=name, layer=layer, packing="SGLang's draft KV", optional=True)
+
+
+def _twin(buffer: Buffer, entry: Entry) -> Buffer:
+    if entry.in_host_memory is None or buffer.tensor.data_ptr() != entry.address:
+        raise ValueError(f"SGLang's host pool has no place for {buffer.name!r}. Receive on the device")
+    (address, size_bytes), like = entry.in_host_memory, buffer.tensor
+    pages = bytes_at(address, size_bytes // entry.item_bytes * entry.item_bytes).view(like.dtype)
+    return attrs.evolve(buffer, tensor=pages.view(-1, *like.shape[1:]))

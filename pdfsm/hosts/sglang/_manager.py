@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import logging
@@ -23,26 +24,31 @@ from sglang.srt.utils.network import get_local_ip_auto
 from pdfsm import Config, Event, Failed, FailureReason, KVReceiver, KVSender
 from pdfsm.engine.bootstrap import on_this_machine
 from pdfsm.engine.gpu_memory import needed_bytes
+from pdfsm.engine.hooks import wrap
 from pdfsm.engine.outcomes import Metrics, Tally
 from pdfsm.engine.settings import layer_interval, read_config, variables, with_cards
 from pdfsm.hosts.sglang import _plugin
 from pdfsm.hosts.sglang._aux_rows import AuxRows
 from pdfsm.hosts.sglang._directory import Directory, parse_address
 from pdfsm.hosts.sglang._identity import identity_of
-from pdfsm.hosts.sglang._layout import PoolLayout
+from pdfsm.hosts.sglang._layout import PoolLayout, Ranks
 from pdfsm.hosts.sglang._passes import Passes
-from pdfsm.hosts.sglang._prompts import Prompts
+from pdfsm.hosts.sglang._prompts import prompts_of
+from pdfsm.hosts.sglang._refusals import check_supported
 from pdfsm.hosts.status import StatusHandles
 
 _log = logging.getLogger("sglang.pdfsm")
 # As long as SGLang itself tries to reach a new prefill.
 _BOOTSTRAP_TIMEOUT_S = 15.0
+# SGLang kills a scheduler 15 s after it has asked it to stop.
+_DRAIN_S = 5.0
+_MAX_RID = 200
 
 
 class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     """SGLang polls requests at irregular times, so the group polls once an iteration, in its own hook."""
 
-    deferred_bootstrap = None
+    deferred_bootstrap, supports_role_switch = None, True
     kv_shard_size, enable_all_cp_ranks_for_transfer = 1, False
 
     def __init__(self, args: Any, disaggregation_mode: Any, server_args: Any, is_mla_backend: bool = False):
@@ -51,15 +57,26 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.awaiting_pages: dict[Any, None] = {}
         """The senders whose page tables are still on their way from the GPU."""
         self.from_threads: collections.deque[Callable[[], None]] = collections.deque()
+        self._until_teardown = contextlib.ExitStack()
         try:
             self._set_up(_plugin.building[-1])
         except AttributeError as error:
             raise _plugin.lacking(f"{type(error.obj).__name__}.{error.name}") from error
 
-    def name_request(self, room: object) -> str:
+    @property
+    def endpoint(self) -> Any:
+        return self.endpoints[0]
+
+    def name_request(self, rid: object, room: object) -> str:
         """Every rank builds its requests between the same two polls, so all pick the same name."""
-        names = itertools.chain([str(room)], (f"{room}/{number}" for number in itertools.count(2)))
+        first = f"{str(rid)[:_MAX_RID].encode(errors='replace').decode()}@{room}"  # A client may choose rid.
+        names = itertools.chain([first], (f"{first}/{number}" for number in itertools.count(2)))
         return next(name for name in names if name not in self.live)
+
+    def hook(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """It lasts as long as this role."""
+        self._until_teardown.callback(setattr, owner, name, getattr(owner, name))
+        wrap(owner, name, around)
 
     def follow_weights(self) -> int:
         """How often they have changed. SGLang may update them between two requests of one iteration."""
@@ -78,19 +95,20 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.follow_weights()
         while self.from_threads:
             self.from_threads.popleft()()
-        self.handles.poll()
-        if self.group is not None:
-            self.handles.poll()  # The first tells the other ranks that there is news.
+        for handles in self.handles:
+            handles.poll()
+            if self.group is not None:
+                handles.poll()  # The first tells the other ranks that there is news.
 
-    def count(self, event: Event, name: str, since_s: float | None, is_wanted: bool) -> None:
-        self._tally.add(self.endpoint, event, name, since_s, is_wanted)
+    def count(self, endpoint: Any, event: Event, name: str, since_s: float | None, is_wanted: bool) -> None:
+        self._tally.add(endpoint, event, name, since_s, is_wanted)
         self._observe(self._tally.take())
 
     def check_health(self, event: Event) -> None:
         """A scheduler that raises is restarted. One that went on would reuse unsafe pages, or fail all."""
         if isinstance(event, Failed):
             is_unsafe = event.reason is FailureReason.FENCE_FAILED and not self._sends
-            if is_unsafe or (not self._is_released and self.endpoint.error):
+            if is_unsafe or (not self._is_released and any(each.error for each in self.endpoints)):
                 raise RuntimeError(f"pdfsm cannot go on: {event.detail}")
 
     # What SGLang calls.
@@ -123,14 +141,28 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     def deregister_buffer_to_engine(self) -> None:
         """SGLang is about to unmap the cache."""
         self._is_released = True
-        self.handles.deal(self.endpoint.close())
+        for endpoint, handles in zip(self.endpoints, self.handles, strict=True):
+            handles.deal(endpoint.close())
 
     def register_buffer_to_engine(self) -> None:
         if self._is_released:
             kind = KVSender if self._sends else KVReceiver
-            self.endpoint: Any = kind(self.layout.cache, self.config, self.group)
-            self.handles: StatusHandles = StatusHandles(self.endpoint)
+            self.endpoints: list[Any] = [kind(self.layout.cache, self.config, self.group)]
+            """For the device, and then for host memory if decode may receive there."""
+            if self.layout.host_cache is not None:
+                config = attrs.evolve(self.config, metrics_port=None)
+                self.endpoints.append(KVReceiver(self.layout.host_cache, config, self.group))
+            self.handles: list[StatusHandles] = [StatusHandles(each) for each in self.endpoints]
             self._is_released = False
+
+    def teardown(self) -> None:
+        """The server stops, or takes the other role. Transfers that are under way may finish first."""
+        was_released, self._is_released = self._is_released, True
+        with self._until_teardown:
+            self.hand_over()
+            for endpoint, handles in zip(self.endpoints, self.handles, strict=True):
+                handles.deal(() if was_released else endpoint.drain(_DRAIN_S))
+        _log.info("pdfsm has drained its transfers")
 
     def _ensure_prefill_recompute_executor(self) -> Executor:
         return self.directory.executor
@@ -139,24 +171,28 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
 
     def _set_up(self, queue: Any) -> None:
         scheduler, parallel = queue.scheduler, get_parallel()
-        _check_supported(scheduler)
+        check_supported(queue, self.kv_args, self._sends)
         self.config = _read_config(self.kv_args, self._sends, scheduler.model_config.num_hidden_layers)
         runner, self._weight_updates = scheduler.tp_worker.model_runner, 0
-        self.prompts = Prompts(getattr(runner, "lora_manager", None))
+        self.prompts = prompts_of(runner)
         self._identity = identity_of(runner) if self.config.model_id is None else None
         if self._identity is not None:
             self._identity.listeners.append(self._note_identity)
+            self._until_teardown.callback(self._identity.listeners.remove, self._note_identity)
             self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
         self.is_first_rank = parallel.attn_tp_rank == 0
         self.is_last_stage = parallel.pp_rank == parallel.pp_size - 1
         self.speculates = not scheduler.spec_algorithm.is_none()
         self._tally, self._observe = Tally(self.is_first_rank and self.is_last_stage), _metrics().observer()
         self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
-        self.layout = PoolLayout(
-            queue, self.kv_args, parallel.attn_tp_size, self.is_last_stage, _window(scheduler)
-        )
+        ranks = Ranks(parallel.attn_tp_size, parallel.attn_dcp_size, parallel.attn_dcp_rank)
+        self.layout = PoolLayout(queue, self.kv_args, ranks, self.is_last_stage, _window(scheduler))
+        self.supports_host_destination = self.layout.host_cache is not None
+        self.awaits_prefill = get_disagg().disaggregation_decode_allocation_policy == "prefill_complete"
+        """Prefill opens a room once it has computed it, and only then does decode allocate pages."""
         self.aux = AuxRows(queue.metadata_buffers, self.kv_args)
         self.directory = Directory(self.config, envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
+        self._until_teardown.callback(self.directory.close)
         self.prefill_info_table = self.directory.prefills
         self.stage_endings = None
         if self._sends and parallel.pp_size > 1:
@@ -165,30 +201,35 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.register_buffer_to_engine()
         if self._sends:
             Passes(scheduler, self)
-        ingest_requests = scheduler.ingest_requests
-
-        @functools.wraps(ingest_requests)
-        def ingest_and_poll(*args: Any, **kwargs: Any) -> Any:
-            received = ingest_requests(*args, **kwargs)
-            self.poll()
-            return received
-
-        scheduler.ingest_requests = ingest_and_poll
+        self.hook(scheduler, "ingest_requests", self._ingest_and_poll)
+        self.hook(scheduler, "release_host_resources", self._drain_and_release)
         _log.info("pdfsm moves the KV cache, with transport=%r", self.config.transport)
+
+    def _ingest_and_poll(self, ingest: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        received = ingest(*args, **kwargs)
+        self.poll()
+        return received
+
+    def _drain_and_release(self, release: Callable[[], None]) -> None:
+        try:
+            self.teardown()
+        finally:
+            release()
 
     def _note_identity(self, is_stale: bool) -> None:
         assert self._identity is not None
         self._weight_updates += is_stale
         self.config = attrs.evolve(self.config, model_id=self._identity.kv_id)
-        self.endpoint.set_model_id(self.config.model_id)
+        for endpoint in self.endpoints:
+            endpoint.set_model_id(self.config.model_id)
 
 
 def ring_bytes(gpu_id: int) -> int:
     """What the endpoint will take of that GPU."""
     options = get_disagg()
     config = with_cards(read_config(host=_host()), _cards(options.disaggregation_ib_device, gpu_id))
-    sends = options.disaggregation_mode == "prefill"
-    return needed_bytes(config, sends=sends, receives=not sends)
+    roles = (True, False) if options.enable_pd_role_switch else (options.disaggregation_mode == "prefill",)
+    return max(needed_bytes(config, sends=sends, receives=not sends) for sends in roles)
 
 
 @functools.cache
@@ -201,24 +242,6 @@ def _metrics() -> Metrics:
 def _window(scheduler: Any) -> int | None:
     storage = kv_storage_of(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
     return max(storage.retained_window_lengths().values(), default=None)
-
-
-def _check_supported(scheduler: Any) -> None:
-    parallel, options = get_parallel(), get_disagg()
-    unsupported = {
-        "attention context parallelism": parallel.attn_cp_size > 1,
-        "decode context parallelism": parallel.attn_dcp_size > 1,
-        "--enable-hisparse": scheduler.enable_hisparse,
-        "--enable-pd-role-switch": options.enable_pd_role_switch,
-        "--disaggregation-decode-allocation-policy prefill_complete": (
-            options.disaggregation_decode_allocation_policy == "prefill_complete"
-        ),
-        "--disaggregation-decode-host-receive-threshold": (
-            options.disaggregation_decode_host_receive_threshold < 1
-        ),
-    }
-    if used := [name for name, is_used in unsupported.items() if is_used]:
-        raise ValueError(f"pdfsm does not support {' or '.join(used)}. Turn it off, or use another backend")
 
 
 def _read_config(kv_args: Any, sends: bool, num_layers: int) -> Config:

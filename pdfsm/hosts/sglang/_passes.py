@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from pdfsm.engine.hooks import wrap
-
 _log = logging.getLogger("sglang.pdfsm")
 _NAP_S = 0.0001
 _DISORDER = "the model has come back to an earlier layer"
@@ -30,21 +28,21 @@ class Passes:
         self._recorded = 0
         self._stream: Any = None
         self._backend: Any = None
-        wrap(scheduler, "process_batch_result", self._process_result)
-        if obstacle := _obstacle(scheduler):
+        manager.hook(scheduler, "process_batch_result", self._process_result)
+        if obstacle := _obstacle(scheduler, manager):
             _log.info("pdfsm sends each chunk after its forward pass, because of %s", obstacle)
             return
-        wrap(scheduler.model_worker, "forward_batch_generation", self._forward)
+        manager.hook(scheduler.model_worker, "forward_batch_generation", self._forward)
         if scheduler.tree_cache.supports_prefix_sharing():
             scheduler.disagg_prefill_deferred_frees = {}
-            wrap(scheduler, "checkpoint_disagg_prefill", self._checkpoint)
+            manager.hook(scheduler, "checkpoint_disagg_prefill", self._checkpoint)
 
     def _forward(self, forward: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self._has_seen_disorder or batch is None or not batch.forward_mode.is_extend():
             return forward(batch, *args, **kwargs)
         if (backend := self._scheduler.tp_worker.model_runner.attn_backend) is not self._backend:
             self._backend = backend
-            wrap(backend, "forward", self._attend)
+            self._manager.hook(backend, "forward", self._attend)
         self._layer, self._recorded, self._stream = -1, 0, self._current_stream()
         self._senders = self._send_ahead(batch)
         try:
@@ -123,10 +121,13 @@ class Passes:
         return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
-def _obstacle(scheduler: Any) -> str | None:
+def _obstacle(scheduler: Any, manager: Any) -> str | None:
     cache = scheduler.tree_cache
     obstacles = {
         "pipeline stages": get_parallel().pp_size > 1,
+        "context parallelism": get_parallel().attn_cp_size > 1 or get_parallel().attn_dcp_size > 1,
+        "the prefill_complete policy": manager.awaits_prefill,
+        "scales or state that may be written after their layer": not manager.layout.is_plain,
         "two-batch overlap": get_exec().overlap.enable_two_batch_overlap,
         "a model that does not generate token by token": scheduler.dllm_config or not scheduler.is_generation,
         "unified memory": scheduler.enable_unified_memory,

@@ -22,6 +22,9 @@ _TOKENIZER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _TOKENIZE = f"{_TOKENIZER}._create_tokenized_object"
 _RETAIN = "sglang.srt.mem_cache.static_kv_storage.StaticKVStorage.bind_window_retention"
 _BUDGET = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes"
+_WORKER = "sglang.srt.speculative.spec_info.SpeculativeAlgorithm.create_worker"
+_LIKE = "mooncake"
+"""SGLang keeps some features for a fixed list of backends. For those that pdfsm has, it goes as this."""
 _NEEDED = (
     *(f"{queue}._init_kv_manager" for queue in _QUEUES),
     *(f"{_PACKAGE}.base.conn:BaseKV{kind}" for kind in ("Manager", "Sender", "Receiver", "BootstrapServer")),
@@ -34,6 +37,10 @@ _NEEDED = (
     f"{_QUEUES[0]}.create_sender",
     f"{_QUEUES[1]}._create_receiver_and_enqueue",
     "sglang.srt.managers.scheduler:Scheduler.ingest_requests",
+    "sglang.srt.managers.scheduler:Scheduler.release_host_resources",
+    "sglang.srt.layers.cp.base:is_cp_sharded_padded",
+    "sglang.srt.layers.dcp.layout:dsa_shards_index_k",
+    f"{_PACKAGE}.base.conn:KVTransferDestination",
     "sglang.srt.managers.req_types:MM_PAD_SHIFT_VALUE",
     "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager.plugin_weight_update",
     *(f"{_UPDATER}.update_weights_from_{source}" for source in ("disk", "tensor", "ipc")),
@@ -60,6 +67,7 @@ building: list[Any] = []
 def register() -> None:
     """The entry point that SGLang calls in each of its processes."""
     from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.disaggregation.utils import TransferBackend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -68,6 +76,9 @@ def register() -> None:
     HookRegistry.register(f"{_TOKENIZER}.__init__", _make_tokenizer, HookType.AROUND)
     HookRegistry.register(_RETAIN, _retain, HookType.AROUND)
     HookRegistry.register(_BUDGET, _leave_room, HookType.AROUND)
+    HookRegistry.register(_WORKER, _pick_draft_worker, HookType.AROUND)
+    register_resolution_hook("handle_pd_disaggregation")(_resolve_disaggregation)
+    register_resolution_hook("handle_speculative_decoding")(_resolve_as_listed)
     others = TransferBackend._missing_
     TransferBackend._missing_ = staticmethod(
         lambda value: _select(TransferBackend) if value == NAME else others(value)
@@ -83,7 +94,14 @@ def lacking(member: str) -> RuntimeError:
 def _pick_class(original: Callable[[Any, Any], type], backend: Any, kind: Any) -> type:
     if backend.value != NAME or kind.value == "kvargs":
         return original(backend, kind)
-    module = importlib.import_module(f"{__package__}._{kind.value}")
+    from sglang.srt.runtime_context import get_parallel
+
+    is_replica = (
+        kind.value in ("manager", "sender")
+        and get_parallel().attn_cp_size > 1
+        and get_parallel().attn_cp_rank
+    )
+    module = importlib.import_module(f"{__package__}._{'replica' if is_replica else kind.value}")
     picked: type = getattr(module, f"Pdfsm{kind.value.title().replace('_', '')}")
     return picked
 
@@ -93,6 +111,43 @@ def _is_selected() -> bool:
 
     options = get_disagg()
     return bool(options.disaggregation_transfer_backend == NAME and options.disaggregation_mode != "null")
+
+
+def _resolve_disaggregation(args: Any, resolve: Callable[[Any], None]) -> None:
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+
+    options = resolving_view(args)
+    has_dcp = options.disaggregation_mode == "decode" and options.dcp_size > 1
+    if has_dcp or options.disaggregation_decode_allocation_policy == "prefill_complete":
+        _resolve_as_listed(args, resolve)
+    else:
+        resolve(args)
+
+
+def _resolve_as_listed(args: Any, resolve: Callable[[Any], None]) -> None:
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.arg_groups.overrides import declare_resolution
+
+    if resolving_view(args).disaggregation_transfer_backend != NAME:
+        resolve(args)
+        return
+    declare_resolution(args, NAME, disaggregation_transfer_backend=_LIKE)
+    try:
+        resolve(args)
+    finally:
+        declare_resolution(args, NAME, disaggregation_transfer_backend=NAME)
+
+
+def _pick_draft_worker(pick: Callable[..., Any], algorithm: Any, *args: Any, **kwargs: Any) -> Any:
+    worker = pick(algorithm, *args, **kwargs)
+    if algorithm.is_dflash_family() and _is_selected():
+        from pdfsm.engine.hooks import wrap
+
+        module = importlib.import_module("sglang.srt.speculative.dflash_worker_v2")
+        wrap(
+            module, "check_corrector_pd_transfer", lambda check, **k: check(**k | {"transfer_backend": _LIKE})
+        )
+    return worker
 
 
 def _make_tokenizer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -26,6 +26,14 @@ def note_media(request: Any, tokenized: Any) -> None:
         sampling.custom_params = {**(sampling.custom_params or {}), _MEDIA: digest(media).hex()}
 
 
+def prompts_of(runner: Any) -> Prompts:
+    """They outlast a switch of roles, as the adapters do."""
+    if not hasattr(runner, "pdfsm_prompts"):
+        runner.pdfsm_prompts = Prompts(getattr(runner, "lora_manager", None))
+    prompts: Prompts = runner.pdfsm_prompts
+    return prompts
+
+
 class Prompts:
     def __init__(self, adapters: Any) -> None:
         """`adapters` is SGLang's LoRA manager, or None."""

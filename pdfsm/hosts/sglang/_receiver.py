@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll
-from sglang.srt.disaggregation.utils import pre_alloc_fill_len
+from sglang.srt.disaggregation.base.conn import BaseKVReceiver, KVPoll, KVTransferDestination
+from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST, pre_alloc_fill_len
 from sglang.srt.runtime_context import get_schedule
 
 from pdfsm import BootstrapInfo, Event, FirstToken, RemotePrefillDone
@@ -41,8 +41,15 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         """When to ask whether a prefill that has answered already still knows the room."""
         self._req, self._is_stopped = _plugin.building[-1], False
 
+    @property
+    def supports_host_destination(self) -> bool:
+        return self.kv_mgr.supports_host_destination
+
+    def is_abort_release_safe(self) -> bool:
+        return self.conclude_state is not None
+
     def init(self, prefill_dp_rank: int | None) -> None:
-        if self._status is not None or self.conclude_state is not None:
+        if self._info is not None or self.conclude_state is not None:
             return
         self.route = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         try:
@@ -50,7 +57,8 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         except ValueError as error:
             self._refuse(str(error))
             return
-        self._register(self._info)
+        if not self.supports_host_destination:  # Otherwise it does not know its endpoint yet.
+            self._claim()
         if self.route is not None and (problem := self.route.problem or self._lack_of(self.route.engine)):
             self._stop(problem)
 
@@ -63,6 +71,9 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         destination: object = None,
     ) -> None:
         layout, self._row, self._since_s = self.kv_mgr.layout, aux_index or 0, time.monotonic()
+        if self._info is not None and not self._is_registered:
+            self._memory = int(destination == KVTransferDestination.HOST)
+            self._claim()
         prefix_pages, rest = divmod(decode_prefix_len or 0, layout.page_size)
         try:
             if rest:
@@ -70,7 +81,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
             if self._status is not None:
                 num_tokens, priority = pre_alloc_fill_len(self._req), _priority(self._req)
                 tables, prefixes = layout.whole(kv_indices, state_indices, num_tokens, prefix_pages)
-                receive = functools.partial(self.kv_mgr.endpoint.receive, self._id, tables, num_tokens)
+                receive = functools.partial(self._endpoint.receive, self._id, tables, num_tokens)
                 self._receive = functools.partial(receive, prefix_tokens=prefixes, priority=priority)
                 self._receive()
         except ValueError as error:
@@ -81,33 +92,43 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         self._refresh()
         if self._absent_at_s is not None and self._absent_at_s < time.monotonic():
             self._absent_at_s = time.monotonic() + ABSENT_AFTER_S / 4
-            if self.kv_mgr.endpoint.is_sender_absent(self._id):
-                self.kv_mgr.endpoint.abort(self._id, GONE)
+            if self._endpoint.is_sender_absent(self._id):
+                self._endpoint.abort(self._id, GONE)
         if self.conclude_state is not None:
             return self.conclude_state
         if self._row is not None:
             return int(KVPoll.Transferring)
-        is_waiting = self._status is not None and not self._is_stopped
+        is_waiting = self._info is not None and not self._is_stopped
+        if is_waiting and self.kv_mgr.awaits_prefill:
+            is_waiting = self._is_bootstrapped and not self._endpoint.is_sender_absent(self._id)
         return int(KVPoll.WaitingForInput if is_waiting else KVPoll.Bootstrapping)
 
     def abort(self) -> None:
         address, problem = self.kv_mgr.directory.last_error
-        is_unreached = self._status is None and address == self.bootstrap_addr
+        is_unreached = self._info is None and address == self.bootstrap_addr
         self._stop(problem if is_unreached and address not in self.kv_mgr.prefill_info_table else CANCELLED)
 
     def clear(self) -> None:
         """If SGLang gives up first, all ranks wait here until no write can reach the pages."""
         self._stop("SGLang freed its pages")
         while self.conclude_state is None:
-            self.kv_mgr.endpoint.wait(_WAIT_S)
+            self._endpoint.wait(_WAIT_S)
             self.kv_mgr.poll()
 
     def _stop(self, problem: str) -> None:
         """It registers first, since another rank may have, and since prefill should hear of it."""
         self.init(None)
+        if is_unplaced := not self._is_registered and self.conclude_state is None:
+            self._claim()
         if self._status is not None and not self._is_stopped:
             self._is_stopped = True
-            self.kv_mgr.endpoint.abort(self._id, problem)
+            self._endpoint.abort(self._id, problem)
+        if is_unplaced:  # It has no pages, and the other ranks register only once this one says Failed.
+            self._conclude(ABORT_REASON_REQUEST if problem == CANCELLED else problem)
+
+    def _claim(self) -> None:
+        self._weight_updates = self.kv_mgr.follow_weights()
+        self._register(self._info)
 
     def _room(self) -> int:
         if (computed := computed_ticket(self._req)) is None:
@@ -139,7 +160,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
             return False
         self._info = attrs.evolve(self._info, room=next_room(self._info.room))
         self.kv_mgr.live.add(self._id)
-        self._register(self._info)
+        self._claim()
         if self._receive is not None:
             self._receive()
         return True

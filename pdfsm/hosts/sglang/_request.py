@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from typing import Any
 
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
@@ -26,12 +27,15 @@ class RequestHandle:
     def __init__(self, mgr: PdfsmManager, bootstrap_room: int) -> None:
         self.kv_mgr, self.bootstrap_room = mgr, bootstrap_room
         self.conclude_state: int | None = None
-        self._id, self._problem, self._is_bootstrapped = mgr.name_request(bootstrap_room), "", False
+        req = _plugin.building[-1]
+        self._id, self._problem, self._is_bootstrapped = mgr.name_request(req.rid, bootstrap_room), "", False
+        self._memory, self._is_registered = 0, False
+        """Which of the manager's endpoints it uses, and whether that has been told of it."""
         self._status: StatusHandle | None = None
         self._since_s: float | None = None
         """When its pages were ready, or allocated."""
         self._ended_s: float | None = None
-        req, self._weight_updates = _plugin.building[-1], 0
+        self._weight_updates = mgr.follow_weights()
         self._fingerprint, self.lora_id = mgr.prompts.fingerprint(req), req.lora_id
         self._name = req.rid
         self._top_logprobs: int | None = req.logprob.top_logprobs_num if req.return_logprob else None
@@ -41,6 +45,10 @@ class RequestHandle:
             mgr.live.add(self._id)
         except ValueError as error:
             self._conclude(str(error))
+
+    @property
+    def _endpoint(self) -> Any:
+        return self.kv_mgr.endpoints[self._memory]
 
     def fail_from_thread(self, problem: str) -> None:
         self.kv_mgr.from_threads.append(functools.partial(self._stop, problem))
@@ -75,10 +83,10 @@ class RequestHandle:
             self._problem, self._ended_s = problem or "", time.monotonic()
 
     def _register(self, place: object) -> None:
-        self._weight_updates = self.kv_mgr.follow_weights()
+        self._is_registered = True
         try:
-            self.kv_mgr.endpoint.register(self._id, place, fingerprint=self._fingerprint)
-            self._status = self.kv_mgr.handles.add(self._id, self._hear)
+            self._endpoint.register(self._id, place, fingerprint=self._fingerprint)
+            self._status = self.kv_mgr.handles[self._memory].add(self._id, self._hear)
         except ValueError as error:
             self._refuse(str(error))
 
@@ -106,7 +114,7 @@ class RequestHandle:
         if self._start_over(event):
             return
         is_cancelled = was_aborted_with(event, CANCELLED)
-        self.kv_mgr.count(event, self._name, self._since_s, is_wanted=not is_cancelled)
+        self.kv_mgr.count(self._endpoint, event, self._name, self._since_s, is_wanted=not is_cancelled)
         if not isinstance(event, Failed):
             self._succeed(event)
         elif is_cancelled:

@@ -55,14 +55,18 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         super().__init__(mgr, bootstrap_room)
         self._pages, self._filled, self._row, self._num_tokens = np.empty(0, np.int64), 0, 0, 0
         self._chunks = collections.deque[_Chunk]()
-        if self.conclude_state is None:
-            self._register(bootstrap_room)
+        if not mgr.awaits_prefill:
+            self._open_room()
         if self.conclude_state is None and mgr.config.dp_size > 1 and not req_has_disagg_prefill_dp_rank:
             self._announce_dp_rank()
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._pages, self._filled, self._row = np.empty(num_kv_indices, np.int64), 0, aux_index or 0
         self._num_tokens = 0
+        self._open_room()
+
+    def mark_prefill_complete(self) -> None:
+        self._open_room()
 
     def send_ahead(self, pages: Any, num_tokens: int, copied: Any, step: ForwardStep) -> None:
         """All of the prompt, as its last pass begins."""
@@ -156,8 +160,13 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
             self.kv_mgr.stage_endings.pop(self._id)
         self._is_cleared = True
 
+    def _open_room(self) -> None:
+        if not self._is_registered and self.conclude_state is None:
+            self._register(self.bootstrap_room)
+
     def _stop(self, problem: str) -> None:
-        """SGLang may free the pages next, without a poll."""
+        """SGLang may free the pages next, without a poll. Decode hears of it only through the room."""
+        self._open_room()
         if self._status is not None and self.conclude_state is None:
             self.kv_mgr.endpoint.release(self._id, problem)
         self._conclude(ABORT_REASON_REQUEST if problem == CANCELLED else problem)

@@ -13,7 +13,7 @@ import pytest
 from tools.engines import models
 from tools.engines.models import prompt
 from tools.engines.process import until
-from tools.engines.sglang_servers import PAGE_SIZE, Deployment, Server
+from tools.engines.sglang_servers import PAGE_SIZE, Deployment, Router, Server
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.hub, pytest.mark.timeout(1800)]
 
@@ -26,6 +26,7 @@ SETTINGS = {
 }
 CACHING = "--disaggregation-decode-enable-radix-cache"
 TIMES = "--enable-request-time-stats-logging"
+COMPLETE = "--disaggregation-decode-allocation-policy prefill_complete"
 LOGPROBS = {"return_logprob": True, "top_logprobs_num": 3}
 
 
@@ -40,6 +41,9 @@ SHAPES = {
     "dp2-pp2": ({}, parallel("dp", more="--load-balance-method round_robin"), parallel("pp")),
     "window": (models.WINDOWED, {}, {}),
     "dp-attention": ({"kind": "qwen3", "head_dim": 32}, parallel("tp", more="--attn-dp-size 2"), {}),
+    "attention-cp": ({"kind": "qwen3", "head_dim": 32}, parallel("tp", more="--attn-cp-size 2"), {}),
+    "complete-tp2": ({}, {"options": COMPLETE}, parallel("tp", more=COMPLETE)),
+    "complete-pp2": ({}, parallel("pp", more=COMPLETE), {"options": COMPLETE}),
 }
 
 
@@ -192,6 +196,42 @@ def test_other_shapes_equal_transformers(shape, tmp_path):
                 assert any(each["meta_info"]["num_retractions"] for each in answers)
             cancel_under_load(pair.router, 100)
             await_full_pools(pair.prefill, pair.decode)
+
+
+def test_servers_swap_roles_and_drain_when_they_are_stopped(tmp_path):
+    def check(router, seed):
+        tokens = prompt(seed, 150)
+        answer = router.generate(tokens, logprob_start_len=0, **LOGPROBS)
+        check_against_transformers(folder, tokens, answer)
+        # The router takes the prompt's logprobs from prefill's answer.
+        expected = models.next_logprobs(folder, tokens[:1], tokens[1:])[range(149), tokens[1:]]
+        got = [each[0] for each in answer["meta_info"]["input_token_logprobs"][1:]]
+        assert got == pytest.approx(expected.tolist(), abs=2e-3)
+
+    def switch(prefill, decode):
+        await_full_pools(prefill, decode)
+        for role, server in ("prefill", prefill), ("decode", decode):
+            status, body = server.post("pd_role_switch", {"new_role": role, "decode_cuda_graph_memory_gb": 0})
+            assert status == 200 and body["success"], body
+
+    folder = models.with_random_weights(tmp_path / "model")
+    options = (
+        "--enable-pd-role-switch --admin-api-key test --disaggregation-decode-retraction-backup cpu_tensor"
+    )
+    with Deployment(folder, tmp_path, options=options, **SETTINGS) as pair:
+        pair.prefill.headers = pair.decode.headers = {"Authorization": "Bearer test"}
+        check(pair.router, 1)
+        switch(pair.decode, pair.prefill)
+        with Router(pair.decode, pair.prefill, tmp_path / "swapped.log") as router:
+            router.await_start()
+            check(router, 2)
+        switch(pair.prefill, pair.decode)
+        check(pair.router, 3)
+        for server in pair.prefill, pair.decode:
+            server.process.terminate()
+        for server in pair.prefill, pair.decode:
+            server.process.wait(60)
+            assert server.log.read_text().count("pdfsm has drained its transfers") == 3
 
 
 def test_padded_heads_are_refused_and_never_answered_wrongly(tmp_path):

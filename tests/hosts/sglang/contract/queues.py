@@ -9,14 +9,16 @@ from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, 
 from sglang.srt.disaggregation.decode import DecodePreallocQueue
 from sglang.srt.disaggregation.mode import DisaggregationMode
 from sglang.srt.disaggregation.prefill import PrefillBootstrapQueue
-from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend
+from sglang.srt.disaggregation.utils import MetadataBuffers, TransferBackend, is_mla_backend
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler_components.request_list import IndexedReqList, ListKind
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from tests.engine import checkpoints
@@ -37,9 +39,9 @@ def mha(page_size=16, layers=3, ranks=1, **settings):
     return memory_pool.MHATokenToKVPool(**shape, enable_alt_stream=False, **ON_THE_CPU), None
 
 
-def mla():
-    shape = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "layer_num": 3}
-    return memory_pool.MLATokenToKVPool(**sized(16), **shape, **ON_THE_CPU), None
+def mla(page_size=16, layers=3):
+    shape = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "layer_num": layers}
+    return memory_pool.MLATokenToKVPool(**sized(page_size), **shape, **ON_THE_CPU), None
 
 
 def dsa():
@@ -53,11 +55,11 @@ def swa():
     return SWAKVPool(**sized(16), **shape, **layers, device="cpu"), None
 
 
-def mamba(ranks=1, conv_shard_groups=(16, 16, 32)):
+def mamba_params(ranks, conv_shard_groups, groups=2):
     shape = Mamba2StateShape.create(
         tp_world_size=ranks,
         intermediate_size=32,
-        n_groups=2,
+        n_groups=groups,
         num_heads=4,
         head_dim=8,
         state_size=8,
@@ -65,12 +67,16 @@ def mamba(ranks=1, conv_shard_groups=(16, 16, 32)):
         conv_shard_groups=conv_shard_groups and list(conv_shard_groups),
     )
     dtype = Mamba2StateDType(conv=DTYPE, temporal=torch.float32)
+    return Mamba2CacheParams(shape=shape, layers=[0, 2], dtype=dtype)
+
+
+def mamba(ranks=1, conv_shard_groups=(16, 16, 32), groups=2):
     requests = memory_pool.HybridReqToTokenPool(
         size=4,
         mamba_size=6,
         mamba_spec_state_size=0,
         row_width=512,
-        cache_params=Mamba2CacheParams(shape=shape, layers=[0, 2], dtype=dtype),
+        cache_params=mamba_params(ranks, conv_shard_groups, groups),
         mamba_layer_ids=[0, 2],
         enable_mamba_extra_buffer=False,
         **ON_THE_CPU,
@@ -85,10 +91,11 @@ def mamba(ranks=1, conv_shard_groups=(16, 16, 32)):
 def queue(role, pools, draft=None, hidden=HIDDEN, **aux):
     """Call its `_init_kv_manager()`, as its constructor would."""
     pool, requests = pools
-    requests = requests or memory_pool.ReqToTokenPool(4, 512, "cpu", False)
-    about = {"size": pool.size, "page_size": pool.page_size, "dtype": DTYPE, "device": "cpu"}
-    if isinstance(pool, SWAKVPool):
-        allocator = SWATokenToKVPoolAllocator(size_swa=pool.size_swa, kvcache=pool, need_sort=False, **about)
+    requests = requests or memory_pool.ReqToTokenPool(4, 2048, "cpu", False)
+    page_size = pool.page_size * get_parallel().attn_dcp_size
+    about = {"size": PAGES * page_size, "page_size": page_size, "dtype": DTYPE, "device": "cpu"}
+    if isinstance(pool, BaseSWAKVPool):
+        allocator = SWATokenToKVPoolAllocator(size_swa=about["size"], kvcache=pool, need_sort=False, **about)
     else:
         allocator = PagedTokenToKVPoolAllocator(kvcache=pool, need_sort=False, **about)
     kv_storage_of(requests, allocator).bind_window_retention(WINDOW, None)
@@ -122,6 +129,7 @@ def queue(role, pools, draft=None, hidden=HIDDEN, **aux):
         rust_server=None,
         server_args=None,
         ingest_requests=list,
+        release_host_resources=list,
         model_worker=SimpleNamespace(forward_batch_generation=lambda batch: batch.run(runner.attn_backend)),
         process_batch_result=lambda batch, result: None,
         tree_cache=SimpleNamespace(supports_prefix_sharing=lambda: False),
@@ -138,22 +146,23 @@ def queue(role, pools, draft=None, hidden=HIDDEN, **aux):
         draft_token_to_kv_pool=draft,
         metadata_buffers=MetadataBuffers(4, hidden, DTYPE, 0, **aux),
         transfer_backend=TransferBackend("pdfsm"),
-        is_mla_backend=isinstance(pool, memory_pool.MLATokenToKVPool),
+        is_mla_backend=is_mla_backend(pool),
         tp_rank=0,
         bootstrap_port=0,
         queue=IndexedReqList(ListKind.PD_PREALLOC, abort=None, req_of=lambda each: each.req),
         pp_rank=0,
         draft_kv_ring=None,
+        corrector_context=None,
         host_pool=None,
         enable_staging=False,
     )
     return built
 
 
-def request(address, room, tokens=range(80), **fields):
+def request(address, room, tokens=range(80), rid="r", **fields):
     host, port = address.split(":")
     place = {"bootstrap_host": host, "bootstrap_port": int(port), "bootstrap_room": room}
-    return Req("r", "", array.array("q", tokens), SamplingParams(), **place, **fields)
+    return Req(rid, "", array.array("q", tokens), SamplingParams(), **place, **fields)
 
 
 def sender(built, req):
