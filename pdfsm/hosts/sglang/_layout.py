@@ -40,6 +40,8 @@ class PoolLayout:
         self._queue, self._ranks, self._rows_per_page = queue, ranks, kv_args.page_size
         self.page_size: int = kv_args.page_size * ranks.dcp_size
         """In tokens, as SGLang's page lists count them."""
+        self.is_split: bool = queue.scheduler.enable_hisparse
+        """Whether a request needs both caches: one for its sparse index, and host memory for its KV."""
         self._kinds: list[str] = [kind.value for kind in kv_args.state_types]
         if unknown := [kind for kind in self._kinds if kind not in _GROUPS]:
             raise ValueError(f"pdfsm cannot move this model's {unknown[0]!r} state. Use another backend")
@@ -55,8 +57,14 @@ class PoolLayout:
                 if buffers.setdefault(each.tensor.data_ptr(), each) is each and entry.in_host_memory:
                     in_host_memory.append(_twin(each, entry))
         self._groups = {each.group: self._group(each.group, window) for each in buffers.values()}
-        self.cache = KVCache(buffers.values(), self._groups)
-        self.host_cache = KVCache(in_host_memory, self._groups) if in_host_memory else None
+        on_the_device = [each for each in buffers.values() if not (self.is_split and each.group == KV)]
+        if self.is_split:
+            in_host_memory = [each for each in buffers.values() if each.group == KV]
+        parts = [on_the_device, *filter(None, [in_host_memory])]
+        self._groups_by_cache = [{each.group: self._groups[each.group] for each in part} for part in parts]
+        self.caches = list(map(KVCache, parts, self._groups_by_cache))
+        """The device's, and then the one in host memory if decode receives there."""
+        self.cache = self.caches[0]
         self.num_layers = 1 + max(each.layer for each in buffers.values())
         self.has_chunks, self.has_only_pages = KV in self._groups, not self._kinds
 
@@ -89,6 +97,9 @@ class PoolLayout:
                 raise ValueError(f"the {kind!r} state lies in other pages than what it belongs to")
         return tables, prefixes
 
+    def share_of(self, cache: int, by_group: dict[str, Any]) -> dict[str, Any]:
+        return {name: by_group[name] for name in self._groups_by_cache[cache]}
+
     def _table(self, name: str, listed: Indices, num_tokens: int, prefix: int) -> tuple[Indices, int]:
         """With the number of tokens before it that need not move."""
         group = self._groups[name]
@@ -108,7 +119,10 @@ class PoolLayout:
     def _known(self) -> Iterator[tuple[int, Stored]]:
         """By address. A tensor that several layers share has the name of the target's first."""
         queue, model = self._queue, self._queue.scheduler.model_config
-        pools = Pools.of(queue.scheduler.tp_worker.model_runner, self._rows_per_page, self._ranks.tp_size)
+        host = queue.scheduler.hisparse_coordinator.mem_pool_host.data_refs if self.is_split else None
+        pools = Pools.of(
+            queue.scheduler.tp_worker.model_runner, self._rows_per_page, self._ranks.tp_size, host
+        )
         for pool, config in (queue.draft_token_to_kv_pool, None), (queue.token_to_kv_pool, model):
             if pool is None or type(pool).__name__ in OPAQUE_POOLS:
                 continue
@@ -136,6 +150,8 @@ class PoolLayout:
             yield attrs.evolve(each, tensor=each.tensor[: pages * span], group=group)
 
     def _group_name(self, kind: str) -> str:
+        if kind == _INDEX and self.is_split:
+            return _INDEX
         return _REPLICATED if kind == _INDEX and self._ranks.dcp_size > 1 else _GROUPS[kind]
 
     def _group(self, name: str, window: int | None) -> BufferGroup:

@@ -147,11 +147,9 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
     def register_buffer_to_engine(self) -> None:
         if self._is_released:
             kind = KVSender if self._sends else KVReceiver
-            self.endpoints: list[Any] = [kind(self.layout.cache, self.config, self.group)]
-            """For the device, and then for host memory if decode may receive there."""
-            if self.layout.host_cache is not None:
-                config = attrs.evolve(self.config, metrics_port=None)
-                self.endpoints.append(KVReceiver(self.layout.host_cache, config, self.group))
+            self.endpoints: list[Any] = [
+                kind(cache, self._config_for(at), self.group) for at, cache in enumerate(self.layout.caches)
+            ]
             self.handles: list[StatusHandles] = [StatusHandles(each) for each in self.endpoints]
             self._is_released = False
 
@@ -187,7 +185,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.group = scheduler.attn_tp_cpu_group if parallel.attn_tp_size > 1 else None
         ranks = Ranks(parallel.attn_tp_size, parallel.attn_dcp_size, parallel.attn_dcp_rank)
         self.layout = PoolLayout(queue, self.kv_args, ranks, self.is_last_stage, _window(scheduler))
-        self.supports_host_destination = self.layout.host_cache is not None
+        self.supports_host_destination = len(self.layout.caches) > 1 and not self.layout.is_split
         self.awaits_prefill = get_disagg().disaggregation_decode_allocation_policy == "prefill_complete"
         """Prefill opens a room once it has computed it, and only then does decode allocate pages."""
         self.aux = AuxRows(queue.metadata_buffers, self.kv_args)
@@ -204,6 +202,11 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
         self.hook(scheduler, "ingest_requests", self._ingest_and_poll)
         self.hook(scheduler, "release_host_resources", self._drain_and_release)
         _log.info("pdfsm moves the KV cache, with transport=%r", self.config.transport)
+
+    def _config_for(self, cache: int) -> Config:
+        """Caches that each hold some of a request's buffers look like pipeline stages to prefill."""
+        config = attrs.evolve(self.config, metrics_port=None) if cache else self.config
+        return attrs.evolve(config, pp_rank=cache, pp_size=2) if self.layout.is_split else config
 
     def _ingest_and_poll(self, ingest: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         received = ingest(*args, **kwargs)

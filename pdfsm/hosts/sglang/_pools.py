@@ -29,13 +29,17 @@ class Pools:
     interleaved_layers: set[int]
     padding: str
     mamba2_segments: _Segments
+    host_latents: Any
+    """With HiSparse, each layer's rows in host memory. Its pool on the device only caches some."""
 
     @classmethod
-    def of(cls, runner: Any, page_size: int, ranks: int) -> Pools:
+    def of(cls, runner: Any, page_size: int, ranks: int, host_latents: Any) -> Pools:
         rotated = canonical.beside_interleaved_rotary(runner.model)
         interleaved = {each.layer_id for each in rotated if hasattr(each, "layer_id")}
         padding = _padding(runner.model_config.hf_text_config)
-        return cls(page_size, ranks, interleaved, padding, _mamba2_segments(runner.model, ranks))
+        return cls(
+            page_size, ranks, interleaved, padding, _mamba2_segments(runner.model, ranks), host_latents
+        )
 
     def buffers(self, pool: Any, model: Any) -> Iterator[Stored]:
         """`model` is None for a draft's pool. Classes go by exact name: subclasses change the layout."""
@@ -66,7 +70,7 @@ class Pools:
             )
             for index, layer in enumerate(layers):
                 yield from self._heads(pool, index, layer, total)
-        elif kind in ("MLATokenToKVPool", "DSATokenToKVPool"):
+        elif kind in ("MLATokenToKVPool", "DSATokenToKVPool") or self.host_latents is not None:
             yield from map(Stored, self._latents(pool, layers))
         elif kind == "MLATokenToKVPoolFP4":
             for layer, *parts in zip(layers, pool.kv_buffer, pool.kv_scale_buffer, strict=True):
@@ -96,11 +100,12 @@ class Pools:
         return attrs.evolve(values, name=f"{values.name}.{name}", tensor=tensor, axes=axes)
 
     def _latents(self, pool: Any, layers: list[int]) -> Iterator[Buffer]:
-        for layer, tensor in zip(layers, pool.kv_buffer, strict=True):
+        latents = pool.kv_buffer if self.host_latents is None else self.host_latents
+        for layer, tensor in zip(layers, latents, strict=True):
             if len(tensor) >= self.page_size:
                 rows = self._paged(tensor.view(pool.dtype)).flatten(2)
                 yield canonical.latent(layer, rows, is_interleaved=layer in self.interleaved_layers)
-        indexes = pool.index_key_cache.buffer if type(pool).__name__ == "DSATokenToKVPool" else ()
+        indexes = pool.index_key_cache.buffer if type(pool).__name__.endswith("DSATokenToKVPool") else ()
         for layer, tensor in zip(layers, indexes, strict=False):
             if tensor.numel():
                 packing = "SGLang's sparse index"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -36,7 +35,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         self.route: PrefillInfo | None = None
         self._row: int | None = None
         self._info: BootstrapInfo | None = None
-        self._receive: Callable[[], None] | None = None
+        self._destination: tuple[dict[str, Any], dict[str, int], int, int] | None = None
         self._absent_at_s: float | None = None
         """When to ask whether a prefill that has answered already still knows the room."""
         self._req, self._is_stopped = _plugin.building[-1], False
@@ -72,17 +71,16 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
     ) -> None:
         layout, self._row, self._since_s = self.kv_mgr.layout, aux_index or 0, time.monotonic()
         if self._info is not None and not self._is_registered:
-            self._memory = int(destination == KVTransferDestination.HOST)
+            self._caches = [int(destination == KVTransferDestination.HOST)]
             self._claim()
         prefix_pages, rest = divmod(decode_prefix_len or 0, layout.page_size)
         try:
             if rest:
                 raise ValueError(f"its cached prefix of {decode_prefix_len} tokens ends inside a page")
-            if self._status is not None:
+            if self.conclude_state is None:
                 num_tokens, priority = pre_alloc_fill_len(self._req), _priority(self._req)
                 tables, prefixes = layout.whole(kv_indices, state_indices, num_tokens, prefix_pages)
-                receive = functools.partial(self._endpoint.receive, self._id, tables, num_tokens)
-                self._receive = functools.partial(receive, prefix_tokens=prefixes, priority=priority)
+                self._destination = tables, prefixes, num_tokens, priority
                 self._receive()
         except ValueError as error:
             self._stop(str(error))
@@ -120,15 +118,28 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         self.init(None)
         if is_unplaced := not self._is_registered and self.conclude_state is None:
             self._claim()
-        if self._status is not None and not self._is_stopped:
+        if self._statuses and not self._is_stopped:
             self._is_stopped = True
-            self._endpoint.abort(self._id, problem)
+            self._abort(problem)
         if is_unplaced:  # It has no pages, and the other ranks register only once this one says Failed.
             self._conclude(ABORT_REASON_REQUEST if problem == CANCELLED else problem)
 
     def _claim(self) -> None:
         self._weight_updates = self.kv_mgr.follow_weights()
         self._register(self._info)
+
+    def _receive(self) -> None:
+        if self._destination is None:
+            return
+        (tables, prefixes, num_tokens, priority), share_of = self._destination, self.kv_mgr.layout.share_of
+        for at in self._caches:
+            self.kv_mgr.endpoints[at].receive(
+                self._id,
+                share_of(at, tables),
+                num_tokens,
+                prefix_tokens=share_of(at, prefixes),
+                priority=priority,
+            )
 
     def _room(self) -> int:
         if (computed := computed_ticket(self._req)) is None:
@@ -161,8 +172,7 @@ class PdfsmReceiver(RequestHandle, BaseKVReceiver):  # type: ignore[misc]
         self._info = attrs.evolve(self._info, room=next_room(self._info.room))
         self.kv_mgr.live.add(self._id)
         self._claim()
-        if self._receive is not None:
-            self._receive()
+        self._receive()
         return True
 
     def _succeed(self, event: Event) -> None:

@@ -13,12 +13,17 @@ from sglang.srt.runtime_context import get_disagg, get_parallel
 def check_supported(queue: Any, kv_args: Any, sends: bool) -> None:
     parallel, pool = get_parallel(), queue.token_to_kv_pool
     unsupported = {
-        "--enable-hisparse, which receives one request into both host and GPU memory": (
-            queue.scheduler.enable_hisparse
-        ),
         "DeepSeek-V4's bounded replay of its window": getattr(pool, "request_window", None) is not None,
         "SGLANG_DISAGG_STAGING_BUFFER": envs.SGLANG_DISAGG_STAGING_BUFFER.get(),
     }
+    if queue.scheduler.enable_hisparse:
+        unsupported |= {
+            "HiSparse with DeepSeek-V4, MiniMax or a draft model": (
+                type(pool).__name__ != "HiSparseDSATokenToKVPool" or queue.draft_token_to_kv_pool is not None
+            ),
+            "HiSparse on a prefill": sends or get_disagg().enable_pd_role_switch,
+            "HiSparse with pipeline stages": parallel.pp_size > 1,
+        }
     if parallel.attn_cp_size > 1:
         is_whole = not (
             parallel.enable_cp_tp_group_sharing or is_cp_sharded_padded() or kv_args.is_hybrid_mla_backend

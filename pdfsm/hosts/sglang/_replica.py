@@ -1,4 +1,4 @@
-"""Prefill's later ranks of attention context parallelism. Every rank gathers all KV, so the first sends it."""
+"""Prefill's later ranks of attention context parallelism. Each gathers all KV, so the first sends it."""
 
 from __future__ import annotations
 

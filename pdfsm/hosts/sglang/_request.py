@@ -29,9 +29,11 @@ class RequestHandle:
         self.conclude_state: int | None = None
         req = _plugin.building[-1]
         self._id, self._problem, self._is_bootstrapped = mgr.name_request(req.rid, bootstrap_room), "", False
-        self._memory, self._is_registered = 0, False
-        """Which of the manager's endpoints it uses, and whether that has been told of it."""
-        self._status: StatusHandle | None = None
+        self._caches, self._is_registered = [0, 1] if mgr.layout.is_split else [0], False
+        """Which of the manager's endpoints it uses, and whether those have been told of it."""
+        self._statuses: dict[int, StatusHandle] = {}
+        """For each of them, until its final event."""
+        self._failure: Failed | None = None
         self._since_s: float | None = None
         """When its pages were ready, or allocated."""
         self._ended_s: float | None = None
@@ -48,7 +50,7 @@ class RequestHandle:
 
     @property
     def _endpoint(self) -> Any:
-        return self.kv_mgr.endpoints[self._memory]
+        return self.kv_mgr.endpoints[self._caches[-1]]
 
     def fail_from_thread(self, problem: str) -> None:
         self.kv_mgr.from_threads.append(functools.partial(self._stop, problem))
@@ -85,8 +87,9 @@ class RequestHandle:
     def _register(self, place: object) -> None:
         self._is_registered = True
         try:
-            self._endpoint.register(self._id, place, fingerprint=self._fingerprint)
-            self._status = self.kv_mgr.handles[self._memory].add(self._id, self._hear)
+            for at in self._caches:
+                self.kv_mgr.endpoints[at].register(self._id, place, fingerprint=self._fingerprint)
+                self._statuses[at] = self.kv_mgr.handles[at].add(self._id, functools.partial(self._hear, at))
         except ValueError as error:
             self._refuse(str(error))
 
@@ -101,16 +104,28 @@ class RequestHandle:
 
     def _refresh(self) -> None:
         """A rank that is alone need not wait for the scheduler's next iteration."""
-        if self._status is not None and self.kv_mgr.group is None:
-            self._status.poll()
+        for status in [*self._statuses.values()] if self.kv_mgr.group is None else ():
+            status.poll()
 
-    def _hear(self, event: Event) -> None:
+    def _abort(self, problem: str) -> None:
+        for at in self._statuses:
+            self.kv_mgr.endpoints[at].abort(self._id, problem)
+
+    def _hear(self, cache: int, event: Event) -> None:
         if not is_final(event):
             self._is_bootstrapped |= isinstance(event, Bootstrapped)
             return
-        self.kv_mgr.live.discard(self._id)
-        self._status = None  # It refers back to this object, and SGLang freezes the cycle collector.
+        del self._statuses[cache]  # It refers back to this object, and SGLang freezes the cycle collector.
         self.kv_mgr.check_health(event)
+        if isinstance(event, Failed) and self._failure is None:
+            self._failure = event
+            self._abort(event.detail)
+        if not self._statuses:
+            event, self._failure = self._failure or event, None
+            self._end(event)
+
+    def _end(self, event: Event) -> None:
+        self.kv_mgr.live.discard(self._id)
         if self._start_over(event):
             return
         is_cancelled = was_aborted_with(event, CANCELLED)

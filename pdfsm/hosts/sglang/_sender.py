@@ -167,7 +167,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
     def _stop(self, problem: str) -> None:
         """SGLang may free the pages next, without a poll. Decode hears of it only through the room."""
         self._open_room()
-        if self._status is not None and self.conclude_state is None:
+        if self._statuses and self.conclude_state is None:
             self.kv_mgr.endpoint.release(self._id, problem)
         self._conclude(ABORT_REASON_REQUEST if problem == CANCELLED else problem)
 

@@ -44,9 +44,9 @@ def mla(page_size=16, layers=3):
     return memory_pool.MLATokenToKVPool(**sized(page_size), **shape, **ON_THE_CPU), None
 
 
-def dsa():
+def dsa(kind=memory_pool.DSATokenToKVPool):
     shape = {"kv_lora_rank": 32, "qk_rope_head_dim": 8, "kv_cache_dim": 40, "index_head_dim": 128}
-    return memory_pool.DSATokenToKVPool(**sized(64), **shape, layer_num=3, **ON_THE_CPU), None
+    return kind(**sized(64), **shape, layer_num=3, **ON_THE_CPU), None
 
 
 def swa():
@@ -177,5 +177,7 @@ def receiver(built, req):
 @contextlib.contextmanager
 def manager_of(built):
     manager = built.kv_manager = built._init_kv_manager()
-    with manager.endpoint:
+    with contextlib.ExitStack() as stack:
+        for endpoint in manager.endpoints:
+            stack.enter_context(endpoint)
         yield manager

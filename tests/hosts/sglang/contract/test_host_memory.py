@@ -1,4 +1,4 @@
-"""Decode receives into SGLang's own host pool while its device is short of pages."""
+"""Decode receives into SGLang's own host pool while its device is short of pages, and with HiSparse."""
 
 from types import SimpleNamespace
 
@@ -7,12 +7,22 @@ import pytest
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll, KVTransferDestination
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.hisparse_memory_pool import HiSparseDSATokenToKVPool
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.runtime_context import get_disagg
 
 from tests.hosts.sglang.contract import queues
-from tests.hosts.sglang.contract.pairs import ROOM, SOURCE, Pair, check_transfer, components, randomize
+from tests.hosts.sglang.contract.pairs import (
+    DESTINATION,
+    ROOM,
+    SOURCE,
+    Pair,
+    check_transfer,
+    components,
+    randomize,
+)
 
 HOST_PAGES, WINDOW_PAGES, SENT_WINDOW = [60, 2, 41, 33, 8], [70, 5, 38], [4, 12, 2]
 """Some lie beyond the device's pool."""
@@ -78,3 +88,42 @@ def test_a_cancel_reaches_prefill_and_then_frees_the_host_s_pages(pair, has_page
     pair.until(lambda: sender.poll() == receiver.poll() == KVPoll.Failed and not pair.managers[1].live)
     assert receiver.is_abort_release_safe()
     assert sender.failed_by_requested_abort() and receiver.failed_by_requested_abort()
+
+
+class TestHiSparse:
+    INDEX_PAGES = (30, 4, 44, 17, 3)
+
+    @pytest.fixture
+    def pair(self, address):
+        decode = queues.queue("decode", queues.dsa(HiSparseDSATokenToKVPool))
+        pool = decode.token_to_kv_pool
+        place = {"device_capacity_tokens": pool.size, "start_layer": 0, "end_layer": 3, "target_layer_num": 3}
+        info = pool.get_device_pool_infos()[0].buffer_info
+        host = MLATokenToKVPoolHost(info, 2, 0, 64, "layer_first", False, override_kv_cache_dim=40, **place)
+        decode.scheduler.enable_hisparse = True
+        decode.scheduler.hisparse_coordinator = SimpleNamespace(mem_pool_host=host)
+        with Pair(address, [queues.queue("prefill", queues.dsa()), decode]) as pair:
+            yield pair
+
+    def test_the_kv_lands_in_host_memory_and_its_index_on_the_device(self, pair):
+        check_transfer(pair, [SOURCE], [list(self.INDEX_PAGES)])
+        ours, host = (
+            pair.queues[0].token_to_kv_pool,
+            pair.queues[1].scheduler.hisparse_coordinator.mem_pool_host,
+        )
+        sent, got = (
+            each.view(torch.int16).unflatten(1, (-1, 64))
+            for each in (torch.stack(ours.kv_buffer), host.kv_buffer)
+        )
+        assert got[:, DESTINATION].equal(sent[:, SOURCE])
+        assert not any(each.any() for each in pair.queues[1].token_to_kv_pool.kv_buffer)
+
+    @pytest.mark.parametrize("troubled", [0, 1])
+    def test_it_fails_with_either_part_and_only_once_both_have_ended(self, pair, troubled):
+        (sender, receiver), decode = pair.open(), pair.managers[1]
+        receiver.send_metadata(np.int32(DESTINATION), 1, [self.INDEX_PAGES], 0)
+        pair.until(lambda: sender.poll() == KVPoll.WaitingForInput)
+        decode.endpoints[troubled].abort(f"r@{ROOM}", "trouble")
+        pair.until(lambda: receiver.poll() == KVPoll.Failed)
+        assert "trouble" in receiver._problem and not any(each.stats().in_flight for each in decode.endpoints)
+        pair.until(lambda: sender.poll() == KVPoll.Failed)

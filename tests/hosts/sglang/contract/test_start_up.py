@@ -9,7 +9,9 @@ import pytest
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.pd_disaggregation_hook import handle_pd_disaggregation
 from sglang.srt.arg_groups.resolution_hooks import run_hook
+from sglang.srt.arg_groups.speculative_hook import _resolve_dflash_draft_kv_ring
 from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_serving, get_spec
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -27,7 +29,7 @@ def test_what_cannot_be_served_is_refused_at_start_up():
     built = queues.queue("decode", queues.dsa())
     built.scheduler.enable_hisparse = True
     built.scheduler.hisparse_coordinator = SimpleNamespace(mem_pool_host=built.token_to_kv_pool)
-    with pytest.raises(ValueError, match="--enable-hisparse"):
+    with pytest.raises(ValueError, match="HiSparse with DeepSeek-V4, MiniMax or a draft"):
         built._init_kv_manager()
 
 
@@ -51,6 +53,19 @@ def test_sglang_admits_pdfsm_to_features_that_it_keeps_for_listed_backends(optio
     assert resolved("pdfsm") == "pdfsm"
     with pytest.raises(ValueError, match=r"(?i)mooncake"):
         resolved("another")
+
+
+@pytest.mark.parametrize(("name", "cause"), [("pdfsm", "no window index path"), ("mori", "does not send")])
+def test_sglang_admits_pdfsm_to_dflash_s_ring(name, cause):
+    """It goes on to its next check, which is of the draft's attention backend."""
+
+    def handle_speculative_decoding(args):
+        _resolve_dflash_draft_kv_ring(args)
+
+    args = ServerArgs(model_path="dummy", disaggregation_mode="decode", disaggregation_transfer_backend=name)
+    with envs.SGLANG_ENABLE_DFLASH_DRAFT_KV_RING.override(True), pytest.raises(ValueError, match=cause):
+        run_hook(handle_speculative_decoding, args)
+    assert resolving_view(args).disaggregation_transfer_backend == name
 
 
 def test_sglang_admits_pdfsm_to_dflash_s_corrector(tmp_path):
