@@ -28,7 +28,7 @@ class Pools:
     ranks: int
     interleaved_layers: set[int]
     padding: str
-    mamba2_segments: _Segments
+    mamba2_segments: tuple[tuple[int, int], ...]
     host_latents: Any
     """With HiSparse, each layer's rows in host memory. Its pool on the device only caches some."""
 
@@ -84,7 +84,7 @@ class Pools:
         scales = [_scales(pool, half, index) for half in "kv"]
         dtype = torch.uint8 if scales[0] else pool.dtype
         keys, values = (self._paged(each[index].view(dtype)) for each in (pool.k_buffer, pool.v_buffer))
-        packing = ", ".join(filter(None, [scales[0] and _scaling(pool, layer), self.padding]))
+        packing = ", ".join(filter(None, [_scaling(pool, layer) if scales[0] else "", self.padding]))
         is_interleaved = layer in self.interleaved_layers
         halves = canonical.attention(
             layer, keys, values, total, is_interleaved=is_interleaved, packing=packing
@@ -137,8 +137,10 @@ class Pools:
             )
 
     def _conv_segments(self, pool: Any, channels: int) -> _Segments:
-        listed = tuple(pool.conv_shard_groups or ())
-        return listed if sum(listed) == channels * self.ranks else self.mamba2_segments
+        if sum(listed := tuple(pool.conv_shard_groups or ())) == channels * self.ranks:
+            return listed
+        held = sum(size // min(parts, self.ranks) for size, parts in self.mamba2_segments)
+        return self.mamba2_segments if held == channels else ()
 
 
 def _scales(pool: Any, half: str, index: int) -> dict[str, torch.Tensor]:
@@ -165,7 +167,7 @@ def _padding(config: Any) -> str:
     return "" if real in (None, total) else f"SGLang's {real} KV heads padded to {total} for its TP"
 
 
-def _mamba2_segments(model: Any, ranks: int) -> _Segments:
+def _mamba2_segments(model: Any, ranks: int) -> tuple[tuple[int, int], ...]:
     """Mamba2 convolves x, B and C. Ranks share x by channel, and the others by group, or all hold the one."""
     found = {
         (each.tp_size, each.intermediate_size, each.norm.n_groups, each.ssm_state_size)
@@ -175,4 +177,4 @@ def _mamba2_segments(model: Any, ranks: int) -> _Segments:
     if len(found) != 1:
         return ()
     tp_size, channels, groups, state_size = found.pop()
-    return (channels, *[(groups * state_size, groups)] * 2) if tp_size == ranks else ()
+    return ((channels, channels), *[(groups * state_size, groups)] * 2) if tp_size == ranks else ()

@@ -21,10 +21,12 @@ from tests.hosts.sglang.contract.pairs import (
     Pair,
     check_listed,
     check_pages,
+    components,
     listed_states,
     move_between_ranks,
     pair_of,
     randomize,
+    scramble,
 )
 
 ROLES = "prefill", "decode"
@@ -79,6 +81,28 @@ def test_deepseek_v4_with_its_draft(address):
         each.draft_token_to_kv_pool.register_mapping(each.token_to_kv_pool.full_to_swa_index_mapping)
     with Pair(address, sides) as pair:
         check_listed(pair, ["swa", "c128_state", "swa"], spare_tokens=3)
+
+
+def test_each_rank_of_a_wider_decode_gets_all_of_deepseek_v4_s_state():
+    sides, lists = [queues.queue("prefill", deepseek_v4()) for _ in range(3)], []
+    for seed, built in enumerate(sides):
+        with queues.manager_of(built) as manager:
+            scramble(manager.kv_args, seed)
+            lists.append(components(manager.kv_args)[:-1])
+    assert not move_between_ranks(sides[:1], sides[1:], [[4], [3]], [[2], [1]])
+    for got in lists[1:]:
+        for ours, theirs, source, place in zip(
+            lists[0], got, (SOURCE, 4, 3), (DESTINATION, 2, 1), strict=True
+        ):
+            assert all((b[place] == a[source]).all() for a, b in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("pools", "is_ahead"), [(queues.mamba, True), (minimax, False), (deepseek_v4, False)]
+)
+def test_only_state_that_follows_its_layer_is_sent_ahead(pools, is_ahead):
+    with queues.manager_of(built := queues.queue("prefill", pools())):
+        assert hasattr(built.scheduler.model_worker.forward_batch_generation, "__wrapped__") == is_ahead
 
 
 def test_deepseek_v4_s_layers_are_never_taken_for_those_of_another_stage(address):
