@@ -20,6 +20,7 @@ from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv
 
 import pdfsm
 from pdfsm.hosts.sglang._layout import PoolLayout, Ranks
+from pdfsm.hosts.sglang._manager import _window
 from tests.hosts.sglang.contract import queues
 
 SOURCE, DESTINATION, ROOM = [7, 3, 11, 5, 9], [2, 14, 6, 1, 8], 77
@@ -137,7 +138,7 @@ def check_listed(pair, kinds, prefix_pages=0, spare_tokens=0):
 
 def layout_of(built, ranks):
     with queues.manager_of(built) as manager:
-        return PoolLayout(built, manager.kv_args, Ranks(ranks), True, None)
+        return PoolLayout(built, manager.kv_args, Ranks(ranks), True, _window(built.scheduler))
 
 
 def move_between_ranks(senders, receivers, sent_states=(), received_states=()):
