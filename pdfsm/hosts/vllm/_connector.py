@@ -18,7 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from pdfsm.engine.hooks import wrap
+from pdfsm.engine.hooks import caller_with, wrap
 from pdfsm.hosts.vllm import _versions
 from pdfsm.hosts.vllm._claims import Claims
 from pdfsm.hosts.vllm._engine import Engine
@@ -26,6 +26,7 @@ from pdfsm.hosts.vllm._layout import Blocks
 from pdfsm.hosts.vllm._memory import cache_access
 from pdfsm.hosts.vllm._offers import Answer, Offers
 from pdfsm.hosts.vllm._orders import Orders
+from pdfsm.hosts.vllm._prompt_outputs import PromptOutputs
 from pdfsm.hosts.vllm._stats import PdfsmPromMetrics, PdfsmStats
 from pdfsm.hosts.vllm._worker import Worker
 
@@ -49,14 +50,15 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._engine = engine = Engine(vllm_config, kv_cache_config, role.name == "SCHEDULER")
-        if vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(KVConnectorBase_V1):
-            if engine.config.transport not in ("auto", "local", "tcp", "mooncake"):
-                raise ValueError(f"sleep mode with transport={engine.config.transport!r} needs vLLM 0.33")
-            # A card would keep the memory that the cache had before it slept.
-            engine.config = attrs.evolve(engine.config, mooncake_path="staged")
+        may_sleep = vllm_config.model_config.enable_sleep_mode and role.name == "WORKER"
+        if may_sleep and not _versions.tells_of_sleep(KVConnectorBase_V1):
+            self._follow_sleep(caller_with("model_runner", "wake_up"))
         if vllm_config.speculative_config and not _versions.holds_blocks_for_drafts(KVConnectorBase_V1):
             engine.loads_at_once = False
-        self._offers, self._claims, self._without_blocks = Offers(engine), Claims(engine), set[str]()
+        scheduler = caller_with("update_from_output")
+        self._outputs = outputs = PromptOutputs(engine, scheduler)
+        self._offers, self._claims = Offers(engine, scheduler, outputs), Claims(engine, outputs)
+        self._without_blocks = set[str]()
         self._worker: Worker | None = None
         self._step = 0
 
@@ -102,30 +104,37 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(group.index for group in self._engine.groups)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         self._offers.note_cached(request, num_computed_tokens)
         tokens = self._claims.tokens_to_load(request, num_computed_tokens)
+        if not tokens and self._outputs.must_wait(request):
+            return None, False
         return tokens, tokens > 0
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._without_blocks.discard(request.request_id)
         self._claims.load(request, blocks, num_external_tokens)
 
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._outputs.give_back(connector_output.failed_recving)
+
     def request_finished(self, request: Any, block_ids: list[int]) -> Answer:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(self, request: Any, block_ids: Blocks) -> Answer:
         self._without_blocks.discard(request.request_id)
+        self._outputs.forget(request)
         is_held, params = self._offers.finish(request, block_ids)
         return self._claims.finish(request, may_linger=not is_held) or is_held, params
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         offers, claims, scheduled = self._offers, self._claims, scheduler_output.num_scheduled_tokens
         self._step += 1
+        self._outputs.give_back()
         offers.schedule(self._step, scheduled, lambda each: self._kv_cache_manager.get_block_ids(each))
         lease_s = offers.longest_lease_s(is_starved=bool(self._without_blocks) and not scheduled)
-        orders = Orders(offers.orders, claims.orders, self._step, bool(scheduled), lease_s)
-        offers.orders, claims.orders = [], []
+        orders = Orders(offers.orders, claims.take_orders(), self._step, bool(scheduled), lease_s)
+        offers.orders = []
         return _Step(orders)
 
     # In each worker.
@@ -141,6 +150,26 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def restore_kv_caches(self) -> None:
         if self._worker is not None:
             self._worker.start()
+
+    def _follow_sleep(self, worker: Any) -> None:
+        """Does what later releases do. Peers and cards would keep the memory that the cache had before."""
+
+        def sleep(method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            self.unregister_kv_caches()
+            method(*args, **kwargs)
+
+        def discard(method: Callable[..., None], tags: tuple[str, ...]) -> None:
+            if "kv_cache" in tags:
+                self.unregister_kv_caches()
+            method(tags)
+
+        def wake_up(method: Callable[..., None], tags: list[str] | None = None) -> None:
+            method(tags)
+            if tags is None or "kv_cache" in tags:
+                self.restore_kv_caches()
+
+        for around in sleep, discard, wake_up:
+            wrap(worker, around.__name__, around)
 
     def get_handshake_metadata(self) -> _Bootstrap | None:
         return (
