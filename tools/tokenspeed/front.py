@@ -15,13 +15,13 @@ import traceback
 
 import psutil
 import torch
-from tokenspeed.runtime.engine.io_struct import GenerateReqInput
+from tokenspeed.runtime.engine.io_struct import GenerateReqInput, UpdateWeightsFromDistributedReqInput
 from tokenspeed.runtime.entrypoints.engine import Engine
 from tokenspeed.runtime.epd.encode_worker import EncodeRequest
 from tokenspeed.runtime.models import registry  # noqa: F401 (It imports every model.)
 from tokenspeed.runtime.multimodal.inputs import Modality, MultimodalDataItem, MultimodalInputs
 
-from tools.tokenspeed import probes
+from tools.tokenspeed import probes, staged_llama
 
 
 class Front:
@@ -51,13 +51,25 @@ class Front:
         self._in_loop(self._manager.abort_request, rid)
 
     def pause(self, mode):
+        """As behind a gateway that talks to the schedulers itself, requests still reach them."""
         self._engine.pause_scheduler(mode)
+        self._in_loop(self._manager.allow_generation_admission)
+
+    def is_paused(self):
+        """It takes the scheduler a round to answer."""
+        return self._engine.llm.run(self._manager.is_scheduler_paused())
 
     def resume(self):
         self._engine.resume_scheduler()
 
-    def update_weights(self, **fields):
-        return self._engine.update_weights_from_distributed(**fields)
+    def update_weights(self, path, version, flush_cache=True):
+        """Without the front end's lock, which would wait for the live requests."""
+        request = UpdateWeightsFromDistributedReqInput(
+            names=[], dtype_names=[], shapes=[], group_name=path, flush_cache=flush_cache, weight_version=version
+        )
+        self._in_loop(self._manager.auto_create_handle_loop)
+        [reply] = self._engine.llm.run(self._manager.update_weights_from_distributed_communicator(request))
+        assert reply.success, reply.message
 
     def schedulers(self):
         return [
@@ -121,6 +133,7 @@ def _serve(options, env, log, port):
 
 def main():
     probes.install()
+    staged_llama.install()
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

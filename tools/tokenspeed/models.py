@@ -43,7 +43,6 @@ _SETTINGS = {
             "mscale_all_dim": 1.0,
         },
     },
-    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 24},
     "nemotron_h": {
         "hybrid_override_pattern": "M*",
         "mamba_num_heads": 4,
@@ -70,6 +69,7 @@ _SETTINGS = {
 }
 _TOWER = {
     "depth": 1,
+    "deepstack_visual_indexes": [],
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_heads": 2,
@@ -94,6 +94,9 @@ def save(folder, kind, seed=0, **settings):
         }
     config = transformers.AutoConfig.for_model(kind, **settings)
     _loader(config).from_config(config).bfloat16().save_pretrained(folder)
+    if kind == "nemotron_h":  # TokenSpeed's release of transformers has the older names.
+        saved = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(saved | {"layers_block_type": ["mamba", "attention"]}))
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, "w0")
     )

@@ -7,19 +7,23 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from tokenspeed.runtime.engine.event_loop import EventLoop
+from tokenspeed.runtime.epd.encode_worker import EncodeWorker
 from tokenspeed.runtime.execution.device import DeviceHandle
 from tokenspeed.runtime.execution.model_runner import ModelRunner
 from tokenspeed.runtime.layers.paged_attention import PagedAttention
 
 from pdfsm.engine.hooks import wrap
 
-_destinations = {}
+_destinations, _sources = {}, {}
 
 
 def install():
     wrap(DeviceHandle, "_submit_remote_prefill", _note_destinations)
     wrap(DeviceHandle, "run_remote_prefill_landing", _save_what_landed)
     wrap(EventLoop, "_publish_scheduler_kv_events", _note_active_blocks)
+    wrap(EventLoop, "_commit_forward_results", _note_commit)
+    wrap(DeviceHandle, "execute", _note_swaps)
+    wrap(EncodeWorker, "submit", lambda submit, *args: (submit(*args), _path("submitted").touch()))
     wrap(PagedAttention, "forward", _hold_layer)
     ModelRunner.update_weights_from_distributed = _load_from_file
 
@@ -50,6 +54,22 @@ def _save_what_landed(land, device, candidates, slot):
         landed["candidates"] = candidates and candidates[1]
         torch.save(landed, _path(f"{request_id}.{torch.distributed.get_rank()}.pt"))
     land(device, candidates, slot)
+
+
+def _note_commit(commit, loop, op, *args):
+    for row, request_id in enumerate(op.request_ids):
+        _sources[request_id] = [table[row, 0] for table in op.block_tables_arrays().values()]
+        _path(f"committed.{request_id}").touch()
+    return commit(loop, op, *args)
+
+
+def _note_swaps(execute, device, plan, *args, **kwargs):
+    """Whether the scheduler has taken away a first block that a pass had written."""
+    for row, request_id in enumerate(plan.remote_decode.request_ids if plan.remote_decode else ()):
+        now = [table[row, 0] for table in plan.remote_decode.block_tables_arrays().values()]
+        if now != _sources.pop(request_id):
+            _path(f"swapped.{request_id}").touch()
+    return execute(device, plan, *args, **kwargs)
 
 
 def _note_active_blocks(publish, loop):

@@ -16,10 +16,12 @@ from tools.engines.process import until
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ROOT / ".venv-tokenspeed"
-PATIENCE_S = 120
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 120))
 OPTIONS = {
     "device": "cpu",
     "dtype": "bfloat16",
+    "yarn_ramp_mask_device": "cpu",
+    "comm_fusion_max_num_tokens": 0,
     "host": "127.0.0.1",
     "enforce_eager": True,
     "disable_prefill_graph": True,

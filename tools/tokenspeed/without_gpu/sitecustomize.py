@@ -81,6 +81,8 @@ def _platform(module):
     torch.Tensor.record_stream = lambda *_: None
     torch.cpu.default_stream, torch.cpu.empty_cache = torch.cpu.current_stream, lambda: None
     torch.cpu.memory_allocated = torch.cpu.memory_reserved = lambda *_: 0
+    for name in ('Event', 'Stream', 'current_stream'):
+        setattr(torch.cuda, name, getattr(torch.cpu, name))
     torch.cpu.mem_get_info = lambda *_: (1 << 30, 1 << 30)
     torch.cuda.is_current_stream_capturing, torch.cuda.synchronize = lambda: False, lambda *_: None
 
@@ -88,14 +90,16 @@ def _platform(module):
 @_after_import("tokenspeed_kernel._triton")
 def _triton(module):
     module.redirect_triton_to_tokenspeed_triton = contextlib.nullcontext
+    module.libdevice.log1p = lambda x: module.tl.log(1 + x)  # The interpreter has no libdevice.
     target = types.SimpleNamespace(backend="cuda", arch=80, warp_size=32)
-    driver = types.SimpleNamespace(get_current_target=lambda: target, get_benchmarker=lambda: None)
+    driver = types.SimpleNamespace(get_current_target=lambda: target)
+    driver.get_benchmarker = lambda: lambda *_, **__: [0.0] * 3  # So the autotuner takes the first choice.
     module.triton.runtime.driver.set_active(driver)
 
 
 @_after_import("triton.runtime.interpreter")
-def _bfloat16(module):
-    """The interpreter computes on the bits of a bfloat16 as if they were an integer."""
+def _interpreter(module):
+    """It computes on a bfloat16's bits as if they were an integer, and gives a comparison its operands' type."""
     import numpy as np
     import torch
 
@@ -113,8 +117,14 @@ def _bfloat16(module):
 
     def binary_op(self, left, right, operation):
         result = binary(self, wide(left), wide(right), operation)
-        return narrow(result) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+        if result.data.dtype == bool:
+            return module.TensorHandle(result.data, tl.int1)
+        return narrow(result) if left.dtype.scalar == tl.bfloat16 else result
 
+    to_tensor = module.TritonSemantic.to_tensor  # A constant times a tensor stays wrapped as a constant.
+    module.TritonSemantic.to_tensor = lambda self, value, *rest, **more: to_tensor(
+        self, tl.core._unwrap_if_constexpr(value), *rest, **more
+    )
     builder.binary_op = binary_op
     builder.create_dot = lambda self, left, right, *rest: dot(self, wide(left), wide(right), *rest)
     builder.cast_impl = lambda self, value, to: (
@@ -122,9 +132,51 @@ def _bfloat16(module):
     )
 
 
+@_after_import("tokenspeed_kernel.registry")
+def _mamba2(module):
+    """Its Triton kernels are listed for NVIDIA alone."""
+    register = module.register_kernel
+
+    def widened(family, mode, **about):
+        return register(family, mode, **about | ({"capability": None} if mode.startswith("mamba2") else {}))
+
+    module.register_kernel = widened
+
+
+@_after_import("tokenspeed.runtime.layers.attention.linear.layernorm_gated")
+def _current_gpu(module):
+    module.torch.cuda.device.__enter__ = module.torch.cuda.device.__exit__ = lambda *_: None
+    module.torch.cuda.device.__init__ = lambda *_: None
+
+
+@_after_import("tokenspeed.runtime.layers.rotary_embedding")
+def _yarn(module):
+    kind = module.DeepseekScalingRotaryEmbedding
+    kind.__init__ = functools.partialmethod(kind.__init__, device="cpu")
+
+
+@_after_import("tokenspeed_kernel.ops.attention.gdn.triton")
+def _delta_rule(module):
+    """Token by token in torch, since its kernel uses block pointers, which this Triton no longer has."""
+    torch = module.torch
+
+    def recur(q, k, v, g, beta, scale, initial_state, cu_seqlens, **_):
+        heads, states, out = v.shape[2], initial_state.float().clone(), torch.empty_like(v)
+        q, k = (torch.nn.functional.normalize(each[0].float(), dim=-1) for each in (q, k))
+        q, k = (each.repeat_interleave(heads // each.shape[1], 1)[..., None] for each in (q, k))
+        for state, start, stop in zip(states, cu_seqlens, cu_seqlens[1:], strict=False):
+            for at in range(start, stop):
+                state *= g[0, at, :, None, None].exp()
+                state += k[at] * (beta[0, at, :, None] * (v[0, at] - (k[at] * state).sum(1)))[:, None]
+                out[0, at] = (q[at] * state).sum(1) * (scale or q.shape[2] ** -0.5)
+        return out, states
+
+    module.chunk_gated_delta_rule = recur
+
+
 @_after_import("tokenspeed.runtime.utils.common")
 def _memory(module):
-    module.get_available_gpu_memory = lambda *_, **__: 1.0
+    module.get_available_gpu_memory = lambda *_, **__: 16.0
     module.get_amdgpu_memory_capacity = lambda: 1024
 
 
@@ -170,4 +222,10 @@ def _idle_rounds(module):
     module.EventLoop._get_forward_op = lambda loop, plan: pick(loop, plan) or time.sleep(0.02)
 
 
+@_after_import("tokenspeed.runtime.epd.encode_loop")
+def _idle_encoder(module):
+    module.time = types.SimpleNamespace(sleep=lambda _: time.sleep(0.02))
+
+
+sys.modules["kernels"] = None  # That of .venv is too new for the transformers that TokenSpeed pins.
 sys.meta_path.insert(0, _Finder)

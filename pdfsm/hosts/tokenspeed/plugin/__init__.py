@@ -15,6 +15,8 @@ from pdfsm.engine.hooks import wrap
 from pdfsm.engine.settings import variables
 
 TESTED_VERSION = "0.1.1"
+PROVEN_MODEL_TYPES = frozenset({"deepseek_v3", "llama", "qwen2", "qwen3"})
+"""TokenSpeed's KV of each has been compared with that of transformers, like the other engines'."""
 _BUILDER = "execution.device:_build_kv_transfer"
 _ADMISSION = "epd.prefill_admission:make_epd_prefill_admission"
 _PREPARE_TOWER = "execution.model_runner:ModelRunner.prepare_multimodal_runtime"

@@ -10,10 +10,9 @@ from pdfsm.engine.hooks import wrap
 from pdfsm.engine.identity import ModelIdentity
 from pdfsm.engine.kv_format import KVFormat
 from pdfsm.engine.model_settings import settings_parts
+from pdfsm.hosts.tokenspeed.plugin import PROVEN_MODEL_TYPES
 from pdfsm.hosts.tokenspeed.plugin._settings import ENGINE
 
-PROVEN_MODEL_TYPES = frozenset({"deepseek_v3", "llama", "qwen2", "qwen3"})
-"""TokenSpeed's KV of each has been compared with that of transformers, like the other engines'."""
 
 
 def identity_of(runner: Any) -> ModelIdentity:

@@ -95,6 +95,7 @@ class Prefill(Transfer[KVSender, _Sending], DisaggPrefillExecutor):  # type: ign
         return super()._in_flight() + len(self._succeeded)
 
     def _commit(self, commit: Callable[..., list[Any]], op: Any, *args: Any) -> list[Any]:
+        states = {each: self._state(each) for each in op.request_ids}
         events, kept = commit(op, *args), set[int]()
         results = {
             each.request_id: each
@@ -107,6 +108,8 @@ class Prefill(Transfer[KVSender, _Sending], DisaggPrefillExecutor):  # type: ign
                     continue
                 if (state := self._state(request_id)) is None:  # The scheduler is about to free its pages.
                     self.endpoint.release(request_id, "prefill found NaN in its logits")
+                    # TokenSpeed would leave its client waiting.
+                    self._loop.output_processor.publish_finished_at_admission(request_id, states[request_id])
                     continue
                 request.result, request.since_s = result, time.monotonic()
                 kept.add(id(result))
