@@ -61,8 +61,8 @@ _SETTINGS = {
         "rope_parameters": {
             "rope_type": "default",
             "rope_theta": 10000.0,
-            "partial_rotary_factor": 0.5,
-            "mrope_section": [4, 2, 2],
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
             "mrope_interleaved": True,
         },
     },
@@ -94,9 +94,11 @@ def save(folder, kind, seed=0, **settings):
         }
     config = transformers.AutoConfig.for_model(kind, **settings)
     _loader(config).from_config(config).bfloat16().save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    saved["architectures"] = settings.get("architectures", saved["architectures"])
     if kind == "nemotron_h":  # TokenSpeed's release of transformers has the older names.
-        saved = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(saved | {"layers_block_type": ["mamba", "attention"]}))
+        saved["layers_block_type"] = ["mamba", "attention"]
+    (folder / "config.json").write_text(json.dumps(saved))
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, "w0")
     )
@@ -132,6 +134,10 @@ def save_draft(folder):
     }
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def config_of(folder):
+    return transformers.AutoConfig.from_pretrained(folder).to_dict()
 
 
 def forward(folder, tokens, **inputs):

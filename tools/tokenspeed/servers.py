@@ -15,7 +15,6 @@ from pathlib import Path
 from tools.engines.process import until
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ROOT / ".venv-tokenspeed"
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 120))
 OPTIONS = {
     "device": "cpu",
@@ -50,9 +49,9 @@ def _free_port():
 
 
 class Launcher:
-    def __init__(self, folder):
+    def __init__(self, packages, folder):
         self._folder, self._numbers = Path(folder), itertools.count()
-        paths = [ROOT, ROOT / "tools/tokenspeed/without_gpu", PACKAGES, *sys.path]
+        paths = [ROOT, ROOT / "tools/tokenspeed/without_gpu", packages, *sys.path]
         env = {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "GLOO_SOCKET_IFNAME": "lo",
@@ -60,12 +59,13 @@ class Launcher:
         }
         # prometheus_client picks its storage as it is imported, which here is before a server starts.
         env |= {"PROMETHEUS_MULTIPROC_DIR": str(folder), "HF_HUB_OFFLINE": "1"}
+        self.environment = os.environ | env
         self._process = subprocess.Popen(
             [sys.executable, "-m", "tools.tokenspeed.front"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | env,
+            env=self.environment,
         )
 
     def start(self, model, mode="null", env=None, **options):

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import itertools
-import os
 import random
 
 import pytest
@@ -12,21 +11,13 @@ import torch
 from tests.hosts.tokenspeed import reference
 from tools.engines.process import until
 from tools.tokenspeed import models
-from tools.tokenspeed.servers import PATIENCE_S, Launcher
+from tools.tokenspeed.servers import PATIENCE_S
 
 # Far above the tests' patience, so that whatever ends does so because it was told.
 SETTINGS = {"PDFSM_SECRET": "shared", "PDFSM_CLAIM_TIMEOUT_S": "3600", "PDFSM_TRANSFER_TIMEOUT_S": "3600"}
 LOGPROB_TOLERANCE = 0.15
 _rooms = itertools.count(1)
 _threads = concurrent.futures.ThreadPoolExecutor(32)
-
-
-@pytest.fixture(scope="session")
-def launcher(tmp_path_factory):
-    if "TEST_TOKENSPEED_PATH" not in os.environ:
-        pytest.skip("this needs TokenSpeed: run tools/run tokenspeed")
-    with contextlib.closing(Launcher(tmp_path_factory.mktemp("servers"))) as started:
-        yield started
 
 
 def new_room():

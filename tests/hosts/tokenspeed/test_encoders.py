@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.hosts.tokenspeed.pairs import SETTINGS, eventually, failure, launcher, new_room, parallel, prompt, started
+from tests.hosts.tokenspeed.pairs import SETTINGS, eventually, failure, new_room, parallel, prompt, started
 from tests.hosts.tokenspeed.test_servers import STATE_PAGES, await_request, stop
 from tools.tokenspeed import models
 
-__all__ = ["launcher"]
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
 GRID, ROWS = [1, 4, 4], 4
 

@@ -6,6 +6,8 @@ Logprobs, and every value that lands in decode's cache, must equal those of tran
 import os
 import re
 import signal
+import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -14,12 +16,11 @@ from safetensors.torch import load_file, save_file
 
 from pdfsm.hosts.tokenspeed.plugin import PROVEN_MODEL_TYPES
 from tests.hosts.tokenspeed.pairs import (
-    SETTINGS, Pair, ask, eventually, failure, launcher, new_room, parallel, prompt, started,
-)  # fmt: skip
+    SETTINGS, Pair, ask, eventually, failure, new_room, parallel, prompt, started,
+)
 from tools.engines.process import free_port
 from tools.tokenspeed import models
 
-__all__ = ["launcher"]
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
 slow = pytest.mark.skipif(os.environ.get("TEST_TOKENSPEED_SERVERS") != "all", reason="run tools/run tokenspeed all")
 
@@ -248,6 +249,11 @@ def test_state_between_unequal_tp(launcher, tmp_path, kind, prefill, decode, len
 def test_each_type_that_pairs_with_other_engines(launcher, tmp_path, kind):
     with started(launcher, models.save(tmp_path, kind), parallel(tp=2), **LATENT_PAGES) as pair:
         pair.check(prompt(70))
+
+
+def test_blocks_that_dcp_deals_to_prefill_s_ranks(launcher, tmp_path):
+    command = [sys.executable, "-m", "tests.hosts.tokenspeed.sharded_prefill", tmp_path / "store"]
+    subprocess.run(command, env=launcher.environment, check=True)
 
 
 @slow

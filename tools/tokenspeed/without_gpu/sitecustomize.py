@@ -200,7 +200,8 @@ def _groups(module):
         from tokenspeed.runtime.distributed.comm_backend import nccl, registry
 
         groups, mapping, attention = module.pg_manager, config.mapping, config.mapping.attn
-        groups.init_distributed(mapping, f"tcp://127.0.0.1:{config.nccl_port}", "gloo", 120)
+        # The port that TokenSpeed draws for this may be one of its others.
+        groups.init_distributed(mapping, f"file://{os.environ['PROBES']}/store", "gloo", 120)
         for ranks in mapping.world_group, attention.tp_group, attention.dp_group, attention.dcp_group:
             groups.init_process_group(ranks)
         groups.init_process_group(mapping.pp_group)
