@@ -1,7 +1,7 @@
 """Starts TokenSpeed servers, one for each line of JSON on its input, and prints their process ids.
 
-Each is forked from this process, so TokenSpeed is imported once. Its `Engine` gets a small HTTP front in place
-of the gateway: `POST /NAME` calls that method of `Front`.
+Each is forked from this process, so TokenSpeed is imported once. Its `Engine` gets a small HTTP front in
+place of the gateway: `POST /NAME` calls that method of `Front`.
 """
 
 import asyncio
@@ -65,7 +65,12 @@ class Front:
     def update_weights(self, path, version, flush_cache=True):
         """Without the front end's lock, which would wait for the live requests."""
         request = UpdateWeightsFromDistributedReqInput(
-            names=[], dtype_names=[], shapes=[], group_name=path, flush_cache=flush_cache, weight_version=version
+            names=[],
+            dtype_names=[],
+            shapes=[],
+            group_name=path,
+            flush_cache=flush_cache,
+            weight_version=version,
         )
         self._in_loop(self._manager.auto_create_handle_loop)
         [reply] = self._engine.llm.run(self._manager.update_weights_from_distributed_communicator(request))

@@ -1,4 +1,4 @@
-"""Real architectures with random weights, small enough for Triton's interpreter, and what they should give."""
+"""Real architectures with random weights, small enough for Triton's interpreter."""
 
 import functools
 import json

@@ -43,7 +43,8 @@ _ports = itertools.cycle(range(10000 + os.getpid() % 50 * 20, 30000, 1100))
 
 
 def _free_port():
-    for port in _ports:
+    while True:
+        port = next(_ports)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -185,7 +185,7 @@ class DisaggPrefillExecutor(_Executor[KVSender]):
     def register_layerwise_step_counter(
         self, step_counter: StepCounter, interval: int, *, pages_are_stable: bool = False
     ) -> None:
-        """Pass `pages_are_stable` only if the scheduler's prefix cache is off."""
+        """Pass `pages_are_stable` only if no two prompts begin alike. 0.1.42 swaps with its cache off too."""
         self.endpoint.step_counter = step_counter
         self._interval, self._pages_are_stable = max(int(interval), 1), pages_are_stable
 

@@ -13,5 +13,7 @@ def launcher(tmp_path_factory):
         pytest.skip("this needs TokenSpeed: run tools/run tokenspeed")
     from tools.tokenspeed.servers import Launcher
 
-    with contextlib.closing(Launcher(os.environ["TEST_TOKENSPEED_PATH"], tmp_path_factory.mktemp("servers"))) as started:
+    with contextlib.closing(
+        Launcher(os.environ["TEST_TOKENSPEED_PATH"], tmp_path_factory.mktemp("servers"))
+    ) as started:
         yield started

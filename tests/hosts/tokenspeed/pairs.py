@@ -47,7 +47,9 @@ def failure(answer):
 
 
 def assert_greedy(model, tokens, output, logprobs, **inputs):
-    expected = models.forward(model, tokens + output[:-1], **inputs).logits[0, len(tokens) - 1 :].log_softmax(-1)
+    expected = (
+        models.forward(model, tokens + output[:-1], **inputs).logits[0, len(tokens) - 1 :].log_softmax(-1)
+    )
     wanted = [expected[at, token].item() for at, token in enumerate(output)]
     assert logprobs == pytest.approx(wanted, abs=LOGPROB_TOLERANCE)
     assert wanted == pytest.approx(expected.max(-1).values.tolist(), abs=LOGPROB_TOLERANCE)
@@ -60,7 +62,10 @@ def assert_decoded(decode, answer, tokens, model=None, draft=None, inputs=lambda
     assert about["finish_reason"]["type"] == "length", about
     logprobs = [each[0] for each in about["output_token_logprobs"]]
     assert_greedy(model, tokens, output, logprobs, **inputs(tokens + output[:-1]))
-    files, computed = sorted(decode.folder.glob(f"{about['id']}.*.pt")), models.forward(model, tokens, **inputs(tokens))
+    files, computed = (
+        sorted(decode.folder.glob(f"{about['id']}.*.pt")),
+        models.forward(model, tokens, **inputs(tokens)),
+    )
     assert files
     for rank, file in enumerate(files):
         landed, expected = torch.load(file), reference.cache_of(model, computed, rank, len(files))
@@ -77,7 +82,9 @@ class Pair:
 
     def ask(self, tokens, room=None, sides=None, **fields):
         room = room or new_room()
-        return [ask(each, tokens, self.prefill.bootstrap_port, room, **fields) for each in sides or self.sides]
+        return [
+            ask(each, tokens, self.prefill.bootstrap_port, room, **fields) for each in sides or self.sides
+        ]
 
     def assert_served(self, answers, tokens, **about):
         result = assert_decoded(self.decode, answers[1], tokens, **about)
@@ -114,7 +121,9 @@ class Pair:
 def started(launcher, model, prefill=None, decode=None, env=None, **both):
     with contextlib.ExitStack() as stack:
         sides = [
-            stack.enter_context(launcher.start(model, mode, **{"env": SETTINGS | (env or {})} | both | (own or {})))
+            stack.enter_context(
+                launcher.start(model, mode, **{"env": SETTINGS | (env or {})} | both | (own or {}))
+            )
             for mode, own in (("prefill", prefill), ("decode", decode))
         ]
         yield Pair(*sides)

@@ -32,7 +32,9 @@ def draft_cache_of(model, draft, tokens, first_token, rank, ranks):
     both = torch.cat([torch.rms_norm(each, [each.shape[-1]]) for each in (states[0][:, 1:], hidden)], -1)
     config = transformers.AutoConfig.from_pretrained(model)
     keys, values = (
-        (both @ weights[f"midlayer.self_attn.{name}_proj.weight"].T).unflatten(-1, (-1, config.head_dim)).transpose(1, 2)
+        (both @ weights[f"midlayer.self_attn.{name}_proj.weight"].T)
+        .unflatten(-1, (-1, config.head_dim))
+        .transpose(1, 2)
         for name in "kv"
     )
     angles = LlamaRotaryEmbedding(config)(keys, torch.arange(len(tokens))[None])
@@ -55,12 +57,18 @@ def _attention(keys, values, rank, ranks):
 
 def _state(config, conv, recurrent, rank, ranks):
     if config.model_type == "nemotron_h":
-        widths = [config.mamba_num_heads * config.mamba_head_dim, *[config.n_groups * config.ssm_state_size] * 2]
+        widths = [
+            config.mamba_num_heads * config.mamba_head_dim,
+            *[config.n_groups * config.ssm_state_size] * 2,
+        ]
         parts = conv.split(widths)[::-1]
     else:
         keys = config.linear_num_key_heads * config.linear_key_head_dim
         parts, recurrent = conv.split([keys, keys, len(conv) - 2 * keys]), recurrent.transpose(1, 2)
-    return {"conv": torch.cat([_share(each, rank, ranks) for each in parts]), "ssm": _share(recurrent, rank, ranks)}
+    return {
+        "conv": torch.cat([_share(each, rank, ranks) for each in parts]),
+        "ssm": _share(recurrent, rank, ranks),
+    }
 
 
 def _share(heads, rank, ranks):

@@ -35,8 +35,12 @@ def side(role, rank, ranks):
     plan = pack([(spec, fields)], prefix_granularity=PAGE, cache_blocks_per_lcm_block={"kv": 1}).bind(16)
     pool.arena = CacheArena(plan, "cpu", cache_group_specs=(spec,))
     groups = scheduler_utils.pool_to_cache_groups(pool)
-    scheduler = Scheduler(scheduler_utils.make_config(17, 64, 4, PAGE, 0, True, False, role, cache_groups=groups))
-    scheduler.submit_requests([scheduler_utils.make_spec("r", [*range(TOKENS)], max_cached_prefix_tokens=TOKENS)])
+    scheduler = Scheduler(
+        scheduler_utils.make_config(17, 64, 4, PAGE, 0, True, False, role, cache_groups=groups)
+    )
+    scheduler.submit_requests(
+        [scheduler_utils.make_spec("r", [*range(TOKENS)], max_cached_prefix_tokens=TOKENS)]
+    )
     scheduler_utils.advance_scheduler(scheduler, [PD.BootstrappedEvent("r")])
     planned = scheduler.next_execution_plan()
     [blocks] = blocks_of(planned.remote_prefill or planned.forward[0])

@@ -1,4 +1,4 @@
-"""An encoder, a prefill and a decode server of TokenSpeed, with a real vision tower: `tools/run tokenspeed`."""
+"""TokenSpeed's encoder, prefill and decode, with a real vision tower: `tools/run tokenspeed`."""
 
 import pytest
 import torch
@@ -14,7 +14,9 @@ GRID, ROWS = [1, 4, 4], 4
 class Image:
     def __init__(self, encoder, offset):
         self.room = new_room()
-        self.pixels = torch.randn(16, models.PIXELS_PER_PATCH, generator=torch.Generator().manual_seed(self.room))
+        self.pixels = torch.randn(
+            16, models.PIXELS_PER_PATCH, generator=torch.Generator().manual_seed(self.room)
+        )
         self._encoder, self._item = encoder, {"grid": GRID, "offset": offset, "seed": self.room}
 
     def encode(self):

@@ -10,7 +10,16 @@ import pytest
 
 from pdfsm.hosts.tokenspeed.plugin import PROVEN_MODEL_TYPES
 from tests.hosts.tokenspeed.pairs import (
-    SETTINGS, ask, assert_decoded, assert_greedy, eventually, failure, new_room, parallel, prompt, started,
+    SETTINGS,
+    ask,
+    assert_decoded,
+    assert_greedy,
+    eventually,
+    failure,
+    new_room,
+    parallel,
+    prompt,
+    started,
 )
 from tools.engines.fleet import MIDDLEWARE, Fleet, body, counted
 from tools.tokenspeed import models
@@ -28,7 +37,10 @@ def fleet(request, tmp_path_factory):
     folder, dtype = tmp_path_factory.mktemp(request.param), "--dtype bfloat16"
     blocks = "--block-size 16" * (request.param == "deepseek_v3")
     with Fleet(models.save(folder / "model", request.param), folder, **SETTINGS) as fleet:
-        both, options = fleet.vllm("kv_both", f"{MIDDLEWARE} {dtype} {blocks}"), f"{dtype} --context-length 256"
+        both, options = (
+            fleet.vllm("kv_both", f"{MIDDLEWARE} {dtype} {blocks}"),
+            f"{dtype} --context-length 256",
+        )
         fleet.prefills = {"vllm": both, "sglang": fleet.sglang("prefill", options)}
         fleet.decodes = {"vllm": both, "sglang": fleet.sglang("decode", options)}
         fleet.await_start()
@@ -38,7 +50,9 @@ def fleet(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def ours(launcher, fleet):
     """It has other pages than either engine, and two ranks."""
-    with started(launcher, fleet.model, prefix_granularity=64, chunked_prefill_size=64, **parallel(tp=2)) as pair:
+    with started(
+        launcher, fleet.model, prefix_granularity=64, chunked_prefill_size=64, **parallel(tp=2)
+    ) as pair:
         for side in pair.sides:
             side.call("metrics")
         yield pair
@@ -54,7 +68,10 @@ def ask_other(server, tokens, port, room):
 def test_from_tokenspeed(fleet, ours, engine):
     decode, port = fleet.decodes[engine], ours.prefill.bootstrap_port
     for count, tokens in enumerate([prompt(7), prompt(75)], 1):
-        sent, answer = ask(ours.prefill, tokens, port, room := new_room()), ask_other(decode, tokens, port, room)
+        sent, answer = (
+            ask(ours.prefill, tokens, port, room := new_room()),
+            ask_other(decode, tokens, port, room),
+        )
         status, reply = answer.result()
         assert status == 200, reply
         [choice] = reply["choices"]

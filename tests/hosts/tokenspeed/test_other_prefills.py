@@ -23,10 +23,16 @@ class Prefill:
         config, self._model = models.config_of(model), model
         settings, kv_format = settings_parts(config, torch.bfloat16, None), KVFormat("bfloat16")
         identity = ModelIdentity(
-            Checkpoint(str(model)), settings, lambda: kv_format, engine="other", model_type=config["model_type"]
+            Checkpoint(str(model)),
+            settings,
+            lambda: kv_format,
+            engine="other",
+            model_type=config["model_type"],
         )
         self._pool = torch.zeros(2, 2, PAGES, PAGE, 2, 32, dtype=torch.bfloat16)
-        cache = pdfsm.KVCache(each for at, (k, v) in enumerate(self._pool) for each in buffers.attention(at, k, v, 2))
+        cache = pdfsm.KVCache(
+            each for at, (k, v) in enumerate(self._pool) for each in buffers.attention(at, k, v, 2)
+        )
         own = pdfsm.Config(port=0, secret=SETTINGS["PDFSM_SECRET"], model_id=identity.kv_id)
         self.sender = pdfsm.KVSender(cache, own)
 
@@ -76,8 +82,18 @@ def test_kv_without_a_first_token_is_refused(sides):
 @pytest.mark.parametrize(
     ("kind", "settings", "options", "named"),
     [
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1}, {}, "sliding window"),
-        ("mistral", {"architectures": ["LlamaForCausalLM"], "sliding_window": None}, {}, "mistral is unproven"),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1},
+            {},
+            "sliding window",
+        ),
+        (
+            "mistral",
+            {"architectures": ["LlamaForCausalLM"], "sliding_window": None},
+            {},
+            "mistral is unproven",
+        ),
         ("nemotron_h", {}, {"chunked_prefill_size": 128}, "only the receiver holds TokenSpeed's conv"),
     ],
 )

@@ -16,13 +16,23 @@ from safetensors.torch import load_file, save_file
 
 from pdfsm.hosts.tokenspeed.plugin import PROVEN_MODEL_TYPES
 from tests.hosts.tokenspeed.pairs import (
-    SETTINGS, Pair, ask, eventually, failure, new_room, parallel, prompt, started,
+    SETTINGS,
+    Pair,
+    ask,
+    eventually,
+    failure,
+    new_room,
+    parallel,
+    prompt,
+    started,
 )
 from tools.engines.process import free_port
 from tools.tokenspeed import models
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
-slow = pytest.mark.skipif(os.environ.get("TEST_TOKENSPEED_SERVERS") != "all", reason="run tools/run tokenspeed all")
+slow = pytest.mark.skipif(
+    os.environ.get("TEST_TOKENSPEED_SERVERS") != "all", reason="run tools/run tokenspeed all"
+)
 
 LAYER_BYTES = 2 * 2 * 32 * 2
 """Of one token."""
@@ -226,7 +236,11 @@ def test_a_draft_s_kv_and_candidates(launcher, tmp_path):
 
 
 def test_sliding_windows_to_more_ranks_than_heads(launcher, tmp_path):
-    windows = {"use_sliding_window": True, "sliding_window": 17, "layer_types": ["sliding_attention", "full_attention"]}
+    windows = {
+        "use_sliding_window": True,
+        "sliding_window": 17,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
     model = models.save(tmp_path, "qwen3", num_key_value_heads=1, **windows)
     with started(launcher, model, {"disaggregation_layerwise_interval": 0}, parallel(tp=2)) as pair:
         pair.check(prompt(48), prompt(55))
@@ -241,11 +255,16 @@ def test_sliding_windows_to_more_ranks_than_heads(launcher, tmp_path):
     ],
 )
 def test_state_between_unequal_tp(launcher, tmp_path, kind, prefill, decode, length):
-    with started(launcher, models.save(tmp_path, kind), parallel(prefill), parallel(decode), **STATE_PAGES) as pair:
+    with started(
+        launcher, models.save(tmp_path, kind), parallel(prefill), parallel(decode), **STATE_PAGES
+    ) as pair:
         pair.check(prompt(length))
 
 
-@pytest.mark.parametrize("kind", [pytest.param(each, marks=[slow] * (each != "deepseek_v3")) for each in sorted(PROVEN_MODEL_TYPES)])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(each, marks=[slow] * (each != "deepseek_v3")) for each in sorted(PROVEN_MODEL_TYPES)],
+)
 def test_each_type_that_pairs_with_other_engines(launcher, tmp_path, kind):
     with started(launcher, models.save(tmp_path, kind), parallel(tp=2), **LATENT_PAGES) as pair:
         pair.check(prompt(70))

@@ -81,7 +81,7 @@ def _platform(module):
     torch.Tensor.record_stream = lambda *_: None
     torch.cpu.default_stream, torch.cpu.empty_cache = torch.cpu.current_stream, lambda: None
     torch.cpu.memory_allocated = torch.cpu.memory_reserved = lambda *_: 0
-    for name in ('Event', 'Stream', 'current_stream'):
+    for name in ("Event", "Stream", "current_stream"):
         setattr(torch.cuda, name, getattr(torch.cpu, name))
     torch.cpu.mem_get_info = lambda *_: (1 << 30, 1 << 30)
     torch.cuda.is_current_stream_capturing, torch.cuda.synchronize = lambda: False, lambda *_: None
@@ -99,7 +99,7 @@ def _triton(module):
 
 @_after_import("triton.runtime.interpreter")
 def _interpreter(module):
-    """It computes on a bfloat16's bits as if they were an integer, and gives a comparison its operands' type."""
+    """It takes a bfloat16's bits for an integer, and gives a comparison the type of its operands."""
     import numpy as np
     import torch
 

@@ -30,7 +30,7 @@ class Admission:
         if identity is not None:
             config = attrs.evolve(config, model_id=identity.embedding_id)
             identity.listeners.append(lambda _: self._receiver.set_model_id(identity.embedding_id))
-        self._receiver = EmbeddingReceiver(
+        self._receiver: EmbeddingReceiver = EmbeddingReceiver(
             config,
             self._prefill.group,
             device=tower.device,

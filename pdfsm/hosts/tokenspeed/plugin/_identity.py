@@ -14,7 +14,6 @@ from pdfsm.hosts.tokenspeed.plugin import PROVEN_MODEL_TYPES
 from pdfsm.hosts.tokenspeed.plugin._settings import ENGINE
 
 
-
 def identity_of(runner: Any) -> ModelIdentity:
     model, options = runner.model_config, runner.server_args
     config, kv_format = model.hf_config.to_dict(), _kv_format(options)

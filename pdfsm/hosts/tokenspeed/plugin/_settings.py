@@ -11,7 +11,8 @@ from tokenspeed.runtime.distributed.process_group_manager import process_group_m
 from tokenspeed.runtime.utils.network import get_ip
 
 from pdfsm import Config
-from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, on_this_machine, stays_on_loopback
+from pdfsm.engine.bootstrap import PrefillInfo, PrefillServer, on_this_machine
+from pdfsm.engine.gpu_memory import needed_bytes
 from pdfsm.engine.settings import read_config, variables, with_cards
 
 ENGINE = "tokenspeed"
@@ -30,10 +31,16 @@ def config_of(options: Any, **defaults: Any) -> Config:
     return with_cards(config, options.disaggregation_ib_device)
 
 
+def ring_bytes(options: Any) -> int:
+    """What the endpoint for KV will take of this rank's GPU."""
+    sends = options.disaggregation_mode == "prefill"
+    return needed_bytes(config_of(options), sends=sends, receives=not sends)
+
+
 def with_server(config: Config, options: Any, resources: contextlib.ExitStack) -> Config:
     """A sender's first rank runs the bootstrap server, since a headless TokenSpeed has no other process."""
     host, port = config.host, options.disaggregation_bootstrap_port
-    if not stays_on_loopback(config):  # A gateway may know this machine by another of its addresses.
+    if not _is_loopback(host):  # A gateway may know this machine by another of its addresses.
         host = "::" if ":" in host else "0.0.0.0"
     if options.mapping.rank == 0:
         served = Config(
@@ -52,8 +59,12 @@ def gloo_group(ranks: tuple[int, ...]) -> Any:
 
 def _host(options: Any) -> str:
     """A server on loopback needs no secret. TokenSpeed's own lookup may probe the network."""
-    given, is_local = variables(), options.host in ("127.0.0.1", "localhost", "::1")
+    given = variables()
     if given.get("host"):
         return str(given["host"])
     is_open = given.get("secret") or given.get("insecure") or options.mapping.nnodes > 1
-    return str(options.host if is_local and not is_open else get_ip())
+    return str(options.host if _is_loopback(options.host) and not is_open else get_ip())
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")

@@ -20,6 +20,7 @@ from pdfsm.engine.fingerprint import fingerprint
 from pdfsm.engine.hooks import caller_with, wrap
 from pdfsm.engine.identity import STALE
 from pdfsm.engine.outcomes import CANCELLED, Metrics, Tally, cause, was_aborted_with
+from pdfsm.engine.settings import layer_interval
 from pdfsm.hosts.tokenspeed.plugin._arena import Arena, Blocks, blocks_of
 from pdfsm.hosts.tokenspeed.plugin._identity import identity_of
 from pdfsm.hosts.tokenspeed.plugin._settings import ENGINE, config_of, gloo_group
@@ -40,7 +41,7 @@ class Request:
     """When its pages were ready, or allocated."""
 
 
-_EndpointT = TypeVar("_EndpointT", KVSender, KVReceiver)
+_EndpointT = TypeVar("_EndpointT", bound=KVSender | KVReceiver)
 _RequestT = TypeVar("_RequestT", bound=Request)
 
 
@@ -67,13 +68,16 @@ class Transfer(Generic[_EndpointT, _RequestT]):
         self._just_failed = collections.Counter[str]()
         self._lock, self.resources = threading.Lock(), contextlib.ExitStack()
         self._arena = Arena(executor, fields_by_step, mapping.attn.tp_rank, mapping.attn.tp_size)
-        self.config = config_of(options, layer_interval=max(1, options.disaggregation_layerwise_interval))
+        given = options.disaggregation_layerwise_interval
+        interval = given if given > 1 else layer_interval(self._arena.steps)
+        self.config = config_of(options, layer_interval=interval)
         self.identity = identity_of(executor.model_runner) if self.config.model_id is None else None
         if self.identity is not None:
             self.identity.listeners.append(self._note_identity)
             self.config = attrs.evolve(self.config, model_id=self.identity.kv_id)
         self.group = gloo_group(mapping.attn.tp_group)
-        self.endpoint = self.resources.enter_context(self._open(self.config))
+        self.endpoint = self._open(self.config)
+        self.resources.callback(self.endpoint.close)
         self._stages = Stages(gloo_group(mapping.pp_group), self.endpoint.abort) if mapping.has_pp else None
         self._stopping = Stopping(gloo_group(mapping.world_group), self.endpoint.refuse_new)
         self._tally = Tally(mapping.attn.tp_rank == 0 and self.config.pp_rank == 0)
