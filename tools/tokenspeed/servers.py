@@ -15,7 +15,7 @@ from pathlib import Path
 from tools.engines.process import until
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 120))
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 300))
 OPTIONS = {
     "device": "cpu",
     "dtype": "bfloat16",

@@ -14,7 +14,9 @@ from tools.tokenspeed import models
 from tools.tokenspeed.servers import PATIENCE_S
 
 # Far above the tests' patience, so that whatever ends does so because it was told.
-SETTINGS = {"PDFSM_SECRET": "shared", "PDFSM_CLAIM_TIMEOUT_S": "3600", "PDFSM_TRANSFER_TIMEOUT_S": "3600"}
+SETTINGS = {f"PDFSM_{each}_TIMEOUT_S": "3600" for each in ("CLAIM", "PEER", "TRANSFER")} | {
+    "PDFSM_SECRET": "shared"
+}
 LOGPROB_TOLERANCE = 0.15
 _rooms = itertools.count(1)
 _threads = concurrent.futures.ThreadPoolExecutor(32)

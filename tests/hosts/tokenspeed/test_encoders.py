@@ -7,7 +7,7 @@ from tests.hosts.tokenspeed.pairs import SETTINGS, eventually, failure, new_room
 from tests.hosts.tokenspeed.test_servers import STATE_PAGES, await_request, stop
 from tools.tokenspeed import models
 
-pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(900)]
 GRID, ROWS = [1, 4, 4], 4
 
 

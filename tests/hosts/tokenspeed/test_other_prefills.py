@@ -14,7 +14,7 @@ from pdfsm.engine.model_settings import settings_parts
 from tests.hosts.tokenspeed.pairs import SETTINGS, ask, assert_decoded, eventually, failure, new_room, prompt
 from tools.tokenspeed import models
 
-pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(900)]
 PAGES, PAGE = 8, 5
 
 

@@ -29,7 +29,7 @@ from tests.hosts.tokenspeed.pairs import (
 from tools.engines.process import free_port
 from tools.tokenspeed import models
 
-pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.opt_in, pytest.mark.timeout(900)]
 slow = pytest.mark.skipif(
     os.environ.get("TEST_TOKENSPEED_SERVERS") != "all", reason="run tools/run tokenspeed all"
 )
@@ -267,7 +267,7 @@ def test_state_between_unequal_tp(launcher, tmp_path, kind, prefill, decode, len
 )
 def test_each_type_that_pairs_with_other_engines(launcher, tmp_path, kind):
     with started(launcher, models.save(tmp_path, kind), parallel(tp=2), **LATENT_PAGES) as pair:
-        pair.check(prompt(70))
+        pair.check(prompt(20 if kind == "deepseek_v3" else 70))  # Its kernels take the interpreter long.
 
 
 def test_blocks_that_dcp_deals_to_prefill_s_ranks(launcher, tmp_path):

@@ -37,7 +37,7 @@ class Encoder:
         self._resources.enter_context(self._sender)
         self._live, self._held = set[str](), set[str]()
         self._max_held: int = envs.TOKENSPEED_EPD_ENCODE_RING_SLOTS.get()
-        self._stopping, self._is_asked_to_stop = Stopping(group, self._sender.refuse_new), threading.Event()
+        self._stopping, self._is_asked_to_stop = Stopping(group, self._sender), threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: self._is_asked_to_stop.set())
 
     def register(self, request_id: str, _host: str, _port: int, room: int) -> None:

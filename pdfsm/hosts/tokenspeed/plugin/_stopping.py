@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-DRAIN_S = 20.0
-"""Within the 30 s that Kubernetes gives a pod by default."""
+from pdfsm import EmbeddingSender, KVReceiver, KVSender
+
 _ROUNDS_PER_VOTE = 32
 _log = logging.getLogger("tokenspeed.pdfsm")
 
@@ -19,8 +18,8 @@ _log = logging.getLogger("tokenspeed.pdfsm")
 class Stopping:
     """Each round has collectives, so a rank that left alone would break the others' transfers."""
 
-    def __init__(self, world: Any, refuse_new: Callable[[], None]) -> None:
-        self._world, self._refuse_new = world, refuse_new
+    def __init__(self, world: Any, endpoint: KVSender | KVReceiver | EmbeddingSender) -> None:
+        self._world, self._endpoint = world, endpoint
         self._rounds = 0
         self._deadline_s: float | None = None
 
@@ -36,7 +35,8 @@ class Stopping:
             dist.all_reduce(votes, group=self._world)
             is_asked, is_busy = map(bool, votes.tolist())
         if is_asked and self._deadline_s is None:
-            self._deadline_s = time.monotonic() + DRAIN_S
-            self._refuse_new()
-            _log.info("pdfsm drains %d transfers, for at most %g s", in_flight, DRAIN_S)
+            limit_s = self._endpoint.config.transfer_timeout_s
+            self._deadline_s = time.monotonic() + limit_s
+            self._endpoint.refuse_new()
+            _log.info("pdfsm drains %d transfers, for at most %g s", in_flight, limit_s)
         return is_asked and not is_busy

@@ -79,7 +79,7 @@ class Transfer(Generic[_EndpointT, _RequestT]):
         self.endpoint = self._open(self.config)
         self.resources.callback(self.endpoint.close)
         self._stages = Stages(gloo_group(mapping.pp_group), self.endpoint.abort) if mapping.has_pp else None
-        self._stopping = Stopping(gloo_group(mapping.world_group), self.endpoint.refuse_new)
+        self._stopping = Stopping(gloo_group(mapping.world_group), self.endpoint)
         self._tally = Tally(mapping.attn.tp_rank == 0 and self.config.pp_rank == 0)
         self._observe = _metrics().observer()
         wrap(loop, "_submit_scheduler_requests", self._submit)
