@@ -11,9 +11,8 @@ import torch
 import pdfsm
 from pdfsm import FailureReason as Reason
 from pdfsm.hosts.tokenspeed._frames import EmbeddingTransferInfo, Status
-from pdfsm.net import bootstrap_server
 from pdfsm.net.bootstrap_client import BootstrapClient, BootstrapError
-from pdfsm.net.bootstrap_server import CHALLENGE, NONCE, SIGNATURE
+from pdfsm.net.signing import CHALLENGE, NONCE, SIGNATURE
 from pdfsm.wire import codec
 from pdfsm.wire.messages import Bye, Envelope, Failure
 from tests.access.loopback import await_dropped, http_request, post, record_messages, recorded
@@ -122,19 +121,19 @@ def test_requests_to_an_earlier_start_of_the_server_are_refused():
 def test_a_challenge_expires(server, monkeypatch):
     headers = signed(server.port, "GET", "/route")
     assert http_request(server.port, "GET", "/route", None, headers)[0] == 200
-    monkeypatch.setattr(bootstrap_server, "_CHALLENGE_LIFE_NS", 1)
+    monkeypatch.setattr("pdfsm.net.signing._CHALLENGE_LIFE_NS", 1)
     assert http_request(server.port, "GET", "/route", None, headers)[0] == 401
 
 
 def test_a_replayed_answer_is_refused(server, monkeypatch):
     client = BootstrapClient(("127.0.0.1", server.port), SECRET.encode())
     client.request("GET", "/route")
-    real = bootstrap_server.sign
+    real = codec.sign
 
     def sign_for_another_request(secret, *parts):
         return real(secret, *((b"reply", b"0" * 32, *parts[2:]) if parts[0] == b"reply" else parts))
 
-    monkeypatch.setattr(bootstrap_server, "sign", sign_for_another_request)
+    monkeypatch.setattr("pdfsm.net.signing.sign", sign_for_another_request)
     with pytest.raises(BootstrapError, match="secret"):
         client.request("GET", "/route")
 
