@@ -19,7 +19,8 @@ from pdfsm import Bootstrapped, Config, Event, Failed, FailureReason, KVReceiver
 from pdfsm.engine.fingerprint import fingerprint
 from pdfsm.engine.hooks import caller_with, wrap
 from pdfsm.engine.identity import STALE
-from pdfsm.engine.outcomes import CANCELLED, Metrics, Tally, cause, was_aborted_with
+from pdfsm.engine.metrics import Metrics
+from pdfsm.engine.outcomes import CANCELLED, Tally, cause, was_aborted_with
 from pdfsm.engine.settings import layer_interval
 from pdfsm.hosts.tokenspeed.plugin._arena import Arena, Blocks, blocks_of
 from pdfsm.hosts.tokenspeed.plugin._identity import identity_of
@@ -81,7 +82,7 @@ class Transfer(Generic[_EndpointT, _RequestT]):
         self._stages = Stages(gloo_group(mapping.pp_group), self.endpoint.abort) if mapping.has_pp else None
         self._stopping = Stopping(gloo_group(mapping.world_group), self.endpoint)
         self._tally = Tally(mapping.attn.tp_rank == 0 and self.config.pp_rank == 0)
-        self._observe = _metrics().observer()
+        self._observe = _metrics().observer(self.config.dp_rank)
         wrap(loop, "_submit_scheduler_requests", self._submit)
         wrap(loop, "_request_abort_or_mark", self._cancel)
         wrap(loop, "_shutdown_complete", lambda asked: self._stopping.is_due(asked(), self._in_flight()))
@@ -106,7 +107,9 @@ class Transfer(Generic[_EndpointT, _RequestT]):
                 self._check_health(event)
             if self._stages is not None and self._requests:
                 events = self._stages.agree(events)
-            return [each for event in events for each in self._translate(event)]
+            translated = [each for event in events for each in self._translate(event)]
+            self._observe(self._tally.take(self.endpoint))
+            return translated
 
     def close(self) -> None:
         with self._exclusively():
@@ -209,7 +212,6 @@ class Transfer(Generic[_EndpointT, _RequestT]):
         self._tally.add(
             self.endpoint, ending, request_id, request.since_s, not was_aborted_with(ending, CANCELLED)
         )
-        self._observe(self._tally.take())
         return self._end(ending, request)
 
     def _bootstrapped(self, request_id: str) -> list[Any]:
@@ -238,5 +240,6 @@ class Transfer(Generic[_EndpointT, _RequestT]):
 @functools.cache
 def _metrics() -> Metrics:
     """With `--enable-metrics`, TokenSpeed serves what any of its processes counts, whatever the registry."""
-    counter = functools.partial(prometheus_client.Counter, registry=None)
-    return Metrics(ENGINE, counter, functools.partial(prometheus_client.Histogram, registry=None), ())
+    kinds = prometheus_client.Counter, prometheus_client.Histogram, prometheus_client.Gauge
+    counter, histogram, gauge = (functools.partial(each, registry=None) for each in kinds)
+    return Metrics(ENGINE, counter, histogram, gauge, ["dp_rank"])
