@@ -74,7 +74,7 @@ class Launcher:
         folder, port = self._folder / f"{mode}-{next(self._numbers)}", _free_port()
         (folder / "metrics").mkdir(parents=True)
         options = OPTIONS | {"model": str(model), "disaggregation_mode": mode, "port": port} | options
-        options["disaggregation_bootstrap_port"] = port + 1
+        options |= {"disaggregation_bootstrap_port": port + 1, "dist_init_addr": f"127.0.0.1:{port + 2}"}
         env = {"PROBES": str(folder), "PROMETHEUS_MULTIPROC_DIR": str(folder / "metrics"), **(env or {})}
         order = {"options": options, "env": env, "log": str(folder / "log"), "port": port}
         print(json.dumps(order), file=self._process.stdin, flush=True)

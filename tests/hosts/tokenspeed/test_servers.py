@@ -277,10 +277,8 @@ def test_blocks_that_dcp_deals_to_prefill_s_ranks(launcher, tmp_path):
 
 @slow
 def test_dp_groups(launcher, llama):
-    def groups():
-        return {"data_parallel_size": 2, "world_size": 2, "dist_init_addr": f"127.0.0.1:{free_port()}"}
-
-    with started(launcher, llama, groups() | {"load_balance_method": "round_robin"}, groups()) as pair:
+    groups = {"data_parallel_size": 2, "world_size": 2}
+    with started(launcher, llama, {"load_balance_method": "round_robin"}, **groups) as pair:
         tokens = prompt(20)
         for room in 1 << 40, (1 << 40) + 1:
             pair.assert_served(pair.ask(tokens, room), tokens)
