@@ -1,4 +1,4 @@
-"""TokenSpeed's transfer layer, name for name, on pdfsm. See `docs/tokenspeed.md`."""
+"""TokenSpeed's transfer layer, name for name, on pdfsm. See `docs/tokenspeed_0_1_0.md`."""
 
 from pdfsm.hosts.tokenspeed._embedding import (
     EmbeddingArgs,

@@ -1,7 +1,7 @@
 """Speaks for TokenSpeed peers, which know only their frames, so that the lifecycles need not know of them.
 
 Each bridge plays the missing half of a pdfsm link. What it cannot make up for is listed under
-"Embedding peers" in `docs/tokenspeed.md`.
+"Embedding peers" in `docs/tokenspeed_0_1_0.md`.
 """
 
 from __future__ import annotations
