@@ -22,6 +22,8 @@ from pdfsm.observe.listing import ListedRequest, Listing
 from pdfsm.wire.messages import format_addr
 
 _SHOWN_RECENT = 20
+_SHOWN_ID_ENDS = 28
+"""vllm-router puts both engines' addresses into the middle of an id."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +71,8 @@ def _row(each: ListedRequest) -> tuple[str, str, str, str, str, str, str, str]:
     queue, transfer, poll = (_time(each.phases_s.get(name, 0)) for name in ("queue", "transfer", "poll"))
     why = each.waiting_for or (f"{each.reason}: {each.cause}" if each.reason else "")
     name, size = escaped(each.request_id), f"{each.moved_bytes / 2**20:.1f}"
+    if len(name) > 2 * _SHOWN_ID_ENDS + 3:
+        name = f"{name[:_SHOWN_ID_ENDS]}...{name[-_SHOWN_ID_ENDS:]}"
     return name, escaped(each.state), _time(each.age_s), queue, transfer, poll, size, escaped(why)
 
 

@@ -20,7 +20,9 @@ def why_absent(prefill: BootstrapInfo) -> str:
     """The detail of an abort, once a prefill that has answered does not know the room."""
     address = format_addr((prefill.host, prefill.port))
     if _is_loopback(prefill.host):
-        return f"{GONE}. Or it runs on another machine, and has given {address} as its address: there, {_CURE}"
+        return (
+            f"{GONE}. Or it runs on another machine, and has given {address} as its address: there, {_CURE}"
+        )
     return f"{GONE}: {address} does not know the request"
 
 

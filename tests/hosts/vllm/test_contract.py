@@ -188,7 +188,9 @@ def test_a_prefill_that_gave_loopback_for_another_machine_is_named(start, log):
 
 def test_a_decode_on_loopback_tells_that_another_machine_cannot_reach_it(start, log):
     prefill, decode = start()
-    decode.add("r", PROMPT, offer(prefill, "r", PROMPT) | {"remote_host": "192.0.2.1"})  # It is never dialled.
+    decode.add(
+        "r", PROMPT, offer(prefill, "r", PROMPT) | {"remote_host": "192.0.2.1"}
+    )  # It is never dialled.
     assert ending("r", decode) == "error"
     assert "cannot reach this decode at 127.0.0.1: set VLLM_HOST_IP" in log.text
 

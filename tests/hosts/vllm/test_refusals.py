@@ -18,7 +18,9 @@ pytest_plugins = ["tests.hosts.vllm.pairs"]
 
 
 def test_ray_s_workers_get_the_variables_and_their_own_node_s_address(monkeypatch):
-    ray = SimpleNamespace(is_initialized=lambda: True, util=SimpleNamespace(get_node_ip_address=lambda: "::1"))
+    ray = SimpleNamespace(
+        is_initialized=lambda: True, util=SimpleNamespace(get_node_ip_address=lambda: "::1")
+    )
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.delenv("VLLM_HOST_IP")
     assert read_settings({})[0].host == "127.0.0.1"
