@@ -24,6 +24,8 @@ from pdfsm.wire.routes import NoRoute, RouteTable
 
 _log = logging.getLogger("pdfsm")
 _WATCH_INTERVAL_S = 0.00025
+# While layers are counted, the host is launching its pass, and each look takes the GIL from it.
+_LAYERS_INTERVAL_S = 0.001
 
 
 @attrs.define(eq=False)
@@ -75,7 +77,10 @@ class CommandExecutor:
     def poll_interval_s(self) -> float | None:
         """How soon `step` should be called even if nothing wakes the endpoint."""
         intervals = [handle.poll_interval_s for handle, _ in self.running.values()]
-        return min(filter(None, [*intervals, _WATCH_INTERVAL_S * bool(self.watches)]), default=None)
+        intervals += [
+            _LAYERS_INTERVAL_S if each.event.is_layerwise else _WATCH_INTERVAL_S for each in self.watches
+        ]
+        return min(filter(None, intervals), default=None)
 
     def close(self) -> None:
         """After the manager's. Goes on in `step`."""

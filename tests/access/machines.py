@@ -74,6 +74,9 @@ def in_a_container(side, kind=PID):
             if child := os.fork():
                 os._exit(os.waitpid(child, 0)[1])
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            unshare(MOUNTS)  # CUDA finds its own threads in /proc.
+            for arguments in "--make-rprivate /", "-t proc proc /proc":
+                subprocess.run(["mount", *arguments.split()], check=False)
 
     try:
         side.run(move)

@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 
 _log = logging.getLogger("sglang.pdfsm")
 _NAP_S = 0.0001
+_LEAST_BYTES = 32 << 20
 _DISORDER = "the model has come back to an earlier layer"
 
 
@@ -55,7 +56,7 @@ class Passes:
         return result
 
     def _send_ahead(self, batch: Any) -> list[Any]:
-        """Every rank picks the same requests, since that decides when their pages are freed."""
+        """Every rank marks the same requests, since that decides when their pages are freed."""
         scheduler, layout = self._scheduler, self._manager.layout
         reqs = [
             req
@@ -67,6 +68,10 @@ class Passes:
         ]
         if not reqs or not layout.has_chunks or batch.hicache_consumer_index >= 0:
             return []
+        for req in reqs:
+            req.disagg_kv_sender.may_be_sent_ahead = True
+        if self._stream and not self._is_worth_hiding(sum(len(req.origin_input_ids) for req in reqs)):
+            return []
         rows, size = scheduler.req_to_token_pool.req_to_token, layout.page_size
         tables = [rows[req.kv.req_pool_idx, : len(req.origin_input_ids) : size] for req in reqs]
         rows = scheduler.token_to_kv_pool_allocator.translate_kv_indices_for_transfer(torch.cat(tables))
@@ -76,6 +81,13 @@ class Passes:
         for req, own in zip(reqs, pages.split([len(each) for each in tables]), strict=True):
             req.disagg_kv_sender.send_ahead(own, len(req.origin_input_ids), copied, step)
         return [req.disagg_kv_sender for req in reqs]
+
+    def _is_worth_hiding(self, num_tokens: int) -> bool:
+        """Launching a pass on a GPU needs the GIL, as transfers do. A quick one costs less afterwards."""
+        manager = self._manager
+        return num_tokens * manager.layout.token_bytes >= _LEAST_BYTES and any(
+            each.path != "cuda_ipc" for each in manager.endpoint.transports().values()
+        )
 
     def _attend(self, attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A layer counts as computed once the next begins, since some store their KV around this call."""
@@ -100,7 +112,7 @@ class Passes:
     def _checkpoint(self, checkpoint: Callable[[Any], None], req: Any) -> None:
         """The prefix cache frees pages that it has already. SGLang can put that off until the send ends."""
         scheduler = self._scheduler
-        if not getattr(req.disagg_kv_sender, "is_sent_ahead", False):
+        if not getattr(req.disagg_kv_sender, "may_be_sent_ahead", False):
             checkpoint(req)
             return
         frees: list[Any] = []

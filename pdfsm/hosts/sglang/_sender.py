@@ -41,6 +41,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
 
     supports_host_tensor_indices = True
     """Or else SGLang would wait for the running pass, to read each chunk's page table."""
+    may_be_sent_ahead = False
     _next_send_wait_event: Any = None
     _step: ForwardStep | None = None
     _is_cleared = False
@@ -120,10 +121,6 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
 
     def fail(self, problem: str) -> None:
         self._stop(problem)
-
-    @property
-    def is_sent_ahead(self) -> bool:
-        return self._step is not None
 
     def poll(self) -> int:
         self.hand_over()

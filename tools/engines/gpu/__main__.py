@@ -76,10 +76,11 @@ class Run(contextlib.ExitStack):
     def _say(self, text):
         print(f"[{time.monotonic() - self._began:4.0f} s] {text}\n", end="")
 
-    def start(self, name, layer, model, prefill="", decode=""):
+    def start(self, name, layer, model, prefill="", decode="", **variables):
         self.reference(model)
         options = [f"{self.arguments.options} {each}" for each in (prefill, decode)]
-        pair = self.kind.start(name, layer, options, self.logs, model=self._models / model, **self._settings)
+        settings = self._settings | variables | {"model": self._models / model}
+        pair = self.kind.start(name, layer, options, self.logs, **settings)
         self.callback(pair.kill)
         return pair
 
@@ -93,12 +94,13 @@ class Run(contextlib.ExitStack):
 
     def start_case(self, name):
         case = cases.CASES[name]
-        options = getattr(case, self.kind.ENGINE).replace("DRAFT", str(self._models / "draft"))
-        self.reference("draft")
+        options = getattr(case, self.kind.ENGINE)
+        for word, draft in ("EAGLE_DRAFT", "eagle"), ("DRAFT", "draft"):
+            self.reference(draft)
+            options = options.replace(word, str(self._models / draft))
         small = "" if self.arguments.cpu else self.kind.SMALL
-        return self.start(
-            name, "tcp", case.model, f"{small} {options * case.prefill_too}", f"{small} {options}"
-        )
+        sides = f"{small} {options * case.prefill_too}", f"{small} {options}"
+        return self.start(name, "tcp", case.model, *sides, PDFSM_VERIFY=str(int(case.verify)))
 
     def checks(self, pair):
         case = cases.CASES.get(pair.name, cases.Case("timed"))

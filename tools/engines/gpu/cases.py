@@ -1,5 +1,6 @@
 """What is served on the GPU. The models have random weights, so nothing is downloaded."""
 
+import json
 from typing import NamedTuple
 
 import torch
@@ -30,9 +31,10 @@ _SHAPES = {
                         "initializer_range": 0.03}),
     "dense": ("llama", {}),
     "draft": ("llama", {"num_hidden_layers": 1}),
+    "eagle": ("llama", {"num_hidden_layers": 1}),
     "hybrid": ("qwen3_5_text", {"head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
                                 "layer_types": ["linear_attention", "full_attention"] * 2}),
-    "windows": ("gemma2", {"sliding_window": 200, "attn_logit_softcapping": None, "tie_word_embeddings": True,
+    "windows": ("gemma2", {"sliding_window": 200, "attn_logit_softcapping": 99.0, "tie_word_embeddings": True,
                            "hidden_act": "gelu_pytorch_tanh", "initializer_range": 0.03}),
     "latent": ("deepseek_v3", _LATENT | {"num_attention_heads": 8, "rope_parameters": _LONG_ROPE}),
 }  # fmt: skip
@@ -40,30 +42,39 @@ _SHAPES = {
 
 class Case(NamedTuple):
     model: str
-    vllm: str | None = ""
-    """The options of both servers, or None if that engine has no such case. DRAFT stands for a folder."""
-    sglang: str | None = ""
+    vllm: str = ""
+    """The options of both servers. DRAFT and EAGLE_DRAFT stand for folders."""
+    sglang: str = ""
     prefill_too: bool = True
     """Whether prefill gets the options, and not only decode."""
     tolerance: float = 0.03
+    verify: bool = False
 
 
 _DRAFTS = (
     '--speculative-config {"method":"draft_model","model":"DRAFT","num_speculative_tokens":2}',
-    "--speculative-algorithm STANDALONE --speculative-draft-model-path DRAFT --speculative-num-steps 2 "
-    "--speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
+    # SGLang hands no standalone draft over to decode, with any backend.
+    "--speculative-algorithm EAGLE --speculative-draft-model-path EAGLE_DRAFT --speculative-num-steps 2 "
+    "--speculative-draft-load-format dummy --speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
 )
 CASES = {
     "hybrid": Case("hybrid"),
     "windows": Case("windows"),
     "mla": Case("latent", "--attention-backend TRITON_MLA"),
-    # The reference keeps its KV in 32 bits.
-    "fp8": Case("dense", "--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3", tolerance=0.25),
+    # Rounding the reference's own KV to fp8 moves its logprobs by 0.23, so checksums guard the bits.
+    "fp8": Case("dense", "--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3", tolerance=0.5, verify=True),
     "draft": Case("dense", *_DRAFTS),
     "decode-draft": Case("dense", *_DRAFTS, prefill_too=False),
     "graphs": Case(
         "dense", '--compilation-config {"cudagraph_mode":"FULL"}', "--cuda-graph-backend-prefill breakable"
     ),
+}
+
+
+# What SGLang reads from a config, and transformers does not write.
+_FOR_SGLANG = {
+    "hybrid": {"full_attention_interval": 2},
+    "eagle": {"architectures": ["LlamaForCausalLMEagle"]},
 }
 
 
@@ -74,5 +85,7 @@ def build(name, folder, device):
     config = transformers.AutoConfig.for_model(kind, **(_SMALL | settings))
     with torch.device(device):
         transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | _FOR_SGLANG.get(name, {})))
     models.save_words(folder, VOCABULARY)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
