@@ -7,6 +7,7 @@ import attrs
 import pytest
 
 import pdfsm
+from tools import headline
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -35,3 +36,10 @@ def test_every_public_name_and_setting_is_documented():
     assert all(getattr(pdfsm, name) is not None for name in pdfsm.__all__)
     settings = (ROOT / "docs" / "configuration.md").read_text()
     assert [field.name for field in attrs.fields(pdfsm.Config) if f"`{field.name}`" not in settings] == []
+
+
+def test_the_chart_shows_the_table_s_figures():
+    page = (headline.DOCS / "performance.md").read_text()
+    assert (headline.DOCS / "headline.svg").read_text() == headline.chart(page), (
+        "run python -m tools.headline"
+    )

@@ -9,4 +9,5 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY pdfsm /src/pdfsm
 COPY specs /src/specs
 # No extra: one would overwrite the Mooncake that the engine has brought.
+# hadolint ignore=DL3013
 RUN python3 -m pip install --no-cache-dir /src "${ROUTER}" && rm -r /src

@@ -71,7 +71,7 @@ def test_busy_hosts_are_compared_with_idle_ones_on_every_path():
 def test_the_gpu_rows_run_on_the_cpu():
     targets = {
         "gpu-burst": ["value"],
-        "gpu-no-ipc": ["cost"] * 2,
+        "gpu-no-ipc": ["cost"] * 3,
         "gpu-staged": ["rate", "rate", None, None],
         "gpu-busy-host": ["cost"] * 8,
         "gpu-tcp": ["cost"],

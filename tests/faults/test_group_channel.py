@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import pdfsm
 from pdfsm import _ports
+from pdfsm.access.policy import Access
 from pdfsm.net.group import Group, GroupError
 from pdfsm.net.status_server import StatusServer
 from pdfsm.runtime.group_sync import GroupSync
@@ -226,7 +227,8 @@ def test_a_forked_child_that_closes_its_copy_leaves_the_group_working(cluster):
 
 
 def test_closing_the_http_servers_ends_their_connections():
-    for server in (StatusServer("127.0.0.1", 0, {}), pdfsm.BootstrapServer(pdfsm.Config(port=0))):
+    config = pdfsm.Config(port=0)
+    for server in (StatusServer("127.0.0.1", 0, Access.of(config), {}, {}), pdfsm.BootstrapServer(config)):
         with socket.create_connection(("127.0.0.1", server.port), timeout=30) as idle:
             assert http_request(server.port, "GET", "/")[0] == 404  # So the idle one has been accepted.
             server.close()

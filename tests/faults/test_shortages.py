@@ -143,7 +143,7 @@ def opening(path):
     """What a sender calls to reach a peer's memory, and a receiver to open its own."""
     if path["transport"] == "tcp":
         return handshake.Key, "__init__"
-    return (shm, "map_shared") if path["transport"] == "local" else (mooncake_engine.Engine, "_start")
+    return (shm, "Block") if path["transport"] == "local" else (mooncake_engine.Engine, "_start")
 
 
 def test_a_connection_that_finds_no_memory_fails_alone(cluster, path):

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import zmq
 
+from pdfsm._ports import listen_within
 from pdfsm.bench.actors.ends import End
 from pdfsm.bench.actors.pool import Pool
 from pdfsm.bench.actors.sockets import SocketWriter
@@ -28,7 +29,11 @@ class _Pusher(End):
         self._writer: Any = _WRITERS.get(setup.kind, MooncakeWriter)(place, setup, pool)
         self._context, self._outboxes = zmq.Context(), dict[str, Any]()
         self._inbox = self._context.socket(zmq.PULL)
-        self.port = self._inbox.bind_to_random_port(f"tcp://{place.host}")
+        listener = listen_within(place.host, place.port_range)
+        listener.setblocking(False)
+        self.port = listener.getsockname()[1]
+        self._inbox.setsockopt(zmq.USE_FD, listener.detach())
+        self._inbox.bind(f"tcp://{place.host}:{self.port}")
         self._url, self.bare_poll = f"tcp://{place.host}:{self.port}", self.poll
 
     def wait(self, timeout_s: float) -> None:

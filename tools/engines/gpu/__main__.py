@@ -100,7 +100,7 @@ class Run(contextlib.ExitStack):
             options = options.replace(word, str(self._models / draft))
         small = "" if self.arguments.cpu else self.kind.SMALL
         sides = f"{small} {options * case.prefill_too}", f"{small} {options}"
-        return self.start(name, "tcp", case.model, *sides, PDFSM_VERIFY=str(int(case.verify)))
+        return self.start(name, "tcp", case.model, *sides, **dict(case.variables))
 
     def checks(self, pair):
         case = cases.CASES.get(pair.name, cases.Case("timed"))
@@ -150,7 +150,8 @@ def main():
         pairs = [pair for pair, is_up in zip(pairs, list(pool.map(run.is_up, pairs)), strict=True) if is_up]
         checked = [pool.submit(run.check_answers, each) for each in pairs]
         # It measures the GPU's free memory, so the others must have taken theirs.
-        if "virtual" in layers and run.is_up(virtual := run.start_timed("virtual")):
+        virtual = "virtual" in layers and run.attempt("virtual", run.start_timed, "virtual")
+        if virtual and run.is_up(virtual):
             pairs.append(virtual)
             run.check_answers(virtual)
         concurrent.futures.wait(checked)

@@ -48,7 +48,7 @@ class Case(NamedTuple):
     prefill_too: bool = True
     """Whether prefill gets the options, and not only decode."""
     tolerance: float = 0.03
-    verify: bool = False
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 _DRAFTS = (
@@ -57,12 +57,18 @@ _DRAFTS = (
     "--speculative-algorithm EAGLE --speculative-draft-model-path EAGLE_DRAFT --speculative-num-steps 2 "
     "--speculative-draft-load-format dummy --speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
 )
+_VERIFY = (("PDFSM_VERIFY", "1"),)
 CASES = {
-    "hybrid": Case("hybrid"),
+    # SGLang would keep the convolution's state in bfloat16, whatever the model's dtype.
+    "hybrid": Case(
+        "hybrid", "--gdn-prefill-backend triton", variables=(*_VERIFY, ("SGLANG_MAMBA_CONV_DTYPE", "float16"))
+    ),
     "windows": Case("windows"),
     "mla": Case("latent", "--attention-backend TRITON_MLA"),
     # Rounding the reference's own KV to fp8 moves its logprobs by 0.23, so checksums guard the bits.
-    "fp8": Case("dense", "--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3", tolerance=0.5, verify=True),
+    "fp8": Case(
+        "dense", "--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3", tolerance=0.5, variables=_VERIFY
+    ),
     "draft": Case("dense", *_DRAFTS),
     "decode-draft": Case("dense", *_DRAFTS, prefill_too=False),
     "graphs": Case(

@@ -120,6 +120,8 @@ class VllmPair(Pair):
                 transfer = {"kv_connector": "NixlConnector", "kv_role": role}
             log, more = logs / f"{name}-{role}.log", _NIXL.get(layer, {})
             servers.append(vllm_servers.Server(log=log, transfer=transfer, options=own, **settings, **more))
+            if name == "virtual" and len(servers) == 1:  # Or it would count decode's cache as its own memory.
+                servers[0].await_start()
         servers[0].bootstrap = (
             None if layer in cls.PEERS else f"{settings.get('PDFSM_HOST', '127.0.0.1')}:{port}"
         )

@@ -1,0 +1,52 @@
+"""Draws the first table of docs/performance.md as docs/headline.svg."""
+
+import re
+from pathlib import Path
+
+from tools.chart import INK, text
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+_WIDTH, _LEFT, _LONGEST_BAR, _TOP, _BAR, _GAP = 860, 320, 330, 64, 14, 12
+_COLOURS = "#0b5cad", "#6fb1ec", "#d1843c"
+
+
+def rows(page):
+    """Each row's work, and for each contender its name and its median."""
+    head, _, *body = (
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line in re.search(r"(^\|.*\n)+", page, re.M)[0].splitlines()
+    )
+    for work, *cells in body:
+        found = (re.fullmatch(r"(?:(.*): )?([\d.]+) \(.*\)", each.replace("`", "")) for each in cells)
+        yield work, [(each[1] or name, float(each[2])) for name, each in zip(head[1:], found, strict=True)]
+
+
+def chart(page):
+    """Each engine has a scale of its own."""
+    table, parts, top = list(rows(page)), [], _TOP
+    for work, bars in table:
+        engine = work.partition(":")[0]
+        longest = max(ms for other, each in table if other.startswith(engine) for _, ms in each)
+        parts.append(text(16, top + 25, work, 13, INK))
+        for (name, ms), colour in zip(bars, _COLOURS, strict=True):
+            length = _LONGEST_BAR * ms / longest
+            parts.append(f'<path d="M{_LEFT} {top}h{length:.1f}v{_BAR - 2}H{_LEFT}z" fill="{colour}"/>')
+            parts.append(text(_LEFT + length + 6, top + 10, f"{ms:g} ms, {name}", 11))
+            top += _BAR
+        top += _GAP
+    title = "pdfsm and each engine's own transfer layer, on one H200"
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {top}" width="{_WIDTH}" '
+            'role="img" font-family="Helvetica, Arial, sans-serif">',
+            f'<title>{title}</title><rect width="{_WIDTH}" height="{top}" fill="#fff"/>',
+            text(16, 26, title, 16, INK, 'font-weight="bold"'),
+            text(16, 45, "Shorter is better. Each engine has a scale of its own.", 12),
+            *parts,
+            "</svg>\n",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    (DOCS / "headline.svg").write_text(chart((DOCS / "performance.md").read_text()))
