@@ -6,7 +6,7 @@ from pathlib import Path
 from tools.chart import INK, text
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-_WIDTH, _LEFT, _LONGEST_BAR, _TOP, _BAR, _GAP = 860, 320, 330, 64, 14, 12
+_WIDTH, _LEFT, _LONGEST_BAR, _TOP, _BAR, _GAP = 880, 340, 330, 64, 14, 12
 _COLOURS = "#0b5cad", "#6fb1ec", "#d1843c"
 
 
