@@ -40,7 +40,8 @@ def ring_bytes(options: Any) -> int:
 def with_server(config: Config, options: Any, resources: contextlib.ExitStack) -> Config:
     """A sender's first rank runs the bootstrap server, since a headless TokenSpeed has no other process."""
     host, port = config.host, options.disaggregation_bootstrap_port
-    if not _is_loopback(host):  # A gateway may know this machine by another of its addresses.
+    # A gateway may know this machine by another address than the one that TokenSpeed has found.
+    if not _is_loopback(host) and not variables().get("host"):
         host = "::" if ":" in host else "0.0.0.0"
     if options.mapping.rank == 0:
         served = Config(
