@@ -72,7 +72,7 @@ def test_the_gpu_rows_run_on_the_cpu():
     targets = {
         "gpu-burst": ["value"],
         "gpu-no-ipc": ["cost"] * 3,
-        "gpu-staged": ["rate", "rate", None, None],
+        "gpu-staged": ["rate"] * 4,
         "gpu-busy-host": ["cost"] * 8,
         "gpu-tcp": ["cost"],
     }
