@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import threading
@@ -58,6 +59,9 @@ def pytest_runtest_setup(item):
             mooncake_engine.load()
         except base.TransportError as error:
             skip_or_fail("mooncake", str(error))
+    # Only the ranks load it, since UCX takes over signals and mmap in its process.
+    if item.get_closest_marker("nixl") and not any(map(importlib.util.find_spec, ("nixl_cu12", "nixl_cu13"))):
+        skip_or_fail("nixl", "NIXL is not installed")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         skip_or_fail("gpu", "there is no CUDA device")
 

@@ -1,7 +1,6 @@
 """Another machine and another user, against our own endpoints."""
 
 import contextlib
-import importlib.util
 import os
 import socket
 import subprocess
@@ -21,7 +20,6 @@ from tests.access import machines
 from tests.access.loopback import await_dropped, http_request
 from tests.access.machines import FAR, NEAR, NEAR_TOO, as_another_user, as_root, connects, listening
 from tests.cluster import begin, endings, shuffled_pair, succeed, transfer, until
-from tests.conftest import skip_or_fail
 from tests.ops.probes import break_a_thread, get, ports
 from tests.pools import attention
 
@@ -33,13 +31,8 @@ TRANSPORTS = [
     pytest.param({}, id="auto"),
     pytest.param(MOONCAKE, id="mooncake", marks=pytest.mark.mooncake),
     pytest.param(MOONCAKE | {"mooncake_path": "direct"}, id="direct", marks=pytest.mark.mooncake),
-    pytest.param(NIXL, id="nixl"),
+    pytest.param(NIXL, id="nixl", marks=pytest.mark.nixl),
 ]
-
-
-def need_transport(config):
-    if config is NIXL and not any(importlib.util.find_spec(f"nixl_cu{major}") for major in (12, 13)):
-        skip_or_fail("nixl", "NIXL is not installed")
 
 
 def container(cluster, pod):
@@ -51,7 +44,6 @@ def container(cluster, pod):
 @pytest.mark.parametrize("config", TRANSPORTS)
 @pytest.mark.parametrize(("host", "elsewhere"), [("127.0.0.1", NEAR), (NEAR, NEAR_TOO)])
 def test_nothing_listens_beyond_host(cluster, config, host, elsewhere):
-    need_transport(config)
     near, far = machines.two_machines(cluster)
     config = config | {"host": host, "insecure": host == NEAR, "metrics_port": 0}
     sides = [container(cluster, near).start(kind, SHAPE, **config) for kind in ("KVSender", "KVReceiver")]
@@ -114,7 +106,6 @@ def test_between_machines_a_secret_decides_who_is_served(cluster):
 
 @pytest.mark.parametrize("config", TRANSPORTS[1:])
 def test_a_path_that_cannot_authenticate_needs_insecure_beyond_loopback(cluster, config):
-    need_transport(config)
     sides = machines.two_machines(cluster)
     for side, kind, host in zip(sides, ("KVSender", "KVReceiver"), (NEAR, FAR), strict=True):
         with pytest.raises(ValueError, match=r"cannot check a secret.*transport='auto'.*PDFSM_INSECURE=1"):

@@ -1,6 +1,5 @@
 """Every transport passes the whole suite on each of its paths, run as a user would."""
 
-import importlib.util
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,7 @@ from pdfsm.conformance.suite import CHECKS
 
 MOONCAKE = pytest.mark.mooncake
 GPU = [pytest.mark.gpu, pytest.mark.timeout(900)]
-NIXL = pytest.mark.skipif(
-    not any(importlib.util.find_spec(name) for name in ("nixl", "nixl_cu12", "nixl_cu13")),
-    reason="NIXL is not installed",
-)
+NIXL = pytest.mark.nixl
 
 
 def case(name, *runs, marks=()):

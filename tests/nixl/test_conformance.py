@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.nixl
 def test_over_tcp_no_late_write_lands_and_no_death_spreads():
     command = [sys.executable, "-m", "pdfsm", "conformance", "--transport", "nixl", "--option=mode=staged"]
     done = subprocess.run(

@@ -13,6 +13,7 @@ from pdfsm.transports.nixl.options import Settings
 from pdfsm.transports.setup import Setup
 from tests.pools import attention
 
+pytestmark = pytest.mark.nixl
 MISTAKES = [
     ({"mood": "read"}, {}, "unknown field `mood`.*takes mode, devices"),
     ({"mode": "direct"}, {}, "Invalid enum value 'direct'"),

@@ -19,6 +19,7 @@ from tests.access import machines
 from tests.cluster import begin, endings, shuffled_pair, transfer, until
 from tests.pools import Pool, attention
 
+pytestmark = pytest.mark.nixl
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPE = attention()
 TCP = {"shared_memory": False}

@@ -44,10 +44,12 @@ def started(cluster, kind, ranks=1, prepare=None, **config):
 
 
 @pytest.mark.mooncake
-@pytest.mark.parametrize("transport", [{"transport": "mooncake"}, NIXL], ids=["mooncake", "nixl"])
+@pytest.mark.parametrize(
+    "transport",
+    [{"transport": "mooncake"}, pytest.param(NIXL, marks=pytest.mark.nixl)],
+    ids=["mooncake", "nixl"],
+)
 def test_every_port_lies_in_the_range_that_the_ranks_share(cluster, transport):
-    if transport is NIXL:
-        pytest.importorskip("nixl_cu12")
     low = free_ports(60)
     sides = [
         started(cluster, kind, 2, port_range=(low, low + 59), **transport)

@@ -34,6 +34,10 @@ class Connections:
             self.ctx.start(connection, "wanted")
         self.ctx.signal(job.connection, signal, job)
 
+    def is_waiting(self, job: Job) -> bool:
+        """Then it has touched no memory, and a range that gets an error now is left out of it."""
+        return any(job in each.waiting for each in self.live)
+
     def fail(self, job: Job, why: str) -> None:
         job.error = why
         self.ctx.signal(job.owner, "copied", job)

@@ -6,7 +6,7 @@ from pdfsm._events import FailureReason
 from pdfsm.fsm.record import action, guard
 from pdfsm.protocol.send.kv import KVSendRequest
 from pdfsm.protocol.send.manager import SendManager
-from pdfsm.protocol.send.request import ENDED, RequestedSegment
+from pdfsm.protocol.send.request import RequestedSegment
 from pdfsm.protocol.send.session import Claimant, SendSession, Withdrawal
 from pdfsm.wire.messages import Failure, Served
 
@@ -113,9 +113,7 @@ class KVFanOutRequest(KVSendRequest):
     def drop_destination(self, claimant: Claimant) -> None:
         self.loss, self.receivers = self.loss or claimant.failure, self.receivers - _places(claimant)
         self.destinations.pop(claimant, None)
-        for write, session in self.writes.items():
-            if session.claimant is claimant:
-                write.error = write.error or ENDED
+        self.void_writes(claimant)
         if claimant.may_be_reading:
             self.publish_stop()
         self.resume_transfers()
@@ -140,8 +138,9 @@ class KVFanOutRequest(KVSendRequest):
 
     @action
     def refuse_stalled(self) -> None:
-        for write, session in self.writes.items():
+        for write, each in self.writes.items():
             if write.error is None:
+                session = each.session
                 problem = f"no write to {session.peer.name} ended for {self.limit('transfer_timeout_s')}"
                 self._refuse(session.claimant, self.ctx.failure(FailureReason.TRANSFER_TIMEOUT, problem))
 
@@ -160,7 +159,7 @@ class KVFanOutRequest(KVSendRequest):
 
     @action
     def abandon_void_writes(self) -> None:
-        self.writes = {write: session for write, session in self.writes.items() if write.error is None}
+        self.writes = {write: each for write, each in self.writes.items() if write.error is None}
 
     def _unplaced(self) -> list[Claimant]:
         placed = self.placed

@@ -12,7 +12,7 @@ from pdfsm.fsm.record import Record, action, event, guard
 from pdfsm.layout.pairing import ShardMapping
 from pdfsm.layout.planner import Memory
 from pdfsm.layout.slices import size_bytes
-from pdfsm.protocol.link.commands import PublishStops, Range, ReadyEvent
+from pdfsm.protocol.link.commands import Job, PublishStops, Range, ReadyEvent
 from pdfsm.protocol.link.peer import Peer
 from pdfsm.protocol.link.request import Request
 from pdfsm.protocol.send.room import Room, RoomRequest, Rooms
@@ -38,6 +38,7 @@ class RequestedSegment:
     """One segment of a transfer, as a question to its request. That fills in the last four fields."""
 
     transfer: Record
+    job: Job
     session: SendSession
     segment: Segment
     index: int
@@ -77,7 +78,7 @@ class SendRequest(RoomRequest):
         self.destinations: dict[Claimant, None] = {}
         self.chunks: deque[Chunk] = deque()
         """The first is being announced, and begins at token `start`. The last has the newest page tables."""
-        self.writes: dict[Range, SendSession] = {}
+        self.writes: dict[Range, RequestedSegment] = {}
         self.deferred: list[RequestedSegment] = []
 
     # What a payload adds.
@@ -281,7 +282,7 @@ class SendRequest(RoomRequest):
     @action
     def join_write(self, requested: RequestedSegment) -> None:
         requested.range = requested.foreseen or self._range(requested)
-        self.writes[requested.range] = requested.session
+        self.writes[requested.range] = requested
 
     def _range(self, requested: RequestedSegment) -> Range:
         session, segment = requested.session, requested.segment
@@ -307,14 +308,21 @@ class SendRequest(RoomRequest):
 
     @action
     def stop(self) -> None:
-        for write in self.writes:
-            write.error = write.error or ENDED
+        self.void_writes()
         if self.watch is not None:
             self.watch.revoked = True
         if self.chunks and any(each.may_be_reading for each in self.destinations):
             self.publish_stop()
         self.leave_room()
         self.resume_transfers()
+
+    def void_writes(self, only: Claimant | None = None) -> None:
+        """One that still waits for its connection will never begin, so it does not keep the source."""
+        for write, each in list(self.writes.items()):
+            if only in (None, each.session.claimant):
+                write.error = write.error or ENDED
+                if each.session.peer.connections.is_waiting(each.job):
+                    del self.writes[write]
 
     def publish_stop(self) -> None:
         self.table.stops += 1

@@ -36,7 +36,7 @@ class SendTransfer(Record):
             if session is not None and (request := session.room.request) is not None:
                 remote = offset if mode == "staged" else None
                 self.members.append(
-                    (request, RequestedSegment(self, session, segment, index, remote, objection))
+                    (request, RequestedSegment(self, self.job, session, segment, index, remote, objection))
                 )
             offset += segment.size_bytes
 
@@ -83,6 +83,12 @@ class SendTransfer(Record):
         self.ctx.command(
             Checksum(self, self.peer.link, [each.range for _, each in self.members if each.range])
         )
+
+    @action
+    def release_ended(self) -> None:
+        for request, each in self.members:
+            if each.range is not None and each.range.error is not None:
+                self.ctx.signal(request, "written", each)
 
     @action
     def write(self) -> None:
