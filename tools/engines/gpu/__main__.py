@@ -42,6 +42,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trace", type=Path, help="a file in Mooncake's JSONL format, to replay")
     parser.add_argument("--requests", type=int, default=200, help="how many of the trace's")
+    parser.add_argument("--profile", action="store_true", help="show where the time goes, which costs some")
     parser.add_argument("--logs", type=Path)
     parser.add_argument("--cpu", action="store_true", help="small and without a GPU, to try this tool")
     return parser.parse_args()
@@ -86,11 +87,15 @@ class Run(contextlib.ExitStack):
 
     def start_timed(self, layer):
         """`virtual` leaves the size of the cache to vLLM, which then keeps it in virtual memory."""
+        transport, options = layer, "" if self.arguments.cpu else _CACHE[self.kind.ENGINE]
         if layer == "virtual":
-            return self.start(layer, "auto", "timed", *["--gpu-memory-utilization 0.1"] * 2)
-        return self.start(
-            layer, layer, "timed", *["" if self.arguments.cpu else _CACHE[self.kind.ENGINE]] * 2
-        )
+            transport, options = "auto", "--gpu-memory-utilization 0.1"
+        if not self.arguments.profile or layer in self.kind.PEERS:
+            return self.start(layer, transport, "timed", options, options)
+        traces = Path(tempfile.mkdtemp(prefix=f"{layer}-traces-", dir=self.logs))
+        pair = self.start(layer, transport, "timed", options, options, PDFSM_TRACE_DIR=str(traces))
+        pair.traces = traces
+        return pair
 
     def start_case(self, name):
         case = cases.CASES[name]

@@ -24,14 +24,17 @@ _SMALL = {
 }
 _LATENT = {name: value for name, value in models.LATENT.items() if name != "kind"}
 _LONG_ROPE = _LATENT["rope_parameters"] | {"original_max_position_embeddings": 2048}
+# 16 KiB a token. The longer prompts then have the 32 MiB from which SGLang sends layer by layer.
+_WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.05}
 _SHAPES = {
     # Llama-3-8B's KV, with a narrow body.
     "timed": ("llama", {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 32,
                         "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128,
                         "initializer_range": 0.03}),
     "dense": ("llama", {}),
+    "wide": ("llama", _WIDE),
     "draft": ("llama", {"num_hidden_layers": 1}),
-    "eagle": ("llama", {"num_hidden_layers": 1}),
+    "eagle": ("llama", _WIDE | {"num_hidden_layers": 1}),
     "hybrid": ("qwen3_5_text", {"head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
                                 "layer_types": ["linear_attention", "full_attention"] * 2}),
     "windows": ("gemma2", {"sliding_window": 200, "attn_logit_softcapping": 99.0, "tie_word_embeddings": True,
@@ -69,10 +72,10 @@ CASES = {
     "fp8": Case(
         "dense", "--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3", tolerance=0.5, variables=_VERIFY
     ),
-    "draft": Case("dense", *_DRAFTS),
-    "decode-draft": Case("dense", *_DRAFTS, prefill_too=False),
+    "draft": Case("wide", *_DRAFTS),
+    "decode-draft": Case("wide", *_DRAFTS, prefill_too=False),
     "graphs": Case(
-        "dense", '--compilation-config {"cudagraph_mode":"FULL"}', "--cuda-graph-backend-prefill breakable"
+        "wide", '--compilation-config {"cudagraph_mode":"FULL"}', "--cuda-graph-backend-prefill breakable"
     ),
 }
 

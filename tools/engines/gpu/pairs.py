@@ -22,6 +22,8 @@ class Pair:
 
     def __init__(self, name, prefill, decode):
         self.name, self.prefill, self.decode = name, prefill, decode
+        self.traces = None
+        """The folder into which both write, if they do."""
 
     @property
     def servers(self):
@@ -45,6 +47,10 @@ class Pair:
         """When each token came, in seconds from the call."""
         started = time.perf_counter()
         return [time.perf_counter() - started for _ in self.stream(tokens, count, **options)]
+
+    def time_tokens(self, tokens, count):
+        """When the call began, and when its last token came."""
+        return (start_s := time.time()), start_s + self.times(tokens, count)[-1]
 
     def stop(self):
         for each in self.servers:
@@ -140,11 +146,11 @@ class VllmPair(Pair):
         params = self._prefill(tokens, patience_s, at_once)
         return self.decode.tokens(tokens, count, patience_s, kv_transfer_params=params)
 
-    def decode_s(self, tokens):
-        """The time of decode's call after prefill's, which holds the transfer."""
-        params, started = self.prefill.prefill(tokens), time.perf_counter()
+    def time_decode(self, tokens):
+        """When decode's call began and ended. It follows prefill's, and holds the transfer."""
+        params, start_s = self.prefill.prefill(tokens), time.time()
         self.decode.generate(tokens, 1, kv_transfer_params=params)
-        return time.perf_counter() - started
+        return start_s, time.time()
 
     def preemptions(self):
         return self.decode.metric("vllm:num_preemptions_total")
