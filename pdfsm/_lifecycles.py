@@ -51,10 +51,6 @@ def load_lifecycles(directory: str | PurePath | None) -> Lifecycles:
     return _shipped() if directory is None else _load(Path(directory))
 
 
-def load_machines(directory: Path) -> Mapping[str, Machine]:
-    return _load(directory).machines
-
-
 def shipped_machines() -> Mapping[str, Machine]:
     return _shipped().machines
 

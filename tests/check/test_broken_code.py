@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm._lifecycles import load_lifecycles, shipped_machines
 from pdfsm.check.properties import Property
 from pdfsm.fsm.driver import Driver
 from pdfsm.fsm.loader import shipped_specs
@@ -81,7 +81,7 @@ def test_one_abort_that_fails_the_whole_batch(monkeypatch):
 
     all_or_nothing.kind = "action"
     monkeypatch.setattr(Transfer, "note_answer", all_or_nothing)
-    machines = load_machines(shipped_specs())
+    machines = load_lifecycles(shipped_specs()).machines
     assert specs.broken_property(machines, "batched-direct", "abort") is Property.NO_NEEDLESS_FAILURE
 
 
@@ -121,7 +121,7 @@ def test_a_turn_that_takes_the_host_s_calls_in_reverse(monkeypatch):
 def test_a_slot_that_is_filled_before_the_forward_pass_has_ended(monkeypatch):
     is_early = guard(lambda self, requested: False)
     monkeypatch.setattr(SendRequest, "is_early", is_early)
-    machines = load_machines(shipped_specs())
+    machines = load_lifecycles(shipped_specs()).machines
     assert specs.broken_property(machines, "staged", "") is None
     assert specs.broken_property(machines, "ahead-slot", "") is Property.DONE_MEANS_RIGHT
 
@@ -178,17 +178,17 @@ def test_a_refusal_at_registration_that_the_other_side_never_hears_of(monkeypatc
     rule = '{ from = ["live"], on = "registered", if = ["rules.refuses"], fail = "no" }'
     (tmp_path / "rules.py").write_text("def refuses(request): return False")
     (tmp_path / f"{name}.toml").write_text(f'version = 3\nextends = "{name}"\ntransitions = [{rule}]')
-    assert specs.broken_property(load_machines(tmp_path), "direct", "") is None
+    assert specs.broken_property(load_lifecycles(tmp_path).machines, "direct", "") is None
     base = name.removeprefix("kv_")
     rule = '{ from = ["Bootstrapping"], on = "refused", unless = ["has_entered"] }'
     (tmp_path / f"{base}.toml").write_text(f'version = 3\nextends = "{base}"\ntransitions = [{rule}]')
-    assert specs.broken_property(load_machines(tmp_path), "direct", "") is Property.TOLD_AT_ONCE
+    assert specs.broken_property(load_lifecycles(tmp_path).machines, "direct", "") is Property.TOLD_AT_ONCE
 
 
 def test_a_guard_whose_exit_ends_the_turn(monkeypatch, tmp_path):
     rule = '{ from = ["live"], on = "receive", if = ["rules.refuses"], fail = "no" }'
     (tmp_path / "rules.py").write_text("def refuses(request): return False")
     (tmp_path / "kv_receive.toml").write_text(f'version = 3\nextends = "kv_receive"\ntransitions = [{rule}]')
-    assert specs.broken_property(load_machines(tmp_path), "direct", "") is None
+    assert specs.broken_property(load_lifecycles(tmp_path).machines, "direct", "") is None
     monkeypatch.setattr(link_request, "BaseException", Exception, raising=False)
-    assert specs.broken_property(load_machines(tmp_path), "direct", "") is Property.NO_EXCEPTION
+    assert specs.broken_property(load_lifecycles(tmp_path).machines, "direct", "") is Property.NO_EXCEPTION

@@ -3,7 +3,7 @@
 import attrs
 import pytest
 
-from pdfsm._lifecycles import load_machines
+from pdfsm._lifecycles import load_lifecycles
 from pdfsm.check.properties import Property
 from pdfsm.check.scenarios import SCENARIOS
 from pdfsm.check.search import check
@@ -147,7 +147,7 @@ BREAKAGES = {
     [pytest.param(key, *case, id=name) for key, cases in BREAKAGES.items() for name, case in cases.items()],
 )
 def test_a_broken_spec_passes_the_loader_and_is_caught(tmp_path, broken, spec, edit, scenario, faults):
-    machines = load_machines(edited_specs(tmp_path, spec, edit))
+    machines = load_lifecycles(edited_specs(tmp_path, spec, edit)).machines
     assert broken_property(machines, scenario, faults, broken is Property.HOLDS) is broken
 
 
@@ -182,7 +182,7 @@ RELEASES_BEFORE_IT_CANCELS = [
 def test_two_safeguards_keep_a_reused_source_from_being_confirmed(tmp_path, edits, broken):
     for name, *edit in edits:
         specs = edited_specs(tmp_path, name, edit)
-    assert broken_property(load_machines(specs), "direct", "abort") is broken
+    assert broken_property(load_lifecycles(specs).machines, "direct", "abort") is broken
 
 
 @pytest.mark.parametrize(
@@ -207,14 +207,14 @@ def test_two_safeguards_keep_a_reused_source_from_being_confirmed(tmp_path, edit
     ids=["a room's next use is a collision", "one receiver's abort fails all"],
 )
 def test_a_needless_failure_in_a_shared_room_is_caught(tmp_path, spec, edit, scenario, faults):
-    machines = load_machines(edited_specs(tmp_path, spec, edit))
+    machines = load_lifecycles(edited_specs(tmp_path, spec, edit)).machines
     assert broken_property(machines, scenario, faults) is Property.NO_NEEDLESS_FAILURE
 
 
 def test_an_endless_search_for_the_sender_is_caught(tmp_path):
     specs = edited_specs(tmp_path, "receive", does_nothing("unreached", '["fail_unreached", "stop"]'))
     found = check(
-        attrs.evolve(SCENARIOS["first-contact"], faults="crash"), load_machines(specs)
+        attrs.evolve(SCENARIOS["first-contact"], faults="crash"), load_lifecycles(specs).machines
     ).counterexample
     assert found.broken is Property.CAN_FINISH
     assert "goes round for ever" in found.detail

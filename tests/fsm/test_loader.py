@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm._lifecycles import load_lifecycles, shipped_machines
 from pdfsm.fsm.loader import shipped_specs
 from pdfsm.fsm.spec import SpecError
 
@@ -53,7 +53,7 @@ def test_a_broken_spec_is_refused_with_file_and_key(specs, old, new, message):
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new, 1))
     with pytest.raises(SpecError, match=rf"/send\.toml: .*{message}"):
-        load_machines(specs)
+        load_lifecycles(specs)
 
 
 def loaded(machines):
@@ -73,7 +73,7 @@ def test_a_folder_needs_only_what_differs(tmp_path):
     shipped = loaded(shipped_machines())
     changed = {
         name: [signal for signal, each in spec.signals.items() if each != shipped[name].signals[signal]]
-        for name, spec in loaded(load_machines(tmp_path)).items()
+        for name, spec in loaded(load_lifecycles(tmp_path).machines).items()
         if spec != shipped[name]
     }
     both = ["unclaimed", "stalled"]
@@ -85,18 +85,18 @@ def test_a_file_that_breaks_its_shipped_base_is_named(tmp_path):
     with pytest.raises(
         SpecError, match=r"states\.Connecting of the shipped peer\.toml: is unreach"
     ) as caught:
-        load_machines(tmp_path)
+        load_lifecycles(tmp_path)
     assert str(caught.value).startswith(str(tmp_path / "peer.toml"))
 
 
 def test_a_folder_that_would_change_nothing_is_refused(tmp_path):
     with pytest.raises(SpecError, match="absent: folder: does not exist"):
-        load_machines(tmp_path / "absent")
+        load_lifecycles(tmp_path / "absent")
     with pytest.raises(SpecError, match=r"holds no \*\.toml"):
-        load_machines(tmp_path)
+        load_lifecycles(tmp_path)
     (tmp_path / "kv_sned.toml").write_text('version = 3\nextends = "kv_send"')
     with pytest.raises(SpecError, match=r"kv_sned\.toml: file: would have no effect"):
-        load_machines(tmp_path)
+        load_lifecycles(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -105,4 +105,4 @@ def test_a_folder_that_would_change_nothing_is_refused(tmp_path):
 def test_specs_as_people_save_them_read_like_clean_ones(specs, encoding, newline):
     for file in specs.glob("*.toml"):
         file.write_bytes(file.read_text().replace("\n", newline).encode(encoding))
-    assert loaded(load_machines(specs)) == loaded(shipped_machines())
+    assert loaded(load_lifecycles(specs).machines) == loaded(shipped_machines())

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm._lifecycles import load_lifecycles, shipped_machines
 from pdfsm.fsm.spec import SpecError
 from tests.migrate.folders import v1_copy
 
@@ -10,7 +10,7 @@ ABORT = '{ from = ["live"], on = "abort", do = ["blame_abort", "halt"] },'
 
 
 def test_an_unchanged_copy_runs_the_shipped_specs(tmp_path):
-    found = load_machines(v1_copy(tmp_path))
+    found = load_lifecycles(v1_copy(tmp_path)).machines
     assert [each.spec for each in found.values()] == [each.spec for each in shipped_machines().values()]
 
 
@@ -21,7 +21,7 @@ def test_an_edited_copy_loads(tmp_path):
         (ABORT, '{ from = ["live"], on = "abort", if = ["has_offered"], do = ["offer"] },' + ABORT),
         ('"claim_timeout_s"', '"peer_timeout_s"'),
     )
-    spec = load_machines(folder)["kv_send"].spec
+    spec = load_lifecycles(folder).machines["kv_send"].spec
     assert spec.signals["unclaimed"].after == "peer_timeout_s"
     assert spec.leaving("Transferring", "abort")[0].do == ("announce_chunk",)
 
@@ -47,5 +47,5 @@ def test_an_edited_copy_loads(tmp_path):
 def test_a_mistake_is_named_by_the_user_s_file_and_key(tmp_path, old, new, message):
     folder = v1_copy(tmp_path, "kv_send", (old, new))
     with pytest.raises(SpecError, match=message) as caught:
-        load_machines(folder)
+        load_lifecycles(folder)
     assert str(caught.value).startswith(str(folder / "kv_send.toml"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 import pytest
 
-from pdfsm._lifecycles import load_machines, shipped_machines
+from pdfsm._lifecycles import load_lifecycles, shipped_machines
 from pdfsm.check.scenarios import SCENARIOS
 from pdfsm.check.search import check
 from pdfsm.fsm.loader import shipped_specs
@@ -44,14 +44,14 @@ def copy(tmp_path):
 
 
 def test_an_unchanged_copy_runs_the_shipped_specs(copy):
-    assert [each.spec for each in load_machines(copy()).values()] == [
+    assert [each.spec for each in load_lifecycles(copy()).machines.values()] == [
         each.spec for each in shipped_machines().values()
     ]
 
 
 @pytest.mark.parametrize("name", ["first_token_deadline", "tenant_limit"])
 def test_an_example_means_what_today_s_does(name):
-    old, new = load_machines(OLD_EXAMPLES / name), load_machines(EXAMPLES / name)
+    old, new = load_lifecycles(OLD_EXAMPLES / name).machines, load_lifecycles(EXAMPLES / name).machines
     assert behaviour(old) == behaviour(new) != behaviour(shipped_machines())
     for field in ("signals", "timeouts", "events"):
         assert getattr(old["kv_receive"].spec, field) == getattr(new["kv_receive"].spec, field)
@@ -59,13 +59,15 @@ def test_an_example_means_what_today_s_does(name):
 
 
 def test_an_edit_of_a_base_reaches_its_children(copy):
-    machines = load_machines(copy("send", ('"claim_timeout_s"', '"peer_timeout_s"')))
+    machines = load_lifecycles(copy("send", ('"claim_timeout_s"', '"peer_timeout_s"'))).machines
     for name in ("kv_send", "kv_fan_out", "embedding_send"):
         assert machines[name].spec.signals["unclaimed"].after == "peer_timeout_s"
 
 
 def test_an_edited_action_keeps_what_this_release_added(copy):
-    machines = load_machines(copy("transfer", ('["take_slot", "post"]', '["take_slot", "post", "retire"]')))
+    machines = load_lifecycles(
+        copy("transfer", ('["take_slot", "post"]', '["take_slot", "post", "retire"]'))
+    ).machines
     assert set(machines["transfer"].spec.leaving("Queued", "granted")[0].do) == {
         "take_slot",
         "post",
@@ -81,7 +83,7 @@ def test_an_edit_of_what_moved_to_a_session_is_named(copy):
     with pytest.raises(
         SpecError, match=r"/receive\.toml: transitions\[10\]: .* the signal 'accepted' is gone"
     ):
-        load_machines(folder)
+        load_lifecycles(folder)
 
 
 def test_a_user_s_signal_may_have_a_name_that_this_release_took(tmp_path):
@@ -89,7 +91,7 @@ def test_a_user_s_signal_may_have_a_name_that_this_release_took(tmp_path):
     (tmp_path / "kv_receive.toml").write_text(
         text.replace('"late"', '"refused"').replace("\nlate =", "\nrefused =")
     )
-    spec = load_machines(tmp_path)["kv_receive"].spec
+    spec = load_lifecycles(tmp_path).machines["kv_receive"].spec
     (clock,) = (name for name, each in spec.signals.items() if each.after == "first_token_s")
     assert clock in spec.states["Transferring"].deadlines and spec.leaving("Transferring", clock)[0].fail
     assert spec.signals["refused"].is_fact
@@ -101,7 +103,7 @@ def test_files_of_all_versions_work_together(tmp_path):
     (tmp_path / "receive.toml").write_text(
         'version = 3\nextends = "receive"\nsignals.stalled.after = "peer_timeout_s"'
     )
-    signals = load_machines(tmp_path)["kv_receive"].spec.signals
+    signals = load_lifecycles(tmp_path).machines["kv_receive"].spec.signals
     assert (signals["late"].after, signals["stalled"].after) == ("first_token_s", "peer_timeout_s")
 
 

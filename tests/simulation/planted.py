@@ -5,7 +5,7 @@ import shutil
 
 import attrs
 
-from pdfsm._lifecycles import load_machines
+from pdfsm._lifecycles import load_lifecycles
 from pdfsm.check.properties import Property
 from pdfsm.fsm.agreement import Entry
 from pdfsm.fsm.driver import Driver
@@ -52,7 +52,7 @@ def replace(owner, name, method):
 def coverage_with(bug, directory, patch):
     shutil.copytree(shipped_specs(), directory, dirs_exist_ok=True)
     bug.plant(directory, patch)
-    return Coverage(load_machines(directory))
+    return Coverage(load_lifecycles(directory).machines)
 
 
 def _faulty(kind):
