@@ -95,6 +95,13 @@ class Tally:
         figures, self._figures = dict(self._figures), collections.defaultdict(list)
         return figures
 
+    def take_last(self) -> Figures:
+        """Once the endpoints have closed. A process that goes on would show their last levels for ever."""
+        for name in self._levels:
+            self._figures[name].append(float(parts(name)[0] == "healthy"))
+        self._levels, self._counts_requests = {}, False
+        return self.take()
+
 
 def _direction(endpoint: KVSender | KVReceiver) -> str:
     return "send" if isinstance(endpoint, KVSender) else "load"

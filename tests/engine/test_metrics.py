@@ -47,3 +47,7 @@ def test_an_engine_s_series_follow_its_endpoint(monkeypatch):
         assert value("requests") == value("oldest_request_seconds") == value("peers", carrier="TCP") == 0
         receiver.set_model_id("c")
         assert [value("model_info", model_id=each) for each in ("a b", "c")] == [0, 1]
+        receiver.register("3", pdfsm.BootstrapInfo("127.0.0.1", sender.port, 3))
+        assert value("requests") == 1
+    observe(tally.take_last())
+    assert [value("requests"), value("model_info", model_id="c"), value("healthy")] == [0, 0, 1]

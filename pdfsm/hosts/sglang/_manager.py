@@ -162,6 +162,7 @@ class PdfsmManager(BaseKVManager):  # type: ignore[misc]
             self.hand_over()
             for endpoint, handles in zip(self.endpoints, self.handles, strict=True):
                 handles.deal(() if was_released else endpoint.drain(_DRAIN_S))
+        self._observe(self._tally.take_last())
         _log.info("pdfsm has drained its transfers")
 
     def _ensure_prefill_recompute_executor(self) -> Executor:

@@ -11,6 +11,7 @@ import time
 import pytest
 
 from tools.engines import models
+from tools.engines.fleet import counted
 from tools.engines.models import prompt
 from tools.engines.process import until
 from tools.engines.sglang_servers import PAGE_SIZE, Deployment, Router, Server
@@ -216,7 +217,8 @@ def test_servers_swap_roles_and_drain_when_they_are_stopped(tmp_path):
 
     folder = models.with_random_weights(tmp_path / "model")
     options = (
-        "--enable-pd-role-switch --admin-api-key test --disaggregation-decode-retraction-backup cpu_tensor"
+        "--enable-pd-role-switch --admin-api-key test --disaggregation-decode-retraction-backup cpu_tensor "
+        "--enable-metrics"
     )
     with Deployment(folder, tmp_path, options=options, **SETTINGS) as pair:
         pair.prefill.headers = pair.decode.headers = {"Authorization": "Bearer test"}
@@ -225,6 +227,9 @@ def test_servers_swap_roles_and_drain_when_they_are_stopped(tmp_path):
         with Router(pair.decode, pair.prefill, tmp_path / "swapped.log") as router:
             router.await_start()
             check(router, 2)
+        for server, old, new in (pair.prefill, "send", "load"), (pair.decode, "load", "send"):
+            for name in "peers", "model_info":
+                assert [counted(server, name, direction=each) for each in (old, new)] == [0, 1]
         switch(pair.prefill, pair.decode)
         check(pair.router, 3)
         for server in pair.prefill, pair.decode:
