@@ -153,13 +153,12 @@ def main():
         pairs = [run.start_timed(each) for each in layers if each != "virtual"]
         pairs += filter(None, (run.attempt(each, run.start_case, each) for each in arguments.cases))
         pairs = [pair for pair, is_up in zip(pairs, list(pool.map(run.is_up, pairs)), strict=True) if is_up]
-        checked = [pool.submit(run.check_answers, each) for each in pairs]
-        # It measures the GPU's free memory, so the others must have taken theirs.
+        list(pool.map(run.check_answers, pairs))
+        # It counts all that the GPU loses while it starts as its own, so the others must be at rest.
         virtual = "virtual" in layers and run.attempt("virtual", run.start_timed, "virtual")
         if virtual and run.is_up(virtual):
             pairs.append(virtual)
             run.check_answers(virtual)
-        concurrent.futures.wait(checked)
         for pair in pairs:
             pair.kill() if pair.name in cases.CASES else pair.stop()
         timed = {each.name: each for each in pairs if each.name not in cases.CASES}
