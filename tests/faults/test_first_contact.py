@@ -3,6 +3,8 @@
 No byte has moved, so there is nothing to drain. Every deadline is longer than the tests' patience.
 """
 
+import threading
+
 import pytest
 
 from pdfsm import FailureReason as Reason
@@ -60,3 +62,31 @@ def test_a_receiver_that_is_dropped_does_not_keep_the_source_from_the_host(clust
     sender.run(lambda host: host.may_connect.set())
     planted.await_idle(sender, dropped)
     assert dropped.is_intact()
+
+
+def test_a_request_that_ends_while_it_is_summed_does_not_wait_for_the_connection(cluster):
+    def delay_checksums(host):
+        executor = planted.executor(host)
+        real, host.is_summing, host.may_sum = executor._checksum, False, threading.Event()
+
+        def checksum(job):
+            host.is_summing = True
+            assert host.may_sum.wait(60)
+            real(job)
+
+        executor._checksum = checksum
+
+    sender, receiver = (start(SHAPE, verify=True, **PATIENT) for start in (cluster.sender, cluster.receiver))
+    sender.run(planted.delay_connects)
+    sender.run(delay_checksums)
+    begin(sender, receiver, "r", 1, SOURCE, DESTINATION, 30)
+    until(lambda: sender.run(lambda host: host.is_summing)[0])
+    sender.abort("r")
+    until(lambda: sender.story("r")[0].state == "Draining", sender)
+    planted.poll_for(0.05, sender)
+    assert sender.final("r") is None, "the checksum still reads the source"
+    sender.run(lambda host: host.may_sum.set())
+    assert endings("r", sender)[0].reason is Reason.ABORTED
+    sender.run(lambda host: host.may_connect.set())
+    assert endings("r", receiver)[0].reason is Reason.PEER_ABORTED
+    planted.await_idle(sender, receiver)
