@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from ctypes import addressof, byref, c_int32, c_size_t, c_uint64, c_void_p
+from typing import NamedTuple
 
 import torch
 
@@ -42,13 +43,22 @@ _ERROR_QUERY_INTERVAL_S = 0.01
 _NOT_LAUNCHED = sys.maxsize
 
 
+class Move(NamedTuple):
+    """Contiguous bytes for a copy engine, which leaves the GPU's cores to the model."""
+
+    src: int
+    dst: int
+    size_bytes: int
+    is_before_kernel: bool
+
+
 class PendingCopy:
     """A copy that has been started. Any thread may ask it."""
 
-    __slots__ = ("_stream", "error", "number")
+    __slots__ = ("_stream", "error", "move", "number")
 
-    def __init__(self, stream: CopyStream | None) -> None:
-        self._stream = stream
+    def __init__(self, stream: CopyStream | None, move: Move | None = None) -> None:
+        self._stream, self.move = stream, move
         self.number = _NOT_LAUNCHED
         self.error = ""
 
@@ -108,10 +118,10 @@ class CopyStream:
         function, self._threads, self._shared_bytes = launch.loaded(entries)
         self._function = c_void_p(function)
 
-    def start_kernel(self, table: copy_table.CopyTable) -> PendingCopy:
+    def start_kernel(self, table: copy_table.CopyTable, move: Move | None = None) -> PendingCopy:
         if not table.num_tiles:
             return PendingCopy(None)
-        pending, size_bytes = PendingCopy(self), table.entries.nbytes
+        pending, size_bytes = PendingCopy(self, move), table.entries.nbytes
         with self._lock:
             if size_bytes > self._tables[-1].size_bytes:
                 self._tables.append(DeviceMemory(2 * size_bytes, self._device))
@@ -179,8 +189,16 @@ class CopyStream:
             return
         self._rects_argument.value = table.num_rects
         shape = (table.num_tiles, 1, 1, self._threads, 1, 1, self._shared_bytes)
+        if (move := pending.move) and move.is_before_kernel:
+            self._move(move)
         call_with_gil("cuLaunchKernel", self._function, *shape, self._handle, self._arguments, None)
+        if move and not move.is_before_kernel:
+            self._move(move)
         pending.number = self._mark()
+
+    def _move(self, move: Move) -> None:
+        ends = c_uint64(move.dst), c_uint64(move.src)
+        call_with_gil("cuMemcpyAsync", *ends, c_size_t(move.size_bytes), self._handle)
 
     def _mark(self) -> int:
         number = self._launched + 1

@@ -11,7 +11,7 @@ import weakref
 import torch
 
 from pdfsm.kernels import copy_table
-from pdfsm.kernels.copy_stream import CopyStream, PendingCopy
+from pdfsm.kernels.copy_stream import CopyStream, Move, PendingCopy
 from pdfsm.kernels.launch import triton_installed
 from pdfsm.kernels.raw_memory import indexed, tensor_at
 from pdfsm.layout.plan import Indices, Plan, Rect, contiguous
@@ -74,6 +74,11 @@ class DeviceCopier:
         for rect in plan:
             copy_table.check(rect)
         return self._stream.start_torch(functools.partial(copy_with_torch, plan, self.device))
+
+    def start_with(self, plan: Plan, move: Move) -> PendingCopy:
+        """Needs Triton. Both run, in order, after every earlier copy and before every later one."""
+        assert self._stream is not None
+        return self._stream.start_kernel(copy_table.encode(plan), move)
 
     def copy(self, plan: Plan) -> None:
         """Sleeps until the bytes are in place, and blocks no other thread."""

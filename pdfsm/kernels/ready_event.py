@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
+from collections.abc import Callable
 from ctypes import byref, c_int, c_void_p
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from pdfsm.kernels.cuda_driver import EVENT_DISABLE_TIMING, InContext, call_with_gil, query
 from pdfsm.kernels.raw_memory import indexed
 
+POLL_INTERVAL_S = 0.00025
 _idle_events: dict[int, list[c_void_p]] = collections.defaultdict(list)
 
 
@@ -35,6 +37,9 @@ class ReadyEvent:
                     return 0
             self._done = True
         return sys.maxsize
+
+    def poll_interval_s(self, layers: int, wake: Callable[[], None]) -> float:
+        return POLL_INTERVAL_S
 
 
 def of(ready: object, device: torch.device) -> ReadyEvent | None:

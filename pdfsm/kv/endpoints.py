@@ -29,6 +29,7 @@ from pdfsm.runtime.interrupts import DeferredSignals
 from pdfsm.runtime.startup import LocalBuffers
 
 _MAX_PRIORITY = 2**64
+_USUAL_TOKENS = 2048
 _ManagerT = TypeVar("_ManagerT", bound=SendManager | RecvManager)
 _RequestT = TypeVar("_RequestT", bound=KVSendRequest | KVRecvRequest)
 
@@ -172,6 +173,7 @@ class KVSender(_KVEndpoint[SendManager, KVSendRequest]):
         local = super()._describe(rank, ranks)
         self.step_counter = self._own_counter or StepCounter(local.device)
         self._layers = self._layout.num_layers
+        self._token_bytes = self._layout.size_bytes(ranks, _USUAL_TOKENS) / _USUAL_TOKENS
         self._tables: dict[str, SourceTables] = {}
         return local
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -21,6 +22,8 @@ from pdfsm.kernels.raw_memory import tensor_at
 _CACHE, _AUX, _REPLAYED, _FIRST_SNAPSHOT = range(4)
 _SNAPSHOTS = 1024
 _NOT_TAKEN = -1
+# Before its last layer the host may still be launching the pass, and each look takes the GIL from it.
+_LAYERS_INTERVAL_S = 0.001
 
 # Never freed: a queued kernel or a graph may outlive its counter, and would write into reused memory.
 _pinned_counts: list[torch.Tensor] = []
@@ -48,6 +51,8 @@ class StepCounter:
         self._on_gpu: tuple[torch.Tensor, ...] = ()
         self._queued = self._skipped = self._snapshots_taken = 0
         self._captured = False
+        self._alarms: dict[Callable[[], None], int] = {}
+        """Whom to wake once the host has recorded past which step."""
         # Per reservation that awaits its snapshot: its first step, `_queued` then, and the snapshot's word.
         self._unsettled: collections.deque[tuple[int, int, int]] = collections.deque()
         with torch.inference_mode(False):
@@ -80,24 +85,45 @@ class StepCounter:
 
     def record_cache(self) -> None:
         """Add one to the cache count once the work queued on the current stream is done."""
-        if not self._on_gpu:
-            self._record(_CACHE)
-        elif torch._C._cuda_isCurrentStreamCapturing():
-            self._captured = True
-            self._on_gpu[_REPLAYED].add_(self._one)
-        else:
-            self._on_gpu[_CACHE].add_(self._one)
-            self._queued += 1
+        self._record_cache(1)
 
     def record_aux(self) -> None:
         """Add one to the aux count once the work queued on the current stream is done."""
-        self._record(_AUX)
+        self._record(_AUX, 1)
 
     def query_ready_cache_step(self) -> int:
         return (self._reached[_CACHE] + self._reached[_REPLAYED] - self._skipped) % self.COUNT_NUM_MAX
 
     def query_ready_aux_step(self) -> int:
         return self._reached[_AUX] % self.COUNT_NUM_MAX
+
+    def _record_cache(self, count: int) -> None:
+        if self._on_gpu and torch._C._cuda_isCurrentStreamCapturing():
+            self._captured = True
+            self._record(_REPLAYED, count)
+        else:
+            self._record(_CACHE, count)
+            self._queued += count
+        for wake, step in self._alarms.copy().items() if self._alarms else ():
+            if self._may_pass(step):
+                self._alarms.pop(wake, None)
+                wake()
+
+    def _set_alarm(self, step: int, wake: Callable[[], None]) -> bool:
+        """Returns whether the count stays at or below `step` until `wake` is called."""
+        if self._may_pass(step):
+            return False
+        earlier = self._alarms.get(wake, step)
+        self._alarms[wake] = earlier if self.is_step_ready(step, earlier) else step
+        return not self._may_pass(step)  # Asked again, since the host may just have recorded.
+
+    def _may_pass(self, step: int) -> bool:
+        """A graph records without the host."""
+        return self._captured or self.is_step_ready(self._recorded_by_host, step)
+
+    @property
+    def _recorded_by_host(self) -> int:
+        return self._queued if self._on_gpu else self._reached[_CACHE]
 
     def _reserve(self, layers: int, needed: tuple[int, ...]) -> ForwardStep:
         """Reserves a pass's steps, beyond any that were recorded without a reservation, as in a warm-up.
@@ -110,7 +136,7 @@ class StepCounter:
         with self._lock:
             self._settle()
             first, aux = self._reserved
-            queued = self._queued if self._on_gpu else self._reached[_CACHE]
+            queued = self._recorded_by_host
             if busy or self._unsettled:
                 self._unsettled.append((first, queued, self._take_snapshot()))
             else:
@@ -154,13 +180,13 @@ class StepCounter:
         reached = self.query_ready_cache_step()
         return (reached - first) % self.COUNT_NUM_MAX if self.is_step_ready(reached, first) else 0
 
-    def _record(self, which: int) -> None:
+    def _record(self, which: int, count: int) -> None:
         if self._on_gpu:
             # The word wraps at 2^64, a multiple of the modulus, so the queries can do the reducing.
-            self._on_gpu[which].add_(self._one)
+            self._on_gpu[which].add_(self._one, alpha=count)
             return
         with self._lock:
-            self._reached[which] = (self._reached[which] + 1) % self.COUNT_NUM_MAX
+            self._reached[which] = (self._reached[which] + count) % self.COUNT_NUM_MAX
 
 
 @attrs.frozen
@@ -179,6 +205,11 @@ class ForwardStep:
         """How many layers of the cache have been computed, or `sys.maxsize` once the pass is over."""
         done = self.counter._steps_since(self.first)
         return sys.maxsize if done >= self.layers else bisect.bisect_right(self.needed, done)
+
+    def poll_interval_s(self, layers: int, wake: Callable[[], None]) -> float | None:
+        if self.counter._set_alarm(self.first + self.needed[min(layers, len(self.needed)) - 1] - 1, wake):
+            return None
+        return _LAYERS_INTERVAL_S if layers < len(self.needed) else ready_event.POLL_INTERVAL_S
 
 
 @functools.lru_cache(maxsize=16)

@@ -78,6 +78,11 @@ def descriptors(plan: Plan) -> tuple[Indices, Indices, Indices]:
     sources, destinations, lengths = [], [], []
     for rect in plan:
         src, dst = rect.offsets(rect.src), rect.offsets(rect.dst)
+        if len(src) == 1 == len(rect.src.bases):  # As from a ring. It spares ten calls.
+            sources.append(rect.src.bases + src)
+            destinations.append(rect.dst.bases + dst)
+            lengths.append(np.array([rect.run_bytes]))
+            continue
         breaks = (np.diff(src) != rect.run_bytes) | (np.diff(dst) != rect.run_bytes)
         starts = np.flatnonzero(np.append(True, breaks))
         sources.append((rect.src.bases[:, None] + src[starts]).ravel())

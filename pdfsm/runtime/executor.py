@@ -23,9 +23,6 @@ from pdfsm.transports.staging import RingMemory
 from pdfsm.wire.routes import NoRoute, RouteTable
 
 _log = logging.getLogger("pdfsm")
-_WATCH_INTERVAL_S = 0.00025
-# While layers are counted, the host is launching its pass, and each look takes the GIL from it.
-_LAYERS_INTERVAL_S = 0.001
 
 
 @attrs.define(eq=False)
@@ -57,6 +54,8 @@ class CommandExecutor:
         self.watches: list[EventWatch] = []
         self.pattern: RingMemory | None = None
         """What a `Probe` sends."""
+        self.wake: Callable[[], None] = lambda: None
+        """Asks for a turn, from any thread."""
         self.closed, self._signal = False, manager.ctx.signal
         self._commands: deque[Command] = deque()
         """Kept here, so that one which raises does not lose those behind it."""
@@ -77,9 +76,8 @@ class CommandExecutor:
     def poll_interval_s(self) -> float | None:
         """How soon `step` should be called even if nothing wakes the endpoint."""
         intervals = [handle.poll_interval_s for handle, _ in self.running.values()]
-        intervals += [
-            _LAYERS_INTERVAL_S if each.event.is_layerwise else _WATCH_INTERVAL_S for each in self.watches
-        ]
+        layers = self.manager.ctx.config.layer_interval
+        intervals += [each.poll_interval_s(layers, self.wake) for each in self.watches]
         return min(filter(None, intervals), default=None)
 
     def close(self) -> None:
@@ -174,8 +172,10 @@ class CommandExecutor:
             return
         try:
             if plan := self._plan(job, other):
-                start = other.connection.submit if isinstance(other, _Remote) else self.copier.start
-                self.running[job] = start(plan), other
+                if isinstance(other, _Remote):
+                    self.running[job] = other.connection.submit(plan), other
+                else:
+                    self.running[job] = (other.copier or self.copier).start(plan), other
                 return
         except Exception as error:
             job.error = explain(error)

@@ -133,7 +133,7 @@ def start(
     manager.shortage = DescriptorBudget(costs).shortage
     channel.inbox.open(manager.is_current, manager.ctx.dropped)
     executor = CommandExecutor(manager, network, helpers, copier, registry.transports, registry.registrations)
-    executor.pattern = pattern
+    executor.pattern, executor.wake = pattern, sleeper.wake
     progress = ProgressThread(Turn(executor, time.monotonic), network, sleeper, copies)
     threads.on_death, sync.nudge = progress.note_death, progress.nudge
     monitor.watch(manager, progress.lock, progress.catch_up, progress.health_problem, lifecycles.digest)

@@ -66,6 +66,8 @@ class Registration(abc.ABC):
     descriptor: Descriptor
     address = 0
     """In the `staged` mode: where this rank's copier finds the ring, for as long as this object lives."""
+    copier: Copier | None = None
+    """Empties that ring, in place of the rank's own."""
 
     def publish_stops(self, count: int) -> None:  # noqa: B027
         """In the `read` mode, this can spare each read its confirmation."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import time
 import zlib
 from collections.abc import Callable
 
@@ -72,13 +73,15 @@ class HostCopier:
         self._queue.put(None)
 
 
-class _DeviceCopy(Handle):
+class DeviceCopy(Handle):
     poll_interval_s = _DEVICE_POLL_INTERVAL_S
 
-    def __init__(self, pending: PendingCopy) -> None:
-        self._pending = pending
+    def __init__(self, pending: PendingCopy, earliest_end_s: float = 0.0) -> None:
+        self._pending, self._earliest_end_s = pending, earliest_end_s
 
     def poll(self) -> Status:
+        if self._earliest_end_s:
+            self.poll_interval_s = max(self._earliest_end_s - time.monotonic(), _DEVICE_POLL_INTERVAL_S)
         try:
             return "done" if self._pending.done() else "pending"
         except RuntimeError as error:  # The context is lost, and runs nothing more.
@@ -88,18 +91,18 @@ class _DeviceCopy(Handle):
 
 class GpuCopier:
     def __init__(self, device: torch.device) -> None:
-        self._copier = DeviceCopier(device)
+        self.kernel = DeviceCopier(device)
 
     def start(self, plan: Plan) -> Handle:
-        return _DeviceCopy(self._copier.start(plan))
+        return DeviceCopy(self.kernel.start(plan))
 
     def prepare(self, plan: Plan) -> Plan:
-        return self._copier.prepare(plan)
+        return self.kernel.prepare(plan)
 
     def checksum(self, plan: Plan) -> int:
-        with torch.cuda.device(self._copier.device):
+        with torch.cuda.device(self.kernel.device):
             scratch = torch.empty(_size_bytes(plan), dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._copier.copy(shifted(plan, scratch.data_ptr()))
+        self.kernel.copy(shifted(plan, scratch.data_ptr()))
         return zlib.crc32(scratch.numpy().data)
 
 

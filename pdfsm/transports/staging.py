@@ -48,7 +48,7 @@ class StagedTransport(Transport):
 
     def register(self) -> Registration:
         registration = self.inner.register()
-        registration.address = self.memory.copy_address
+        registration.address, registration.copier = self.memory.copy_address, self.copier
         return registration
 
     def connect(self, descriptor: Descriptor) -> Connection:

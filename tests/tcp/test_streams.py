@@ -52,6 +52,19 @@ def test_a_small_write_passes_a_large_one(monkeypatch):
     assert sum(sizes[: sizes.index(777)]) < LARGE_BYTES // 4
 
 
+@pytest.mark.parametrize(
+    ("write_mib", "frames_mib"), [(20, [4, 8, 8]), (48, [12] * 4), (136, [8, *[32] * 4])]
+)
+def test_a_quick_link_takes_a_large_write_in_few_frames(monkeypatch, write_mib, frames_mib):
+    sizes, store, size_bytes = [], inbound._store, write_mib << 20
+    monkeypatch.setattr(inbound, "_store", lambda *about: sizes.append(about[3] >> 20) or store(*about))
+    with End(False, size_bytes) as receiver, End(True, size_bytes) as sender:
+        connection = sender.connect(receiver.descriptor)
+        connection._meter.is_slow, connection._meter.look = False, lambda: None
+        assert ending(sender.write(connection)) == "done"
+        assert np.array_equal(receiver.memory, sender.memory) and sorted(sizes) == frames_mib
+
+
 def test_a_write_past_the_registered_memory_fails():
     with End(False, 4096) as receiver, End(True, 8192) as sender:
         handle = sender.write(sender.connect(receiver.descriptor))

@@ -22,6 +22,9 @@ class Pass:
 
     is_layerwise, done = False, 0
 
+    def poll_interval_s(self, layers, wake):
+        return 0.00025
+
     def layers_done(self):
         return self.done
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -54,6 +54,9 @@ class Stream:
 
     def layers_done(self) -> int:
         return self.done
+
+    def poll_interval_s(self, layers: int, wake: Callable[[], None]) -> float:
+        return 0.001 if self.is_layerwise else 0.00025
 
 
 def first_token(content: int) -> FirstToken | None:

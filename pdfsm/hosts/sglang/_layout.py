@@ -66,8 +66,6 @@ class PoolLayout:
         """The device's, and then the one in host memory if decode receives there."""
         self.cache = self.caches[0]
         self.num_layers = 1 + max(each.layer for each in buffers.values())
-        paged = [each.tensor for each in buffers.values() if each.group == KV]
-        self.token_bytes: int = sum(each.nbytes // len(each) for each in paged) // self.page_size
         self.has_chunks, self.has_only_pages = KV in self._groups, not self._kinds
 
     def chunk(self, pages: Indices) -> dict[str, Indices]:

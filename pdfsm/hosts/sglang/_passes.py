@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_exec, get_parallel
 
+from pdfsm.engine.passes import ForwardPass, is_worth_hiding
+
 _log = logging.getLogger("sglang.pdfsm")
 _NAP_S = 0.0001
-_LEAST_BYTES = 32 << 20
 _DISORDER = "the model has come back to an earlier layer"
 
 
@@ -26,7 +27,7 @@ class Passes:
         self._layer: int | None = None
         """The one that the running pass has reached."""
         self._senders: list[Any] = []
-        self._recorded = 0
+        self._pass: ForwardPass | None = None
         self._stream: Any = None
         self._backend: Any = None
         manager.hook(scheduler, "process_batch_result", self._process_result)
@@ -44,14 +45,15 @@ class Passes:
         if (backend := self._scheduler.tp_worker.model_runner.attn_backend) is not self._backend:
             self._backend = backend
             self._manager.hook(backend, "forward", self._attend)
-        self._layer, self._recorded, self._stream = -1, 0, self._current_stream()
+        self._layer, self._stream = -1, self._current_stream()
         self._senders = self._send_ahead(batch)
         try:
             result = forward(batch, *args, **kwargs)
-            self._record(self._manager.layout.num_layers)  # A whole graph, and a draft, report no layers.
+            if self._pass is not None:
+                self._pass.end()  # A whole graph, and a draft, report no layers.
             self._has_seen_order |= self._layer >= 0
         finally:
-            self._layer, self._senders = None, []
+            self._layer, self._senders, self._pass = None, [], None
         self._manager.hand_over()
         return result
 
@@ -70,24 +72,19 @@ class Passes:
             return []
         for req in reqs:
             req.disagg_kv_sender.may_be_sent_ahead = True
-        if self._stream and not self._is_worth_hiding(sum(len(req.origin_input_ids) for req in reqs)):
+        sender = self._manager.endpoint
+        num_tokens = sum([len(req.origin_input_ids) - req.disagg_kv_sender.num_tokens for req in reqs])
+        if self._stream and not is_worth_hiding(sender, num_tokens):
             return []
         rows, size = scheduler.req_to_token_pool.req_to_token, layout.page_size
         tables = [rows[req.kv.req_pool_idx, : len(req.origin_input_ids) : size] for req in reqs]
         rows = scheduler.token_to_kv_pool_allocator.translate_kv_indices_for_transfer(torch.cat(tables))
         pages = (rows // size).to("cpu", non_blocking=True)
         copied = self._stream and self._stream.record_event()
-        step = self._manager.endpoint.begin_forward(layout.num_layers)
+        self._pass = ForwardPass(sender, layout.num_layers, num_tokens)
         for req, own in zip(reqs, pages.split([len(each) for each in tables]), strict=True):
-            req.disagg_kv_sender.send_ahead(own, len(req.origin_input_ids), copied, step)
+            req.disagg_kv_sender.send_ahead(own, len(req.origin_input_ids), copied, self._pass.step)
         return [req.disagg_kv_sender for req in reqs]
-
-    def _is_worth_hiding(self, num_tokens: int) -> bool:
-        """Launching a pass on a GPU needs the GIL, as transfers do. A quick one costs less afterwards."""
-        manager = self._manager
-        return num_tokens * manager.layout.token_bytes >= _LEAST_BYTES and any(
-            each.path != "cuda_ipc" for each in manager.endpoint.transports().values()
-        )
 
     def _attend(self, attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A layer counts as computed once the next begins, since some store their KV around this call."""
@@ -98,16 +95,11 @@ class Passes:
                 _log.warning("pdfsm sends each chunk after its forward pass, as %s", _DISORDER)
                 for sender in self._senders if self._has_seen_order else ():
                     sender.fail(_DISORDER)
-            elif self._senders and self._has_seen_order and self._current_stream() == self._stream:
-                self._record(min(layer, self._manager.layout.num_layers - 1))
+            elif self._pass and self._has_seen_order and self._current_stream() == self._stream:
+                self._pass.reach(layer)
             self._layer = layer
             self._manager.hand_over()
         return attend(*args, **kwargs)
-
-    def _record(self, layers: int) -> None:
-        while self._senders and self._recorded < layers:
-            self._recorded += 1
-            self._manager.endpoint.step_counter.record_cache()
 
     def _checkpoint(self, checkpoint: Callable[[Any], None], req: Any) -> None:
         """The prefix cache frees pages that it has already. SGLang can put that off until the send ends."""

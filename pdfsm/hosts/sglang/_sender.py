@@ -54,7 +54,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
         req_has_disagg_prefill_dp_rank: bool = False,
     ) -> None:
         super().__init__(mgr, bootstrap_room)
-        self._pages, self._filled, self._row, self._num_tokens = np.empty(0, np.int64), 0, 0, 0
+        self._pages, self._filled, self._row, self.num_tokens = np.empty(0, np.int64), 0, 0, 0
         self._chunks = collections.deque[_Chunk]()
         if not mgr.awaits_prefill:
             self._open_room()
@@ -63,7 +63,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
 
     def init(self, num_kv_indices: int, aux_index: int | None = None) -> None:
         self._pages, self._filled, self._row = np.empty(num_kv_indices, np.int64), 0, aux_index or 0
-        self._num_tokens = 0
+        self.num_tokens = 0
         self._open_room()
 
     def mark_prefill_complete(self) -> None:
@@ -86,7 +86,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
     ) -> None:
         manager, start, self._filled = self.kv_mgr, self._filled, self._filled + len(kv_indices)
         is_last, self._since_s = self._filled >= len(self._pages), time.monotonic()
-        self._num_tokens += (
+        self.num_tokens += (
             len(kv_indices) * manager.layout.page_size if num_kv_tokens is None else num_kv_tokens
         )
         ready, self._next_send_wait_event = self._next_send_wait_event or indices_event, None
@@ -104,7 +104,7 @@ class PdfsmSender(RequestHandle, BaseKVSender):  # type: ignore[misc]
             self._stop(str(error))
             return
         self._queue(
-            _Chunk(start, kv_indices, self._num_tokens, indices_event, ready, is_last, state_indices, token)
+            _Chunk(start, kv_indices, self.num_tokens, indices_event, ready, is_last, state_indices, token)
         )
 
     def hand_over(self) -> bool:

@@ -104,9 +104,11 @@ class Offers:
                 and not pending.request.num_preemptions
                 and computed < pending.num_tokens
             ):
+                sent = computed if request_id in self._streaming else 0
                 self._streaming[request_id] = pending
                 num_tokens = min(pending.num_tokens, computed + scheduled[request_id])
-                self.orders.append(Stream(pending.offer.transfer_id, blocks_of(request_id), num_tokens))
+                about = pending.offer.transfer_id, blocks_of(request_id)
+                self.orders.append(Stream(*about, num_tokens, num_tokens - sent))
 
     def finish(self, request: Any, blocks: Blocks) -> Answer:
         self._streaming.pop(request.request_id, None)

@@ -28,6 +28,8 @@ class Stream:
     transfer_id: str
     blocks: Blocks
     num_tokens: int
+    new_tokens: int
+    """Those of them that no earlier order had."""
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pdfsm import Event, KVSender
 from pdfsm.engine.identity import STALE
 from pdfsm.engine.outcomes import EXPIRED, GONE, Tally, is_final
+from pdfsm.engine.passes import ForwardPass
 from pdfsm.hosts.vllm._layout import CacheLayout
 from pdfsm.hosts.vllm._orders import Abort, Offer, Orders, Send, Stream
 from pdfsm.hosts.vllm._request_ids import request_of
@@ -25,12 +26,13 @@ class Sending:
         """By transfer: the order, and when it came."""
         self._freed: set[str] = set()
         self._longest_lease_s, self._checked_s = math.inf, 0.0
-        self._unrecorded: list[str | None] = []
-        """The layers that this step's forward pass has yet to compute, last first."""
+        self._pass: ForwardPass | None = None
+        self._awaited: list[str] = []
+        """The layers that it has yet to compute, last first."""
         self._computed: set[str] = set()
 
     def obey(self, orders: Orders) -> None:
-        self._longest_lease_s, step = orders.longest_lease_s, None
+        self._longest_lease_s = orders.longest_lease_s
         self.end_forward()
         self._steps.begin(orders.step, orders.has_pass)
         for order in orders.sender:
@@ -46,10 +48,8 @@ class Sending:
                     self._held[order.transfer_id] = order, time.monotonic()
                     self._send(order, first_token=order.first_token, ready=self._steps.of(order.step))
                 case Stream():
-                    if step is None:
-                        self._unrecorded = [None, *reversed(self._layout.hooked_layers)]
-                        step = self.sender.begin_forward(len(self._unrecorded))
-                    self._send(order, last=False, ready=step)
+                    self._pass = self._pass or self._begin_forward(orders)
+                    self._send(order, last=False, ready=self._pass.step)
 
     def set_model_id(self, model_id: str, is_stale: bool) -> None:
         """Blocks that are complete keep their id, and a decode that still has it may take them."""
@@ -58,16 +58,18 @@ class Sending:
             self.sender.abort(transfer_id, STALE)
 
     def note_layer(self, name: str) -> None:
-        if self._unrecorded:
+        if self._pass is not None:
             self._computed.add(name)
-            while self._unrecorded[-1] in self._computed:
-                self._record()
+            while self._awaited and self._awaited[-1] in self._computed:
+                self._awaited.pop()
+            self._pass.reach(len(self._layout.hooked_layers) - len(self._awaited))
 
     def end_forward(self) -> None:
         """A CUDA graph's replay reports no layers."""
-        while self._unrecorded:
-            self._record()
-        self._computed.clear()
+        if self._pass is not None:
+            self._pass.end()
+            self._pass = None
+            self._computed.clear()
 
     def poll(self, polls: int) -> set[str]:
         if self._held and time.monotonic() - self._checked_s > _LEASE_CHECK_INTERVAL_S:
@@ -99,9 +101,10 @@ class Sending:
         except ValueError as error:
             self.sender.abort(order.transfer_id, f"its blocks cannot be sent: {error}")
 
-    def _record(self) -> None:
-        self._unrecorded.pop()
-        self.sender.step_counter.record_cache()
+    def _begin_forward(self, orders: Orders) -> ForwardPass:
+        self._awaited = self._layout.hooked_layers[::-1]
+        num_tokens = sum([each.new_tokens for each in orders.sender if isinstance(each, Stream)])
+        return ForwardPass(self.sender, len(self._awaited) + 1, num_tokens)
 
     def _end_leases(self) -> None:
         """Blocks that decode has asked for stay for as long as it lives."""

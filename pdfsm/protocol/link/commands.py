@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import attrs
@@ -22,6 +22,9 @@ class ReadyEvent(Protocol):
 
     def layers_done(self) -> int:
         """How many layers the host's device has finished. Any large number means all."""
+
+    def poll_interval_s(self, layers: int, wake: Callable[[], None]) -> float | None:
+        """How soon to look whether so many are finished. `None` if they cannot be until `wake` is called."""
 
 
 @attrs.frozen
@@ -64,6 +67,10 @@ class EventWatch:
 
     def has_moved(self) -> bool:
         return not self.over and self.event.layers_done() > self.done
+
+    def poll_interval_s(self, layer_interval: int, wake: Callable[[], None]) -> float | None:
+        awaited = min(self.done - self.done % layer_interval + layer_interval, self.layers)
+        return self.event.poll_interval_s(awaited, wake)
 
 
 @attrs.frozen

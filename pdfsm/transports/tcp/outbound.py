@@ -25,7 +25,7 @@ from pdfsm.transports.tcp.workers import NOTHING, READABLE, RESUMED, WRITABLE, S
 
 _log = logging.getLogger("pdfsm")
 # Each frame costs both ends a wait for the GIL, and keeps a small write waiting for its stream.
-_FRAME_BYTES = 8 << 20
+_LEAST_FRAME_BYTES, _FRAMES_OF_A_WRITE = 8 << 20, 4
 # On a quick link, a stream takes no frame while so much of its own is unanswered. It could fill its peer's
 # buffer with several, which one thread would then read while the others had nothing to do.
 _MOST_HELD_BYTES = 9 << 20
@@ -87,7 +87,7 @@ class Streams(Connection):
             self._pending.add(write)
             (self._small if write.size_bytes <= _SMALL_WRITE_BYTES else self._large).append(write)
             self._queued_bytes += write.size_bytes
-            self._resume(-(-write.size_bytes // self._fit_to_link()))
+            self._resume(-(-write.size_bytes // self._fit_to_link(write)))
         return write
 
     def is_lost(self) -> bool:
@@ -135,17 +135,18 @@ class Streams(Connection):
             is_coded = self._compression == "on" or (
                 self._compression == "auto" and self._meter.should_compress()
             )
-            frame = queue[0].take(stream, self._fit_to_link(), is_coded)
+            frame = queue[0].take(stream, self._fit_to_link(queue[0]), is_coded)
             if queue[0].taken_bytes == queue[0].size_bytes:
                 queue.popleft()
             self._queued_bytes -= frame.size_bytes
             self._held_bytes[stream] += frame.size_bytes
             return frame
 
-    def _fit_to_link(self) -> int:
+    def _fit_to_link(self, write: _Write) -> int:
         """Sets how much the sockets hold, and returns the size of a frame."""
         if self._meter.is_slow is False:
-            size_bytes, unsent_bytes = _FRAME_BYTES, 0
+            share_bytes = -(-write.size_bytes // _FRAMES_OF_A_WRITE)
+            size_bytes, unsent_bytes = min(max(share_bytes, _LEAST_FRAME_BYTES), frames.MAX_FRAME_BYTES), 0
         else:
             # Until the link is judged, frames are of 1 MiB.
             steps = self._meter.stream_bytes(_SLOW_FRAME_S) // _SLOW_STEP_BYTES if self._meter.is_slow else 2

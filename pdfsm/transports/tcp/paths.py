@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from pdfsm._config import is_loopback
+from pdfsm._config import Config, is_loopback
 from pdfsm.access.policy import Access
 from pdfsm.transports.base import Connection, Registration, Transport, TransportError
+from pdfsm.transports.bounce import with_bounce_buffer
 from pdfsm.transports.memory import Block
 from pdfsm.transports.setup import NO_POOL, Region, Setup, unavailable
 from pdfsm.transports.staging import StagedTransport, staged_caps
@@ -29,19 +30,19 @@ from pdfsm.wire.messages import Caps, Descriptor, format_addr
 # With shorter runs a call moves so little that a gather or a scatter costs less.
 _MIN_RUN_BYTES = 4096
 _DIRECT = Caps("tcp", "tcp_direct", "write", 32 << 20, 4, carrier="TCP")
-# A GPU's copies cost no CPU, so there it pays to reuse the ring in smaller parts.
-_GPU_IN_FLIGHT = 7
-# Its slots also wait for a copy at each end. The ring is in host memory, which is not what runs short.
-_GPU_RING_FACTOR = 2
 # A larger ring is for a quicker link, but an urgent request waits for whole transfers.
-_MOST_SLOT_BYTES = 64 << 20
+_STAGED = msgspec.structs.replace(_DIRECT, max_transfer_bytes=64 << 20)
+# Beside a GPU, each transfer takes the GIL from a host that is launching kernels, so they are few and large.
+GPU_SLOT_BYTES = 128 << 20
+_GPU_STAGED = msgspec.structs.replace(_DIRECT, max_transfer_bytes=GPU_SLOT_BYTES, max_in_flight=3)
+# The ring is in host memory, which is not what runs short.
+_GPU_RING_FACTOR = 4
 _STAGED_PATH = "tcp_staged"
 
 
 def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     config, on_gpu = setup.config, setup.device.type == "cuda"
-    in_flight = _GPU_IN_FLIGHT if on_gpu else _DIRECT.max_in_flight
-    ring_caps = msgspec.structs.replace(_DIRECT, max_transfer_bytes=_MOST_SLOT_BYTES, max_in_flight=in_flight)
+    ring_caps = _GPU_STAGED if on_gpu else _STAGED
     ring_bytes = config.staging_bytes * (_GPU_RING_FACTOR if on_gpu else 1)
     caps = msgspec.structs.replace(
         staged_caps(ring_caps, ring_bytes), path=_STAGED_PATH, ring_bytes=ring_bytes
@@ -51,7 +52,8 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     options = Options.of(config.transport_options)
     station, ring = _Station(setup, options), Block.private(ring_bytes, setup.device)
     inner = TcpTransport(ring_caps, station, [Region(ring.address, ring.size_bytes)])
-    staged = StagedTransport(inner, ring, setup.copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
+    copier = with_bounce_buffer(setup.copier, ring, bounce_bytes(config))
+    staged = StagedTransport(inner, ring, copier, time.monotonic, None if on_gpu else _MIN_RUN_BYTES)
     staged.caps, staged.descriptors_per_peer = caps, inner.descriptors_per_peer
     # On loopback a local path nearly always serves, so the port and the threads wait for a peer.
     staged.registers_on_demand = config.transport == "auto" and is_loopback(setup.ip)
@@ -63,6 +65,11 @@ def tcp_paths(setup: Setup) -> list[Transport | Caps]:
     direct = TcpTransport(msgspec.structs.replace(_DIRECT, min_run_bytes=min_run_bytes), station, setup.cache)
     direct.registers_on_demand = staged.registers_on_demand
     return [direct, staged]
+
+
+def bounce_bytes(config: Config) -> int:
+    """What `tcp` takes of a GPU: its largest slot."""
+    return staged_caps(_GPU_STAGED, config.staging_bytes * _GPU_RING_FACTOR).max_transfer_bytes
 
 
 def _why_not_direct(setup: Setup, options: Options) -> str:

@@ -118,6 +118,7 @@ class Run(contextlib.ExitStack):
         if "answers" not in self.arguments.parts:
             return
         checks = self.checks(pair)
+        self.attempt(f"{pair.name} alone", checks.alone)
         is_right = self.attempt(f"{pair.name} under load", checks.load)
         if is_right and pair.name in _OURS:
             self.attempt(f"{pair.name} with cancels", checks.cancels)

@@ -25,6 +25,10 @@ class Checks:
     def __init__(self, pair, reference, tolerance, longest):
         self.pair, self._reference, self._tolerance, self._longest = pair, reference, tolerance, longest
 
+    def alone(self):
+        """These also compile the engines' kernels. A decode that does so for long lets leases run out."""
+        return self._serve([draw(self._longest // each) for each in (100, 2)], 12, 1)
+
     def load(self, requests=48):
         """More tokens than the caches hold, in chunks, with shared prefixes and equal prompts."""
         lengths = [max(2, self._longest // each) for each in (400, 20, 6, 2, 1)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll
 
-from pdfsm.hosts.sglang._passes import Passes
+from pdfsm.engine.passes import is_worth_hiding
 from tests.hosts.sglang.contract import queues
 from tests.hosts.sglang.contract.pairs import DESTINATION, SOURCE, check_pages, pair_of
 
@@ -81,10 +81,10 @@ class TestLayerByLayer:
         with pair_of(address, queues.mha) as pair:
             assert self.forward(pair, 1, range(3)) == KVPoll.Success
             manager, token_bytes = pair.managers[0], 3 * 2 * queues.HEADS * 8 * 2
-            passes, enough = SimpleNamespace(_manager=manager), -(-(32 << 20) // token_bytes)
-            assert [Passes._is_worth_hiding(passes, each) for each in (enough - 1, enough)] == [False, True]
+            sender, enough = manager.endpoint, -(-(32 << 20) // token_bytes)
+            assert [is_worth_hiding(sender, each) for each in (enough - 1, enough)] == [False, True]
             monkeypatch.setattr(manager.endpoint, "transports", lambda: {0: SimpleNamespace(path="cuda_ipc")})
-            assert not Passes._is_worth_hiding(passes, enough)
+            assert not is_worth_hiding(sender, enough)
 
     def test_a_model_that_loops_over_its_layers_is_sent_after_its_pass(self, address):
         with pair_of(address, queues.mha) as pair:
