@@ -9,7 +9,7 @@ from pdfsm.kernels import ready_event
 from pdfsm.transports.tcp.paths import GPU_SLOT_BYTES
 
 # Fewer are sent after the pass in about the time that sending them earlier would add to it.
-_LEAST_BYTES = 32 << 20
+_LEAST_BYTES = 48 << 20
 
 
 def is_worth_hiding(sender: KVSender, num_tokens: int) -> bool:

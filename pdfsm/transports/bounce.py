@@ -9,15 +9,16 @@ from __future__ import annotations
 import contextlib
 import time
 
-from pdfsm.kernels.copy_stream import Move
+from pdfsm.kernels.copy_stream import Move, PendingCopy
 from pdfsm.kernels.cuda_driver import CudaError
 from pdfsm.layout.plan import Plan, shifted
-from pdfsm.transports.base import Copier, Handle
+from pdfsm.transports.base import Copier, Handle, Status
 from pdfsm.transports.copier import DeviceCopy, GpuCopier
 from pdfsm.transports.memory import Block
 
-# PCIe 5 at its best. Looking earlier would only take the GIL from the host.
+# PCIe 5 at its best.
 _MOST_BYTES_PER_S = 56e9
+_LOOKS = 6
 # Up to here, a turn waits for the kernel alone.
 _MOST_DIRECT_BYTES = 4 << 20
 
@@ -52,5 +53,18 @@ class _BouncingCopier:
         else:
             scatter = [each.reversed() for each in gather]
             pending = self._inner.kernel.start_with(scatter, Move(slot, buffer, size_bytes, True))
-        self._busy_until_s = max(self._busy_until_s, time.monotonic()) + size_bytes / _MOST_BYTES_PER_S
-        return DeviceCopy(pending, self._busy_until_s)
+        least_s = size_bytes / _MOST_BYTES_PER_S
+        self._busy_until_s = max(self._busy_until_s, time.monotonic()) + least_s
+        return _LongCopy(pending, self._busy_until_s, least_s / _LOOKS)
+
+
+class _LongCopy(DeviceCopy):
+    """Each look takes the GIL from the host, so there is none before it can have ended, and few after."""
+
+    def __init__(self, pending: PendingCopy, earliest_end_s: float, interval_s: float) -> None:
+        super().__init__(pending)
+        self._earliest_end_s, self._interval_s = earliest_end_s, interval_s
+
+    def poll(self) -> Status:
+        self.poll_interval_s = max(self._earliest_end_s - time.monotonic(), self._interval_s)
+        return super().poll()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-import time
 import zlib
 from collections.abc import Callable
 
@@ -76,12 +75,10 @@ class HostCopier:
 class DeviceCopy(Handle):
     poll_interval_s = _DEVICE_POLL_INTERVAL_S
 
-    def __init__(self, pending: PendingCopy, earliest_end_s: float = 0.0) -> None:
-        self._pending, self._earliest_end_s = pending, earliest_end_s
+    def __init__(self, pending: PendingCopy) -> None:
+        self._pending = pending
 
     def poll(self) -> Status:
-        if self._earliest_end_s:
-            self.poll_interval_s = max(self._earliest_end_s - time.monotonic(), _DEVICE_POLL_INTERVAL_S)
         try:
             return "done" if self._pending.done() else "pending"
         except RuntimeError as error:  # The context is lost, and runs nothing more.

@@ -41,8 +41,8 @@ def releases(sender, num_tokens, compute=lambda: None):
     ("num_tokens", "path", "is_behind", "expected"),
     [
         (128, "tcp_staged", False, [32]),
-        (512, "tcp_staged", False, [16, 32]),
-        (2048, "tcp_staged", False, [16, 24, 28, 32]),
+        (512, "tcp_staged", False, [24, 32]),
+        (2048, "tcp_staged", False, [16, 24, 32]),
         (4096, "tcp_staged", False, [8, 16, 24, 28, 32]),
         (32768, "tcp_staged", False, EVERY_INTERVAL),
         (2048, "cuda_ipc", False, [32]),
@@ -66,7 +66,7 @@ def test_on_a_cpu_every_interval_leaves():
 def test_a_real_gpu_is_seen_to_wait_or_to_be_behind():
     with sender_on("cuda") as sender:
         torch.cuda._sleep(0)
-        assert releases(sender, 2048, torch.cuda.synchronize) == [16, 24, 28, 32]
+        assert releases(sender, 2048, torch.cuda.synchronize) == [16, 24, 32]
         torch.cuda._sleep(10**9)
         assert releases(sender, 2048) == EVERY_INTERVAL
 

@@ -53,7 +53,7 @@ def test_a_small_write_passes_a_large_one(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("write_mib", "frames_mib"), [(20, [4, 8, 8]), (48, [12] * 4), (136, [8, *[32] * 4])]
+    ("write_mib", "frames_mib"), [(20, [4, 8, 8]), (80, [10] * 8), (136, [8, *[16] * 8])]
 )
 def test_a_quick_link_takes_a_large_write_in_few_frames(monkeypatch, write_mib, frames_mib):
     sizes, store, size_bytes = [], inbound._store, write_mib << 20

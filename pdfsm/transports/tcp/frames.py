@@ -22,7 +22,7 @@ REFUSED = 0
 RUN_BYTES = 16
 # One call takes 1,024 runs, and the sender needs one for the header.
 MAX_RUNS = 1023
-MAX_FRAME_BYTES = 32 << 20
+MAX_FRAME_BYTES = 16 << 20
 _OFFSET_BITS = 44
 _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 

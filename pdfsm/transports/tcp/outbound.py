@@ -25,7 +25,7 @@ from pdfsm.transports.tcp.workers import NOTHING, READABLE, RESUMED, WRITABLE, S
 
 _log = logging.getLogger("pdfsm")
 # Each frame costs both ends a wait for the GIL, and keeps a small write waiting for its stream.
-_LEAST_FRAME_BYTES, _FRAMES_OF_A_WRITE = 8 << 20, 4
+_LEAST_FRAME_BYTES, _FRAMES_OF_A_WRITE = 8 << 20, 8
 # On a quick link, a stream takes no frame while so much of its own is unanswered. It could fill its peer's
 # buffer with several, which one thread would then read while the others had nothing to do.
 _MOST_HELD_BYTES = 9 << 20

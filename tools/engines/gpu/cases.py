@@ -24,8 +24,9 @@ _SMALL = {
 }
 _LATENT = {name: value for name, value in models.LATENT.items() if name != "kind"}
 _LONG_ROPE = _LATENT["rope_parameters"] | {"original_max_position_embeddings": 2048}
-# 16 KiB a token. The longer prompts then have the 32 MiB from which SGLang sends layer by layer.
-_WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "initializer_range": 0.05}
+# 64 KiB a token, so that a chunk has enough KV to leave layer by layer.
+_WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "num_hidden_layers": 16,
+         "initializer_range": 0.04}  # fmt: skip
 _SHAPES = {
     # Llama-3-8B's KV, with a narrow body.
     "timed": ("llama", {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 32,

@@ -113,7 +113,7 @@ class SGLangPair(Pair):
 
 class VllmPair(Pair):
     ENGINE, PEERS = "vllm", ("nixl", "nixl_tcp")
-    SMALL = f"--kv-cache-memory-bytes {256 << 20}"
+    SMALL = f"--kv-cache-memory-bytes {1 << 30}"
 
     @classmethod
     def start(cls, name, layer, options, logs, **settings):

@@ -81,7 +81,7 @@ class TestLayerByLayer:
         with pair_of(address, queues.mha) as pair:
             assert self.forward(pair, 1, range(3)) == KVPoll.Success
             manager, token_bytes = pair.managers[0], 3 * 2 * queues.HEADS * 8 * 2
-            sender, enough = manager.endpoint, -(-(32 << 20) // token_bytes)
+            sender, enough = manager.endpoint, -(-(48 << 20) // token_bytes)
             assert [is_worth_hiding(sender, each) for each in (enough - 1, enough)] == [False, True]
             monkeypatch.setattr(manager.endpoint, "transports", lambda: {0: SimpleNamespace(path="cuda_ipc")})
             assert not is_worth_hiding(sender, enough)
