@@ -132,8 +132,9 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._step += 1
         self._outputs.give_back()
         offers.schedule(self._step, scheduled, lambda each: self._kv_cache_manager.get_block_ids(each))
-        lease_s = offers.longest_lease_s(is_starved=bool(self._without_blocks) and not scheduled)
-        orders = Orders(offers.orders, claims.take_orders(), self._step, bool(scheduled), lease_s)
+        is_starved = bool(self._without_blocks) and not scheduled and not offers.is_paused
+        about = self._step, bool(scheduled), offers.longest_lease_s(is_starved), is_starved
+        orders = Orders(offers.orders, claims.take_orders(), *about)
         offers.orders = []
         return _Step(orders)
 

@@ -81,9 +81,13 @@ class Offers:
         if (pending := self._pending.get(request.request_id)) is not None:
             pending.cached_tokens = cached_tokens
 
+    @property
+    def is_paused(self) -> bool:
+        return self._scheduler is not None and self._scheduler.pause_state.name != "UNPAUSED"
+
     def longest_lease_s(self, is_starved: bool) -> float:
-        """`is_starved`: requests wait for blocks, and none is running. A pause waits for held blocks too."""
-        if self._scheduler is not None and self._scheduler.pause_state.name != "UNPAUSED":
+        """A pause waits for held blocks."""
+        if self.is_paused:
             return _PAUSED_LEASE_S
         return _STARVED_LEASE_SHARE * self._engine.config.claim_timeout_s if is_starved else math.inf
 

@@ -96,3 +96,5 @@ class Orders:
     has_pass: bool = False
     longest_lease_s: float = math.inf
     """Of blocks that no decode has asked for."""
+    is_starved: bool = False
+    """Requests wait for blocks, and none is running."""

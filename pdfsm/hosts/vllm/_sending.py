@@ -16,6 +16,7 @@ from pdfsm.hosts.vllm._request_ids import request_of
 from pdfsm.hosts.vllm._steps import StepEnds
 
 _LEASE_CHECK_INTERVAL_S = 0.1
+_DEADLOCK = "prefill's and decode's caches were full of different requests, and waited for each other"
 
 
 class Sending:
@@ -26,6 +27,8 @@ class Sending:
         """By transfer: the order, and when it came."""
         self._freed: set[str] = set()
         self._longest_lease_s, self._checked_s = math.inf, 0.0
+        self._moved_s = math.inf
+        """While the scheduler is starved: when there last was a way out."""
         self._pass: ForwardPass | None = None
         self._awaited: list[str] = []
         """The layers that it has yet to compute, last first."""
@@ -33,6 +36,7 @@ class Sending:
 
     def obey(self, orders: Orders) -> None:
         self._longest_lease_s = orders.longest_lease_s
+        self._moved_s = min(self._moved_s, time.monotonic()) if orders.is_starved else math.inf
         self.end_forward()
         self._steps.begin(orders.step, orders.has_pass)
         for order in orders.sender:
@@ -74,6 +78,7 @@ class Sending:
     def poll(self, polls: int) -> set[str]:
         if self._held and time.monotonic() - self._checked_s > _LEASE_CHECK_INTERVAL_S:
             self._end_leases()
+            self._end_deadlock()
         for _ in range(polls):
             self.hear(self.sender.poll())
         freed, self._freed = self._freed, set()
@@ -113,3 +118,13 @@ class Sending:
             lease_s = min(order.lease_s, self._longest_lease_s)
             if now - since_s > lease_s and self.sender.is_unclaimed(transfer_id):
                 self.sender.abort(transfer_id, EXPIRED)
+
+    def _end_deadlock(self) -> None:
+        """Decode has blocks only for prompts that find none here, and none for those that fill this cache."""
+        if self._moved_s == math.inf:
+            return
+        placed = {each for each in self._live if self.sender.status(each) != "Bootstrapping"}
+        if not placed or not placed.isdisjoint(self._held):
+            self._moved_s = time.monotonic()
+        elif time.monotonic() - self._moved_s > self._held[newest := next(reversed(self._held))][0].lease_s:
+            self.sender.abort(newest, _DEADLOCK)

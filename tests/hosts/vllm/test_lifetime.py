@@ -1,5 +1,7 @@
 """What prefill does with the blocks that it holds when decode dies, and when it is stopped itself."""
 
+import time
+
 import pytest
 
 pytest.importorskip("vllm.v1", reason="this needs vLLM: tools/run vllm newest")
@@ -11,7 +13,7 @@ from pdfsm.hosts.vllm._settings import read_settings
 from tests.cluster import Cluster
 from tests.engine import peers
 from tests.hosts.vllm.engine_core import until
-from tests.hosts.vllm.pairs import PREFILL, await_claims, ending, offer, ranks
+from tests.hosts.vllm.pairs import PREFILL, await_claims, ending, offer, paired, ranks
 from tests.pools import attention
 
 pytest_plugins = ["tests.hosts.vllm.pairs"]
@@ -67,3 +69,35 @@ def test_a_stopping_prefill_gives_up_on_a_decode_that_has_no_blocks(start, monke
         await_claims(prefill, decode)
         assert [each.result(30) for each in stop(prefill)] == [None] * 2
     assert ending("r", decode) == "error"
+
+
+def cross(start, senders):
+    """Each cache holds one of two prompts, and the router's calls overtake each other."""
+    small = {"num_gpu_blocks_override": 12, "max_model_len": 160}
+    prefill, decode = start(prefill=ranks(senders) | {"settings": {"claim_timeout_s": 2}}, **small)
+    calls = {name: (range(at, at + 130), paired(prefill, name)) for name, at in (("a", 0), ("b", 200))}
+    for engine, order, side in (decode, "ab", 1), (prefill, "ba", 0):
+        for name in order:
+            engine.add(name, calls[name][0], calls[name][1][side])
+    return prefill, decode
+
+
+@pytest.mark.parametrize("senders", [1, 2])
+def test_two_full_caches_do_not_wait_for_each_other_for_ever(start, senders, log):
+    prefill, decode = cross(start, senders)
+    assert [ending(name, decode, prefill) for name in "ab"] == ["length", "error"]
+    assert "each other" in log.text and decode.computed["a"] == 1
+    until(lambda: prefill.is_idle and decode.is_idle, prefill, decode)
+
+
+def test_a_prefill_that_is_merely_full_keeps_what_decode_will_take(start):
+    prefill, decode = start(
+        prefill={"settings": {"claim_timeout_s": 2}}, num_gpu_blocks_override=12, max_model_len=160
+    )
+    with decode.full():
+        for name, at in ("a", 0), ("b", 200):
+            for engine, params in zip((prefill, decode), paired(prefill, name), strict=True):
+                engine.add(name, range(at, at + 130), params)
+        deadline_s = time.monotonic() + 3
+        until(lambda: time.monotonic() > deadline_s, prefill, decode)
+    assert [ending(name, decode, prefill) for name in "ab"] == ["length"] * 2

@@ -7,6 +7,7 @@ import argparse
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import secrets
 import sys
 import tempfile
@@ -114,9 +115,15 @@ class Run(contextlib.ExitStack):
     def is_up(self, pair):
         return self.attempt(f"{pair.name} starts", lambda: pair.await_start() or "it is up")
 
+    def bring_up(self, pair):
+        """Returns whether it has started. It then takes no CPU until its turn."""
+        if is_up := bool(self.is_up(pair)):
+            if "answers" in self.arguments.parts:
+                self.check_answers(pair)
+            pair.kill() if pair.name in cases.CASES else pair.stop()
+        return is_up
+
     def check_answers(self, pair):
-        if "answers" not in self.arguments.parts:
-            return
         checks = self.checks(pair)
         self.attempt(f"{pair.name} alone", checks.alone)
         is_right = self.attempt(f"{pair.name} under load", checks.load)
@@ -153,15 +160,11 @@ def main():
         layers = usual if arguments.layers is None else arguments.layers
         pairs = [run.start_timed(each) for each in layers if each != "virtual"]
         pairs += filter(None, (run.attempt(each, run.start_case, each) for each in arguments.cases))
-        pairs = [pair for pair, is_up in zip(pairs, list(pool.map(run.is_up, pairs)), strict=True) if is_up]
-        list(pool.map(run.check_answers, pairs))
+        pairs = list(itertools.compress(pairs, list(pool.map(run.bring_up, pairs))))
         # It counts all that the GPU loses while it starts as its own, so the others must be at rest.
         virtual = "virtual" in layers and run.attempt("virtual", run.start_timed, "virtual")
-        if virtual and run.is_up(virtual):
+        if virtual and run.bring_up(virtual):
             pairs.append(virtual)
-            run.check_answers(virtual)
-        for pair in pairs:
-            pair.kill() if pair.name in cases.CASES else pair.stop()
         timed = {each.name: each for each in pairs if each.name not in cases.CASES}
         if "times" in arguments.parts and timed:
             run.time(list(timed.values()))

@@ -22,6 +22,14 @@ class Replay:
         self._runs = 0
 
     def compare(self, pairs, rounds):
+        """Each pair beside the engine's own layer on the same carrier, where there is one."""
+        over_tcp = [each for each in pairs if "tcp" in each.name]
+        others = [each for each in pairs if each not in over_tcp]
+        has_peers = all(any(each.name in each.PEERS for each in own) for own in (over_tcp, others))
+        for rivals in (others, over_tcp) if has_peers else (pairs,):
+            self._compare(rivals, rounds)
+
+    def _compare(self, pairs, rounds):
         """The open loop's rate is a share of the highest that the engine's own layer has reached."""
         rates = self._take_turns(pairs, rounds, self._saturate)
         own = [statistics.median(rates[each.name]) for each in pairs if each.name in each.PEERS]
