@@ -154,7 +154,7 @@ class Run(contextlib.ExitStack):
 def main():
     arguments = parse_arguments()
     sys.stdout.reconfigure(line_buffering=True)
-    with Run(arguments) as run, concurrent.futures.ThreadPoolExecutor(32) as pool:
+    with concurrent.futures.ThreadPoolExecutor(32) as pool, Run(arguments) as run:
         print(f"The servers log to {run.logs}")
         usual = [*_OURS, *run.kind.PEERS, *["virtual"] * (run.kind is VllmPair)]
         layers = usual if arguments.layers is None else arguments.layers
