@@ -14,12 +14,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from pdfsm.engine.hooks import caller_with, wrap
 from pdfsm.hosts.vllm import _versions
+from pdfsm.hosts.vllm._admission import Admission
 from pdfsm.hosts.vllm._claims import Claims
 from pdfsm.hosts.vllm._engine import Engine
 from pdfsm.hosts.vllm._layout import Blocks
@@ -42,6 +44,16 @@ class _Bootstrap(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     port: int
 
 
+@attrs.define
+class _Settled(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """The sends that have a destination now, or have ended."""
+
+    transfer_ids: set[str]
+
+    def aggregate(self, other: _Settled) -> _Settled:
+        return _Settled(self.transfer_ids | other.transfer_ids)
+
+
 class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """`kv_connector_extra_config` holds fields of `pdfsm.Config`, and the options in `docs/vllm.md`."""
 
@@ -57,7 +69,9 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             engine.loads_at_once = False
         scheduler = caller_with("update_from_output")
         self._outputs = outputs = PromptOutputs(engine, scheduler)
-        self._offers, self._claims = Offers(engine, scheduler, outputs), Claims(engine, outputs)
+        self._admission = Admission(engine, kv_cache_config.num_blocks)
+        self._offers = Offers(engine, scheduler, outputs, self._admission)
+        self._claims = Claims(engine, outputs)
         self._without_blocks = set[str]()
         self._worker: Worker | None = None
         self._step = 0
@@ -90,6 +104,7 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._admission.cache_manager = kv_cache_manager
         if self._engine.has_window and self._engine.sends:
             wrap(kv_cache_manager, "remove_skipped_blocks", _keeping_the_last_window)
 
@@ -105,6 +120,8 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return tuple(group.index for group in self._engine.groups)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        if self._offers.must_wait(request):
+            return None, False
         self._offers.note_cached(request, num_computed_tokens)
         tokens = self._claims.tokens_to_load(request, num_computed_tokens)
         if not tokens and self._outputs.must_wait(request):
@@ -113,10 +130,13 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._without_blocks.discard(request.request_id)
+        self._offers.note_blocks(request)
         self._claims.load(request, blocks, num_external_tokens)
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._outputs.give_back(connector_output.failed_recving)
+        if (settled := connector_output.kv_connector_worker_meta) is not None:
+            self._admission.forget(settled.transfer_ids)
 
     def request_finished(self, request: Any, block_ids: list[int]) -> Answer:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -213,6 +233,10 @@ class PdfsmConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(
             finished_sending=sent, finished_recving=set(loads), failed_recving=failed
         )
+
+    def build_connector_worker_meta(self) -> _Settled | None:
+        settled = self._worker and self._worker.take_settled()
+        return _Settled(settled) if settled else None
 
     def get_kv_connector_stats(self) -> PdfsmStats | None:
         figures = None if self._worker is None else self._worker.take_figures()

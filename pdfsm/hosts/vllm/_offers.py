@@ -20,6 +20,7 @@ from pdfsm.engine.handover import (
     next_room,
 )
 from pdfsm.hosts.vllm import _versions
+from pdfsm.hosts.vllm._admission import Admission
 from pdfsm.hosts.vllm._engine import Engine, asks_for, has_ended_well, why_it_ended
 from pdfsm.hosts.vllm._first_tokens import first_token
 from pdfsm.hosts.vllm._layout import Blocks
@@ -46,12 +47,13 @@ class _Pending:
 
 
 class Offers:
-    def __init__(self, engine: Engine, scheduler: Any, outputs: PromptOutputs) -> None:
+    def __init__(self, engine: Engine, scheduler: Any, outputs: PromptOutputs, admission: Admission) -> None:
         self.address: tuple[str, int] | None = None
         """Where this engine's workers serve bootstrap."""
         self.orders: list[Offer | Stream | Send | Abort] = []
         self._engine, self._pending = engine, dict[str, _Pending]()
         self._streaming: dict[str, _Pending] = {}
+        self._admission = admission
         self._scheduler, self._outputs, self._step = scheduler, outputs, 0
 
     def add(self, request: Any) -> None:
@@ -76,6 +78,17 @@ class Offers:
             offer = Offer(transfer_id, room, None if request.abort_immediately else mark)
             self._pending[request.request_id] = _Pending(request, offer, ticket, num_tokens)
             self.orders.append(offer)
+            self._admission.add(transfer_id, may_be_awaited=not ticket.is_computed)
+
+    def must_wait(self, request: Any) -> bool:
+        pending = self._pending.get(request.request_id)
+        return pending is not None and self._admission.must_wait(
+            pending.offer.transfer_id, pending.num_tokens
+        )
+
+    def note_blocks(self, request: Any) -> None:
+        if (pending := self._pending.get(request.request_id)) is not None:
+            self._admission.note_blocks(pending.offer.transfer_id)
 
     def note_cached(self, request: Any, cached_tokens: int) -> None:
         if (pending := self._pending.get(request.request_id)) is not None:
@@ -100,6 +113,7 @@ class Offers:
                 lost, again = pending.offer, name_transfer(pending.request)
                 pending.offer = Offer(again, next_room(lost.room), lost.fingerprint)
                 self.orders += [Abort(lost.transfer_id, PREEMPTED), pending.offer]
+                self._admission.add(again, may_be_awaited=True)
         for request_id in scheduled.keys() & self._pending.keys():
             pending = self._pending[request_id]
             computed, pending.step = pending.request.num_computed_tokens, step

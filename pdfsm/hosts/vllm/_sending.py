@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from pdfsm import Event, KVSender
+from pdfsm import Bootstrapped, Event, KVSender
 from pdfsm.engine.identity import STALE
 from pdfsm.engine.outcomes import EXPIRED, GONE, Tally, is_final
 from pdfsm.engine.passes import ForwardPass
@@ -23,6 +23,8 @@ class Sending:
     def __init__(self, sender: KVSender, layout: CacheLayout, tally: Tally, steps: StepEnds) -> None:
         self.sender, self._layout, self._tally, self._steps = sender, layout, tally, steps
         self._live: set[str] = set()
+        self.settled: set[str] = set()
+        """The transfers that have got a destination, or have ended."""
         self._held: dict[str, tuple[Send, float]] = {}
         """By transfer: the order, and when it came."""
         self._freed: set[str] = set()
@@ -92,6 +94,8 @@ class Sending:
 
     def hear(self, events: Sequence[Event]) -> None:
         for event in events:
+            if isinstance(event, Bootstrapped) or is_final(event):
+                self.settled.add(event.request_id)
             if is_final(event):
                 self._live.remove(event.request_id)
                 if (held := self._held.pop(event.request_id, None)) is not None:

@@ -52,7 +52,7 @@ class Worker:
         self.early: EarlyLoading | None = None
         self.address: tuple[str, int] | None = None
         self._freed, self._ended = set[str](), dict[str, bool]()
-        self._had_pass = False
+        self._had_pass, self._settled = False, set[str]()
         self._identity: ModelIdentity | None = None
         with contextlib.ExitStack() as self._resources:
             if self._config.model_id is None:
@@ -98,6 +98,7 @@ class Worker:
         if sending is not None:
             sending.hear(sending.sender.close())
             self._freed |= sending.poll(0)
+            self._settled |= sending.settled
         for loading in loadings:
             loading.hear(loading.receiver.close(), can_retry=False)
             self._ended |= loading.poll(0)
@@ -116,6 +117,7 @@ class Worker:
             self.sending.obey(orders)
         else:
             self._freed.update(each.request_id for each in orders.sender if isinstance(each, Send))
+            self._settled.update(each.transfer_id for each in orders.sender if not self._is_spare)
         if self.loading is not None:
             self.loading.obey(orders.receiver if self.early is None else self.early.take(orders.receiver))
             if self.is_alone and not (orders.has_pass or self._had_pass):  # No token waits to be sent.
@@ -134,6 +136,13 @@ class Worker:
             ended |= loading.poll(polls)
             freed |= loading.take_freed()
         return freed, ended
+
+    def take_settled(self) -> set[str]:
+        settled, self._settled = self._settled, set()
+        if self.sending is not None and self.sending.settled:
+            settled |= self.sending.settled
+            self.sending.settled.clear()
+        return settled
 
     @property
     def _loadings(self) -> list[Loading]:

@@ -67,7 +67,9 @@ _MODULES = {
     "vllm.distributed.kv_transfer.kv_connector.v1.base": SimpleNamespace(
         KVConnectorBase_V1=KVConnectorBase_V1,
         KVConnectorTransferResults=KVConnectorTransferResults,
-        **_classes("KVConnectorHandshakeMetadata", "KVConnectorMetadata", "SupportsHMA"),
+        **_classes(
+            "KVConnectorHandshakeMetadata", "KVConnectorMetadata", "KVConnectorWorkerMetadata", "SupportsHMA"
+        ),
     ),
     "vllm.distributed.parallel_state": SimpleNamespace(
         get_tp_group=Ranks, get_pp_group=lambda: _ONE_STAGE, get_pcp_group=None

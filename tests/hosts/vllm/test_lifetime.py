@@ -82,6 +82,30 @@ def cross(start, senders):
     return prefill, decode
 
 
+@pytest.mark.parametrize("parallel", [ranks(1), ranks(2), ranks(1, 2)], ids=["alone", "tp", "pp"])
+def test_requests_that_the_sides_take_in_opposite_orders_are_all_served(start, parallel):
+    """Each cache holds three of the eight prompts. No deadline can help, since the lease is an hour."""
+    prefill, decode = start(prefill=parallel, num_gpu_blocks_override=16, max_model_len=160)
+    calls = [(str(at), range(100 * at, 100 * at + 70), paired(prefill, str(at))) for at in range(8)]
+    for engine, order, side in (decode, calls, 1), (prefill, calls[::-1], 0):
+        for name, prompt, params in order:
+            engine.add(name, prompt, params[side])
+    assert [ending(name, decode, prefill) for name, *_ in calls] == ["length"] * 8
+    until(lambda: prefill.is_idle and decode.is_idle, prefill, decode)
+    admission = prefill.core.scheduler.connector._admission
+    assert set(decode.computed.values()) == {1} and not admission._unplaced | admission._holding
+
+
+def test_a_router_that_calls_decode_afterwards_gets_a_prompt_of_any_size_computed(start):
+    prefill, decode = start(num_gpu_blocks_override=12, max_model_len=160)
+    for name, at in ("a", 0), ("b", 200):
+        first, second = paired(prefill, name)
+        prefill.add(name, range(at, at + 130), first)
+        assert ending(name, prefill) == "length"
+        decode.add(name, range(at, at + 130), second)
+        assert ending(name, decode, prefill) == "length" and decode.computed[name] == 1
+
+
 @pytest.mark.parametrize("senders", [1, 2])
 def test_two_full_caches_do_not_wait_for_each_other_for_ever(start, senders, log):
     prefill, decode = cross(start, senders)

@@ -67,7 +67,8 @@ CASES = {
     "hybrid": Case(
         "hybrid", "--gdn-prefill-backend triton", variables=(*_VERIFY, ("SGLANG_MAMBA_CONV_DTYPE", "float16"))
     ),
-    "windows": Case("windows"),
+    # vLLM refuses float16 for this model.
+    "windows": Case("windows", "--dtype float32"),
     "mla": Case("latent", "--attention-backend TRITON_MLA"),
     # Rounding the reference's own KV to fp8 moves its logprobs by 0.23, so checksums guard the bits.
     "fp8": Case(

@@ -105,9 +105,22 @@ class Checks:
         tokens, logprobs = zip(*answer, strict=True)
         with _scoring, torch.inference_mode():
             ids = torch.tensor([[*prompt, *tokens]], device=self._reference.device)
-            logits = self._reference(ids[:, :-1], use_cache=False, logits_to_keep=len(tokens)).logits[0]
+            masks = self._masks(len(prompt), len(prompt) + len(tokens) - 1)
+            logits = self._reference(ids[:, :-1], masks, use_cache=False, logits_to_keep=len(tokens)).logits[
+                0
+            ]
             expected = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None]).flatten().cpu()
         return float((expected - torch.tensor(logprobs)).abs().max())
+
+    def _masks(self, prompt_tokens, num_tokens):
+        """SGLang's Triton kernel for decoding reads one token less of a window than the model has."""
+        window = getattr(self._reference.config, "sliding_window", None)
+        if self.pair.ENGINE != "sglang" or window is None:
+            return None
+        places = torch.arange(num_tokens, device=self._reference.device)
+        back, reach = places[:, None] - places, window - (places[:, None] >= prompt_tokens).int()
+        seen = {"full_attention": back >= 0, "sliding_attention": (back >= 0) & (back < reach)}
+        return {kind: torch.where(each, 0, -torch.inf)[None, None] for kind, each in seen.items()}
 
     @staticmethod
     def _idle(*servers):

@@ -12,8 +12,12 @@ from tools.engines.fleet import counted
 from tools.engines.process import free_port
 
 PATIENCE_S = 90
-# On one GPU, UCX reads through CUDA IPC only if it is told to, and only from plain memory.
-_NIXL = {"nixl": {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}, "nixl_tcp": {"UCX_TLS": "tcp,cuda_copy,self"}}
+_NIXL = {
+    # On one GPU, UCX reads through CUDA IPC only if it is told to, and only from plain memory.
+    "nixl": {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"},
+    # It would copy each few KiB from the GPU by itself.
+    "nixl_tcp": {"UCX_TLS": "tcp,cuda_copy,self", "UCX_TCP_TX_SEG_SIZE": "1m", "UCX_TCP_RX_SEG_SIZE": "1m"},
+}
 _callers = concurrent.futures.ThreadPoolExecutor(256)
 
 
