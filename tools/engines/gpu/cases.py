@@ -65,7 +65,10 @@ _VERIFY = (("PDFSM_VERIFY", "1"),)
 CASES = {
     # SGLang would keep the convolution's state in bfloat16, whatever the model's dtype.
     "hybrid": Case(
-        "hybrid", "--gdn-prefill-backend triton", variables=(*_VERIFY, ("SGLANG_MAMBA_CONV_DTYPE", "float16"))
+        "hybrid",
+        "--gdn-prefill-backend triton",
+        "--max-mamba-cache-size 256",
+        variables=(*_VERIFY, ("SGLANG_MAMBA_CONV_DTYPE", "float16")),
     ),
     # vLLM refuses float16 for this model.
     "windows": Case("windows", "--dtype float32"),
