@@ -18,9 +18,6 @@ from pdfsm.hosts.vllm._orders import Abort, Claim, Linger, Load
 from pdfsm.hosts.vllm._request_ids import request_of
 from pdfsm.hosts.vllm._steps import StepEnds
 
-# Within a machine, most loads take less.
-_BRIEF_S = 0.004
-
 
 @attrs.define
 class Transfer:
@@ -63,15 +60,6 @@ class Loading:
                 case Abort(transfer_id, detail) if transfer is not None:
                     transfer.is_aborted = True
                     self.receiver.abort(transfer_id, detail)
-
-    def await_briefly(self, orders: Sequence[Claim | Load | Linger | Abort]) -> None:
-        """For loads whose KV is complete. An idle vLLM sleeps for 1 ms after each step that misses them."""
-        begun = [self._live.get(each.transfer_id) for each in orders if isinstance(each, Load)]
-        awaited = {each.claim.transfer_id for each in begun if each is not None and each.claim.was_offered}
-        deadline_s = time.monotonic() + _BRIEF_S
-        while not awaited.isdisjoint(self._live) and (left_s := deadline_s - time.monotonic()) > 0:
-            self.receiver.wait(left_s)
-            self.hear(self.receiver.poll())
 
     def set_model_id(self, model_id: str, is_stale: bool) -> None:
         self.receiver.set_model_id(model_id)

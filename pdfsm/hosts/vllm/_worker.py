@@ -52,7 +52,7 @@ class Worker:
         self.early: EarlyLoading | None = None
         self.address: tuple[str, int] | None = None
         self._freed, self._ended = set[str](), dict[str, bool]()
-        self._had_pass, self._settled = False, set[str]()
+        self._settled = set[str]()
         self._identity: ModelIdentity | None = None
         with contextlib.ExitStack() as self._resources:
             if self._config.model_id is None:
@@ -120,9 +120,6 @@ class Worker:
             self._settled.update(each.transfer_id for each in orders.sender if not self._is_spare)
         if self.loading is not None:
             self.loading.obey(orders.receiver if self.early is None else self.early.take(orders.receiver))
-            if self.is_alone and not (orders.has_pass or self._had_pass):  # No token waits to be sent.
-                self.loading.await_briefly(orders.receiver)
-            self._had_pass = orders.has_pass
         else:
             self._freed.update(each.request_id for each in orders.receiver if isinstance(each, Linger))
 
