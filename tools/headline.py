@@ -7,18 +7,18 @@ from tools.chart import INK, text
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _WIDTH, _LEFT, _LONGEST_BAR, _TOP, _BAR, _GAP = 880, 340, 330, 64, 14, 12
-_COLOURS = "#0b5cad", "#6fb1ec", "#d1843c"
+_COLOURS = "#0b5cad", "#a85a14", "#6fb1ec", "#e8b583"
 
 
 def rows(page):
-    """Each row's work, and for each contender its name and its median."""
+    """Each row's work, and for each contender that has a figure its name, median and colour."""
     head, _, *body = (
         [cell.strip() for cell in line.strip("|").split("|")]
         for line in re.search(r"(^\|.*\n)+", page, re.M)[0].splitlines()
     )
     for work, *cells in body:
-        found = (re.fullmatch(r"(?:(.*): )?([\d.]+) \(.*\)", each.replace("`", "")) for each in cells)
-        yield work, [(each[1] or name, float(each[2])) for name, each in zip(head[1:], found, strict=True)]
+        columns = zip(head[1:], cells, _COLOURS, strict=True)
+        yield work, [(name, float(cell.split()[0]), colour) for name, cell, colour in columns if cell]
 
 
 def chart(page):
@@ -26,9 +26,9 @@ def chart(page):
     table, parts, top = list(rows(page)), [], _TOP
     for work, bars in table:
         engine = work.partition(":")[0]
-        longest = max(ms for other, each in table if other.startswith(engine) for _, ms in each)
+        longest = max(ms for other, each in table if other.startswith(engine) for _, ms, _ in each)
         parts.append(text(16, top + 25, work, 13, INK))
-        for (name, ms), colour in zip(bars, _COLOURS, strict=True):
+        for name, ms, colour in bars:
             length = _LONGEST_BAR * ms / longest
             parts.append(f'<path d="M{_LEFT} {top}h{length:.1f}v{_BAR - 2}H{_LEFT}z" fill="{colour}"/>')
             parts.append(text(_LEFT + length + 6, top + 10, f"{ms:g} ms, {name}", 11))
