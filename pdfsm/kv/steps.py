@@ -207,7 +207,8 @@ class ForwardStep:
         return sys.maxsize if done >= self.layers else bisect.bisect_right(self.needed, done)
 
     def poll_interval_s(self, layers: int, wake: Callable[[], None]) -> float | None:
-        if self.counter._set_alarm(self.first + self.needed[min(layers, len(self.needed)) - 1] - 1, wake):
+        records = min(self.needed[min(layers, len(self.needed)) - 1], self.layers)
+        if self.counter._set_alarm(self.first + records - 1, wake):
             return None
         return _LAYERS_INTERVAL_S if layers < len(self.needed) else ready_event.POLL_INTERVAL_S
 

@@ -104,3 +104,12 @@ def test_nobody_looks_at_a_pass_until_its_host_records_an_interval(cluster, devi
         assert sender.run(record) == [[layers]]
         until(lambda before=before: receiver.wrong_bytes() != [before])
     succeed("r", sender, receiver)
+
+
+def test_a_pass_that_records_less_often_than_the_cache_has_layers_wakes_at_its_end():
+    with sender_on("cpu") as sender:
+        step, wakes = sender.begin_forward(2), []
+        assert step.poll_interval_s(LAYERS, lambda: wakes.append(step.layers_done() >= LAYERS)) is None
+        for _ in range(2):
+            sender.step_counter.record_cache()
+        assert wakes == [True]
