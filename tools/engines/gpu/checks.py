@@ -106,9 +106,7 @@ class Checks:
         with _scoring, torch.inference_mode():
             ids = torch.tensor([[*prompt, *tokens]], device=self._reference.device)
             masks = self._masks(len(prompt), len(prompt) + len(tokens) - 1)
-            logits = self._reference(ids[:, :-1], masks, use_cache=False, logits_to_keep=len(tokens)).logits[
-                0
-            ]
+            [logits] = self._reference(ids[:, :-1], masks, use_cache=False, logits_to_keep=len(tokens)).logits
             expected = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None]).flatten().cpu()
         return float((expected - torch.tensor(logprobs)).abs().max())
 
